@@ -1,0 +1,136 @@
+"""A batch of boards with one byte for each cell, and positions and regions on them.
+
+A position is `row * width + column`, as an int64 `[N]`. A region is a bool `[N, H*W]`, or
+`[1, H*W]` where it is the same in every row.
+"""
+
+import torch
+from torch import Tensor
+
+from torchgrid.tables import constant, table
+
+MAX_SIDE = 256
+
+Number = Tensor | int
+"""One value for all rows, or a tensor `[N]` with one for each."""
+
+
+class Board:
+    """Reads and writes that can't leave the board, whatever position they are given."""
+
+    def __init__(self, cells: Tensor, shape: tuple[int, int], live: Tensor | None = None) -> None:
+        self.cells = cells  # uint8 [N, H*W]
+        self.height, self.width = shape
+        self._live = live  # rows outside it have ended, and ignore writes
+
+    def beside(self, cells: Tensor) -> "Board":
+        """Another byte for each cell of the same boards, such as what a box holds."""
+        return Board(cells, (self.height, self.width), self._live)
+
+    def at(self, row: Number, col: Number) -> Tensor:
+        return self.each(row * self.width + col)
+
+    def row_of(self, position: Tensor) -> Tensor:
+        return torch.div(position, self.width, rounding_mode="trunc")
+
+    def col_of(self, position: Tensor) -> Tensor:
+        return position - self.row_of(position) * self.width
+
+    def each(self, value: Number, dtype: torch.dtype = torch.int64) -> Tensor:
+        """`value` as a tensor with an entry for each row."""
+        if isinstance(value, Tensor):
+            return value.to(dtype)
+        return torch.full(self.cells.shape[:1], value, dtype=dtype, device=self.cells.device)
+
+    def __getitem__(self, position: Tensor) -> Tensor:
+        """The cells at positions `[N]` or `[N, ...]`."""
+        return self.cells[self._index(position)]
+
+    def has(self, bits: int, position: Tensor) -> Tensor:
+        """Whether the cell at `position` has any of `bits`."""
+        return (self[position] & bits) != 0
+
+    def put(self, cell: Number, position: Tensor, where: Tensor | None = None) -> None:
+        """Replace the cell at `position`, in the rows where `where` holds."""
+        index = self._index(position)
+        value = self.each(cell, torch.uint8)
+        for condition in (where, self._live):
+            if condition is not None:
+                value = torch.where(condition, value, self.cells[index])
+        self.cells[index] = value
+
+    def add(self, bits: int, position: Tensor, where: Tensor | None = None) -> None:
+        self.put(self[position] | bits, position, where)
+
+    def remove(self, bits: int, position: Tensor, where: Tensor | None = None) -> None:
+        self.put(self[position] & (255 ^ bits), position, where)
+
+    def fill(self, cell: Number, region: Tensor) -> None:
+        """Replace every cell of a region. This visits the whole board: prefer `put` in a step."""
+        if self._live is not None:
+            region = region & self._live[:, None]
+        value = cell.to(torch.uint8)[:, None] if isinstance(cell, Tensor) else cell
+        self.cells = torch.where(region, value, self.cells)
+
+    def rect(self, top: Number, left: Number, bottom: Number, right: Number) -> Tensor:
+        """The region between two corners, both included."""
+        rows, cols = self._coordinates()
+        top, left, bottom, right = map(_column, (top, left, bottom, right))
+        return ((rows - top) | (bottom - rows) | (cols - left) | (right - cols)) >= 0
+
+    def outline(self, top: Number, left: Number, bottom: Number, right: Number) -> Tensor:
+        inside = self.rect(top + 1, left + 1, bottom - 1, right - 1)
+        return self.rect(top, left, bottom, right) & ~inside
+
+    def row(self, row: Number) -> Tensor:
+        return self._coordinates()[0] == _column(row)
+
+    def column(self, col: Number) -> Tensor:
+        return self._coordinates()[1] == _column(col)
+
+    def only(self, position: Tensor) -> Tensor:
+        """The region of one cell."""
+        return _positions(self.cells.device, self.height * self.width) == position.int()[:, None]
+
+    def within_steps(self, position: Tensor, steps: int) -> Tensor:
+        """The region no further from `position` than `steps` straight moves."""
+        rows, cols = self._coordinates()
+        down, across = rows - _column(self.row_of(position)), cols - _column(self.col_of(position))
+        return down.abs() + across.abs() <= steps
+
+    def around(self, position: Tensor) -> Tensor:
+        """The 3×3 region centred on `position`."""
+        row, col = self.row_of(position), self.col_of(position)
+        return self.rect(row - 1, col - 1, row + 1, col + 1)
+
+    def offsets(self, *vectors: tuple[int, int]) -> Tensor:
+        """What to add to a position to move by each (rows, columns)."""
+        return constant(self.cells.device, tuple(r * self.width + c for r, c in vectors))
+
+    def _index(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.arange(self.cells.shape[0], device=self.cells.device)
+        rows = rows.view(-1, *[1] * (position.dim() - 1))
+        return rows, position.clamp(0, self.height * self.width - 1)
+
+    def _coordinates(self) -> tuple[Tensor, Tensor]:
+        device = self.cells.device
+        return (
+            _coordinate(device, self.height, self.width, 0),
+            _coordinate(device, self.height, self.width, 1),
+        )
+
+
+def _column(value: Number) -> Number:
+    """A value for each row, ready to compare with coordinates. Short integers vectorise best."""
+    return value.short()[:, None] if isinstance(value, Tensor) else value
+
+
+@table
+def _coordinate(height: int, width: int, axis: int) -> Tensor:
+    grids = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    return grids[axis].reshape(1, -1).short()
+
+
+@table
+def _positions(count: int) -> Tensor:
+    return torch.arange(count, dtype=torch.int32)[None]

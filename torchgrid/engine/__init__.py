@@ -1,0 +1,1 @@
+"""The engine: it owns the state, steps it, restarts ended rows and supplies their levels."""

@@ -1,0 +1,309 @@
+"""The engine's public face: a batch of episodes that steps and restarts itself."""
+
+import functools
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from torchgrid.engine import snapshot
+from torchgrid.engine.programs import Programs
+from torchgrid.engine.source import Bank, Generator, Source, true_rows
+from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
+from torchgrid.engine.transitions import EPISODE_FIELDS, PAUSED, RESULTS, STREAM_FIELDS, Rules
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Fields, State
+from torchgrid.observe import Observer
+
+MAX_SEED = 2**63 - 1
+MAX_ENVS = 2**22
+MAX_BYTES = 2**34
+_THREADS_FROM = 1024  # rows; below that, starting threads costs more than they save
+
+
+class Sampler(Protocol):
+    """Chooses the level of each episode that starts."""
+
+    def sample(self, rows: Tensor) -> Tensor:
+        """An int64 level id for each of `rows` `[M]`."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that a `Sim` is built from, already checked."""
+
+    rules: Rules
+    observer: Observer
+    levels: Fields | None
+    num_envs: int
+    device: torch.device
+    compile: bool
+    strict: bool
+    """Whether a failure to compile is an error."""
+
+
+class Sim:
+    """Steps a batch of games with none of TorchRL's bookkeeping. Get one from `env.sim`.
+
+    Results are plain dicts of new tensors, which the engine never changes afterwards.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, setup: Setup, seed: int | None, sampler: Sampler | None = None) -> None:
+        self.setup = setup
+        self.game = setup.rules.game
+        self.shape = setup.rules.shape
+        self.num_envs = rows = setup.num_envs
+        self.device = device = setup.device
+        self.sampler = sampler
+
+        threads = rows >= _THREADS_FROM
+        self.source: Source = (
+            Generator(self.game, device, setup.compile, threads)
+            if setup.levels is None
+            else Bank(setup.levels, self.shape, device)
+        )
+        first = torch.zeros(1, dtype=torch.int64, device=device)
+        level = self.source(first)
+        self.sample = setup.observer(State.of(level, self.shape))
+        """One row's observation, for its shapes and types."""
+        _check_size(rows, level, self.sample)
+        self._world = {name: v.new_zeros((rows, *v.shape[1:])) for name, v in level.items()}
+        self._state = self._world | {
+            name: torch.zeros(rows, dtype=dtype, device=device)
+            for name, dtype in (EPISODE_FIELDS | STREAM_FIELDS).items()
+        }
+        self.state = TensorDict(self._state, [rows], device=device)
+        """The live state, with each board flat. Read it; change it through `set_state`."""
+
+        self._supply = Supply(self.source, level | {"level_id": first}, rows)
+        self._programs = Programs(setup.rules, setup.observer, level, threads)
+        self._world_arguments = list(self._world.values())
+        self._step_arguments = [*self._world_arguments, *map(self._state.get, EPISODE_FIELDS)]
+        self._observed = ("observation", *self.game.shown())
+        self._action_shape = torch.Size([rows])
+        self._host_is_near = device.type == "cpu"  # whether reading a value costs no wait
+        self._worst_status = first[0]
+        self._started = False
+        self._last: tuple[Fields, Tensor | None, Fields | None] | None = None
+        self.seed(seed)
+
+    def seed(self, seed: int | None) -> None:
+        """Start every row's sequence of levels anew, from the next reset on."""
+        seed = secrets.randbits(63) if seed is None else check_int("seed", seed, 0, MAX_SEED)
+        self._state["stream"].copy_(streams(seed, self.num_envs, self.device))
+        self._state["episode"].zero_()
+        self._empty_supply()
+
+    def reset(self, mask: Tensor | None = None, level_ids: Any = None) -> Fields:
+        """Start a new episode in every row, or in those of `mask` `[N]`, and observe all.
+
+        With `level_ids` `[N]`, the rows play those levels and keep their place in their sequence.
+        """
+        ids = None if level_ids is None else self._checked_ids(level_ids, self.num_envs)
+        rows = torch.arange(self.num_envs, device=self.device)
+        if mask is not None and self._started:
+            mask = torch.as_tensor(mask, device=self.device)
+            if mask.dtype != torch.bool or mask.numel() != self.num_envs:
+                raise InputError(f"the reset mask must be bool [{self.num_envs}]")
+            rows = true_rows(mask.reshape(-1))
+        self._start()
+        if len(rows) and ids is not None:
+            self._load(rows, ids[rows])
+        elif len(rows):
+            self._restart(rows)
+        self._last = None
+        return self.observe()
+
+    def step(self, actions: Tensor) -> Fields:
+        """Act, and start a new episode in each row that ends.
+
+        The observation is then the new episode's first; `last_observation` has the old one's
+        last. The other results, `level_id` among them, belong to the step just taken.
+        """
+        status, *results = self._programs.advance.run(*self._step_arguments, self._checked(actions))
+        rows = before = None
+        if not self._host_is_near and self.sampler is None:
+            self._worst_status = torch.minimum(self._worst_status, status)
+            before = self._restart(torch.arange(self.num_envs, device=self.device), results[1])
+        elif ended := status.item():
+            if ended < 0:
+                raise self._out_of_range(actions)
+            rows = true_rows(results[1].view(-1))
+            before = self._restart(rows)
+        observed = self.observe()
+        self._last = observed, rows, before
+        return dict(zip(RESULTS, results, strict=True), **observed)
+
+    def advance(self, actions: Tensor, mask: Tensor | None = None) -> Fields:
+        """Act, and never reset. A row that has ended, or is outside `mask` `[N]`, stays as it is
+        with reward 0.
+        """
+        actions, ending = self._checked(actions), self._state["ending"]
+        if mask is not None:
+            ending |= ~mask.reshape(-1) * torch.full_like(ending, PAUSED)
+        status, *results = self._programs.advance.run(*self._step_arguments, actions)
+        if mask is not None:
+            ending &= PAUSED - 1
+        if not status.is_meta and status.item() < 0:
+            raise self._out_of_range(actions)
+        self._last = None
+        return dict(zip(RESULTS, results, strict=True), **self.observe())
+
+    def observe(self) -> Fields:
+        return self._observe(self._world_arguments)
+
+    def last_observation(self) -> Fields:
+        """What each row observed after the latest step, before any reset."""
+        if self._last is None:
+            return self.observe()
+        observed, rows, before = self._last
+        if before is None:
+            return dict(observed)
+        ended = self._observe([before[name] for name in self._world])
+        if rows is None:
+            return ended
+        return {name: observed[name].index_put((rows,), ended[name]) for name in observed}
+
+    def get_state(self) -> TensorDict:
+        """A copy of all that the future depends on, apart from a sampler's own state."""
+        self.require_reset()
+        return snapshot.take(self.state, self.game, self.shape)
+
+    def set_state(self, state: TensorDict) -> None:
+        fields = snapshot.checked(state, self.state, self.game, self.shape)
+        self._start()
+        for name, value in fields.items():
+            self._state[name].copy_(value)
+        self._last = None
+        self._empty_supply()
+
+    def to(self, device: torch.device) -> "Sim":
+        """The same episodes on another device."""
+        return _rebuild(replace(self.setup, device=device), *self.__reduce__()[1][1:])
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return _rebuild, (self.setup, self.sampler, self._state, self._started)
+
+    @property
+    def restarted(self) -> bool:
+        """Whether the latest step may have started new episodes."""
+        return self._last is not None and self._last[2] is not None
+
+    @property
+    def compiled(self) -> bool:
+        return self._programs.advance.compiled
+
+    def require_reset(self) -> None:
+        if not self._started:
+            raise InputError("no episode has started: call reset() first")
+
+    def _start(self) -> None:
+        if not self._started and self.setup.compile:
+            self._programs.compile(self.setup.strict, not self._host_is_near)
+        self._started = True
+
+    def _observe(self, world: list[Tensor]) -> Fields:
+        return dict(zip(self._observed, self._programs.observe.run(*world), strict=True))
+
+    def _empty_supply(self) -> None:
+        self._supply.clear()
+        self._restarts_left = 0
+
+    @functools.cached_property
+    def _restart_arguments(self) -> list[Tensor]:
+        supply = self._supply
+        depth = torch.full((), supply.depth, device=self.device)
+        return [*self._state.values(), *supply.levels.values(), supply.stocked, depth]
+
+    def _restart(self, rows: Tensor, chosen: Tensor | None = None) -> Fields:
+        """Give `rows`, or the `chosen` among them, their next level. Returns their old state."""
+        if self.sampler is not None:
+            before = {name: value[rows] for name, value in self._world.items()}
+            self._load(rows, self._checked_ids(self.sampler.sample(rows), len(rows)))
+            return before
+        if not self._restarts_left:
+            self._raise_late_errors()
+            self._restarts_left = self._supply.refill(self._state["stream"], self._state["episode"])
+        if chosen is None:
+            ran_out, *old = self._programs.restart.run(*self._restart_arguments, rows)
+        else:
+            _, *old = self._programs.restart_chosen.run(*self._restart_arguments, rows, chosen)
+        if not self._host_is_near:
+            self._restarts_left -= 1  # at worst, some row has ended at every step
+        elif ran_out.item():
+            self._restarts_left = 0
+        return dict(zip(self._world, old, strict=True))
+
+    def _load(self, rows: Tensor, ids: Tensor) -> None:
+        for name, value in self.source(ids).items():
+            self._state[name][rows] = value
+        for name in EPISODE_FIELDS:
+            self._state[name][rows] = ids if name == "level_id" else 0
+
+    def _checked(self, actions: Any) -> Tensor:
+        self.require_reset()
+        if (
+            type(actions) is Tensor
+            and actions.dtype is torch.int64
+            and actions.shape == self._action_shape
+            and actions.device == self.device
+        ):
+            return actions.contiguous()
+        return self._whole_numbers("actions", actions, self.num_envs)
+
+    def _checked_ids(self, level_ids: Any, length: int) -> Tensor:
+        ids = self._whole_numbers("level ids", level_ids, length)
+        last = (self.source.count or 2**63) - 1
+        if not ids.is_meta and (outside := ids[(ids < 0) | (ids > last)]).numel():
+            raise InputError(f"level id {outside[0].item()} is outside 0 to {last}")
+        return ids
+
+    def _whole_numbers(self, name: str, values: Any, length: int) -> Tensor:
+        try:
+            tensor = torch.as_tensor(values, device=self.device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{name} must be a tensor of integers: {error}") from error
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+            raise InputError(f"{name} must be of an integer dtype, not {tensor.dtype}")
+        if tensor.shape != (length,):
+            raise InputError(f"{name} must have shape [{length}], not {list(tensor.shape)}")
+        return tensor.long().contiguous()
+
+    def _out_of_range(self, actions: Any) -> InputError:
+        actions, count = self._checked(actions), len(self.game.actions)
+        row = int(((actions < 0) | (actions >= count)).nonzero()[0])
+        return InputError(
+            f"action {int(actions[row])} in row {row} is out of range: use 0 to {count - 1}"
+        )
+
+    def _raise_late_errors(self) -> None:
+        """Where `step` does not wait for the device, this reports what it could not."""
+        if not self._host_is_near and not self._worst_status.is_meta and self._worst_status < 0:
+            self._worst_status = torch.zeros_like(self._worst_status)
+            raise InputError(
+                "a recent step was skipped, as an action was out of range: "
+                f"use 0 to {len(self.game.actions) - 1}"
+            )
+
+
+def _check_size(rows: int, level: Fields, observed: Fields) -> None:
+    each = sum(v.nbytes for v in observed.values())
+    each += (1 + MIN_DEPTH) * sum(v.nbytes for v in level.values())
+    if rows * each > MAX_BYTES:
+        raise InputError(
+            f"num_envs={rows:,} needs {rows * each / 2**30:,.0f} GiB, and the limit is "
+            f"{MAX_BYTES // 2**30} GiB: with these options at most {MAX_BYTES // each:,} fit"
+        )
+
+
+def _rebuild(setup: Setup, sampler: Sampler | None, state: Fields, started: bool) -> Sim:
+    sim = Sim(setup, 0, sampler)
+    for name, value in state.items():
+        sim.state[name].copy_(value)
+    if started:
+        sim._start()
+    return sim

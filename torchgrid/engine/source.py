@@ -1,0 +1,124 @@
+"""Where levels come from: a game's generator, or a stored bank. Either maps ids to states."""
+
+import time
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchgrid.engine.program import Program
+from torchgrid.errors import InputError
+from torchgrid.game import Fields, Game, Shape
+from torchgrid.rng import Rng, mix
+
+_LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its steps
+_CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
+_MAX_TRIES = 20_000
+_WORTH_COMPILING_S = 3.0
+_MAX_OPERATIONS = 1_200  # a longer generator takes minutes to compile
+
+
+def true_rows(mask: Tensor) -> Tensor:
+    """The indices where `mask` `[N]` holds. The meta device has no values, so it gives all."""
+    if mask.is_meta:
+        return torch.arange(mask.shape[0], device=mask.device)
+    return mask.nonzero().view(-1)
+
+
+class Source(Protocol):
+    shape: Shape
+    count: int | None
+    """How many levels there are, or None if every id has one."""
+    fields: list[str]
+    """The names of the game's state."""
+
+    def __call__(self, ids: Tensor) -> Fields:
+        """The first state of each level, in new tensors."""
+
+    def compile(self) -> None:
+        """Compile now whatever would be compiled later."""
+
+
+class Bank:
+    """Stored levels, whose ids are their indices."""
+
+    def __init__(self, levels: Fields, shape: Shape, device: torch.device) -> None:
+        self.shape = shape
+        self.count: int | None = len(levels["board"])
+        self.fields = sorted(levels)
+        self._levels = {name: levels[name].to(device) for name in self.fields}
+
+    def __call__(self, ids: Tensor) -> Fields:
+        return {name: value.index_select(0, ids) for name, value in self._levels.items()}
+
+    def compile(self) -> None:
+        """A bank only copies rows."""
+
+
+class Generator:
+    """A game's generator, with the retries that it asks for.
+
+    Most games spend a thousandth of their time here, so it starts eager. It is compiled once it
+    has cost about as long as compiling takes, or as soon as it is busy if a build is cached.
+    """
+
+    count: int | None = None
+
+    def __init__(self, game: Game, device: torch.device, compile: bool, threads: bool) -> None:
+        self.shape = game.shape
+        self._game = game
+        self.fields = sorted(game.generate(Rng(torch.arange(1, device=device))).fields())
+        self._may_compile = compile
+        self._eager_s = 0.0
+        self._program = Program(
+            f"the generator of {type(game).__name__}",
+            self._generate,
+            lambda: [torch.arange(3, device=device)],
+            threads,
+        )
+
+    def __call__(self, ids: Tensor) -> Fields:
+        start = time.perf_counter()
+        at_once = len(ids) if ids.is_cuda else _CELLS_AT_ONCE // (self.shape[0] * self.shape[1])
+        parts = [self._valid_levels(part) for part in ids.split(max(at_once, 1024))]
+        columns = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        if self._may_compile:
+            self._eager_s += time.perf_counter() - start
+            busy = self._eager_s > _WORTH_COMPILING_S / 10
+            if self._eager_s > _WORTH_COMPILING_S or (busy and self._program.cached()):
+                self.compile()
+        return dict(zip(self.fields, columns, strict=True))
+
+    def compile(self) -> None:
+        if self._may_compile and self._program.operations <= _MAX_OPERATIONS:
+            self._program.compile(strict=False)
+        self._may_compile = False
+
+    def _generate(self, keys: Tensor) -> list[Tensor]:
+        level = self._game.generate(Rng(keys))
+        fields = level.fields()
+        return [level.valid(), *(fields[name].clone().contiguous() for name in sorted(fields))]
+
+    def _valid_levels(self, ids: Tensor) -> list[Tensor]:
+        """For each id the first valid level among its tries, which is exact rejection sampling."""
+        keys = mix(ids ^ _LEVEL_KEY, 1)
+        valid, *levels = self._program.run(keys)
+        if ids.is_meta:
+            return levels
+        tried, failed = 1, true_rows(~valid)
+        while len(failed):
+            if tried > _MAX_TRIES:
+                raise InputError(
+                    f"{self._game} found no valid level in {_MAX_TRIES:,} tries: "
+                    "give it a larger board or fewer things to fit"
+                )
+            # A call costs much the same for few rows, so stragglers make many tries at once.
+            tries = max(1, min(4 * tried, 2048 // len(failed)))
+            counter = torch.arange(tried, tried + tries, device=ids.device)
+            valid, *again = self._program.run(mix(keys[failed, None], counter).view(-1))
+            found, first = valid.view(-1, tries).max(1)
+            chosen = (torch.arange(len(failed), device=ids.device) * tries + first)[found]
+            for field, new in zip(levels, again, strict=True):
+                field.index_copy_(0, failed[found], new.index_select(0, chosen))
+            tried, failed = tried + tries, failed[~found]
+        return levels

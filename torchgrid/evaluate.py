@@ -1,0 +1,227 @@
+"""Scoring a policy on one episode for each level, and filming the episodes that matter."""
+
+import math
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs.utils import ExplorationType
+
+from torchgrid.acting import Actor
+from torchgrid.engine.supply import level_ids, streams
+from torchgrid.episode import Episode
+from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.factory import make
+from torchgrid.filming import film
+from torchgrid.render.video import checked_path
+from torchgrid.render.viewer import RenderView, Viewer, view_of, wants_window
+
+Metric = Callable[[TensorDictBase], Tensor]
+Selection = Callable[[TensorDict], Sequence[int] | Tensor]
+
+SELECTIONS = ("first", "random", "best", "worst", "failed")
+MAX_EPISODES = 2**20
+_BATCH = 4096
+_OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a training run
+_Z = 1.959964  # of a 95% interval
+
+
+@dataclass(frozen=True)
+class Report:
+    """The scores of one evaluation."""
+
+    per_episode: TensorDict
+    """`level_id`, `return`, `success`, `length` and each added metric, all `[episodes]`."""
+    videos: list[Path] = field(default_factory=list)
+    filmed: list[int] = field(default_factory=list)
+    """The episodes in `videos`, which holds each of them in every view."""
+
+    @property
+    def episodes(self) -> int:
+        return len(self.per_episode)
+
+    @property
+    def mean_return(self) -> float:
+        return self.mean("return")
+
+    @property
+    def success_rate(self) -> float:
+        return self.mean("success")
+
+    @property
+    def mean_length(self) -> float:
+        return self.mean("length")
+
+    def mean(self, name: str) -> float:
+        """The mean over the episodes that have a value."""
+        return self.per_episode[name].double().nanmean().item()
+
+    def interval(self, name: str) -> tuple[float, float]:
+        """A 95% confidence interval of the mean: Wilson's for a rate, else the normal one."""
+        values, mean = self.per_episode[name], self.mean(name)
+        if values.dtype == torch.bool:
+            spread = _Z**2 / len(values)
+            middle = (mean + spread / 2) / (1 + spread)
+            half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4) / (1 + spread)
+            return max(0.0, middle - half), min(1.0, middle + half)
+        values = values[~values.isnan()].double()
+        if len(values) < 2:
+            return -math.inf, math.inf
+        half = _Z * values.std().item() / math.sqrt(len(values))
+        return mean - half, mean + half
+
+    def summary(self) -> dict[str, Any]:
+        """Every mean and interval, ready for JSON. One that is not finite is None."""
+        summary: dict[str, Any] = {"episodes": self.episodes}
+        for name in self.per_episode.exclude("level_id").sorted_keys:
+            key = "success_rate" if name == "success" else f"mean_{name}"
+            mean, *bounds = (
+                value if math.isfinite(value) else None
+                for value in (self.mean(name), *self.interval(name))
+            )
+            summary |= {key: mean, f"{key}_interval": bounds}
+        return summary
+
+
+class Evaluator:
+    """Plays the same `episodes` levels at every `run`, each exactly once.
+
+    With stored `levels`, no level is played twice, so there may be fewer episodes than asked for.
+    Each of `metrics` maps a batch of transitions to a number for each row, and is summed over the
+    episode. `select` names the episodes to film, or is a function from `Report.per_episode` to
+    their indices. Other `options` go to `make`.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        episodes: int = 256,
+        *,
+        seed: int = 0,
+        greedy: bool = False,
+        metrics: Mapping[str, Metric] | None = None,
+        video_dir: str | os.PathLike[str] | None = None,
+        videos: int = 1,
+        select: str | Selection = "first",
+        views: Sequence[RenderView | int | str] = (RenderView.FULL_SIM_STATE,),
+        caption: bool = True,
+        render_mode: int | str = "headless",
+        **options: Any,
+    ) -> None:
+        episodes = check_int("episodes", episodes, 1, MAX_EPISODES)
+        self._seed = check_int("seed", seed, 0, 2**63 - 1)
+        self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+        self._metrics = dict(metrics or {})
+        for name in self._metrics.keys() & {"level_id", "return", "success", "length"}:
+            raise InputError(f"the metric {name!r} is built in: give yours another name")
+        if not callable(select):
+            check_choice("select", select, SELECTIONS)
+        self._select = select
+        self._views = [view_of(v) for v in ([views] if isinstance(views, int | str) else views)]
+        self._videos = check_int("videos", videos, 0, 1024)
+        self._video_dir = None if video_dir is None else Path(video_dir)
+        if self._video_dir is not None:
+            Viewer(env_id, render_mode, checked_path(self._video_dir / "episode.mp4"))
+        elif not wants_window(render_mode):
+            self._videos = 0
+        self._filming = {
+            name: options.pop(name) for name in ("frame_size", "fps") if name in options
+        }
+        self._filming |= {"caption": caption, "render_mode": render_mode}
+
+        self.env = make(env_id, min(episodes, _BATCH), seed=seed, **options)
+        self.level_ids = self._choose_levels(episodes)
+        self._actions: list[Tensor] = []
+
+    def run(self, policy: Any = None, name: str = "episode") -> Report:
+        """Score `policy`, or random play if it is None. The videos' file names start with `name`."""
+        return self.film(self.score(policy), name)
+
+    def score(self, policy: Any = None) -> Report:
+        """`run` without the filming."""
+        self._actions = []
+        with Actor(policy, self.env, self._mode, self._seed) as actor:
+            batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
+        return Report(torch.cat(batches))
+
+    def film(self, report: Report, name: str = "episode") -> Report:
+        """Film episodes of the latest `score`, by playing their recorded actions again."""
+        chosen = self._chosen(report.per_episode)[: self._videos] if self._videos else []
+        paths = []
+        for index in chosen:
+            episode = self.episode(index)
+            for view in self._views:
+                path = self._video_dir and _unused(
+                    self._video_dir, f"{name}-{index}-{view.name.lower()}"
+                )
+                film(episode, path, view, **self._filming)
+                paths += [path] if path else []
+        return Report(report.per_episode, paths, chosen)
+
+    def episode(self, index: int) -> Episode:
+        """An episode of the latest `score`, to save, film or draw beside another."""
+        if not self._actions:
+            raise InputError("there are no episodes yet: call run() first")
+        index = check_int("the episode's index", index, 0, len(self.level_ids) - 1)
+        actions = self._actions[index // _BATCH][index % _BATCH]
+        ids, sim = self.level_ids[index : index + 1], self.env.sim
+        level = {name: value[0] for name, value in sim.source(ids).items()}
+        return Episode.starting(self.env.id, sim, level, int(ids), actions[actions >= 0].tolist())
+
+    def _choose_levels(self, episodes: int) -> Tensor:
+        sim = self.env.sim
+        count = sim.source.count
+        stream = streams(self._seed ^ _OWN_STREAM, max(episodes, count or 0), sim.device)
+        ids = level_ids(stream, torch.zeros_like(stream), None)
+        if count is None:
+            return ids
+        return ids[:count].argsort()[:episodes].sort().values
+
+    def _play(self, actor: Actor, ids: Tensor) -> TensorDict:
+        rows = self.env.sim.num_envs
+        data = actor.start(torch.cat([ids, ids[:1].expand(rows - len(ids))]))
+        sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
+        live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
+        while live[: len(ids)].any():
+            transition = actor.step(data)
+            actions.append(torch.where(live, transition["action"], -1).short())
+            for name, metric in self._metrics.items():
+                value = torch.as_tensor(metric(transition), device=ids.device)
+                if value.numel() != rows:
+                    raise InputError(f"the metric {name!r} must give one number for each row")
+                sums[name] += torch.where(live, value.reshape(rows), 0)
+            data = actor.go_on(transition)
+            live = ~data["done"].view(-1)
+        self._actions.append(torch.stack(actions, 1).cpu())
+        keys = {"return": "episode_reward", "length": "step_count", "success": "success"}
+        scores = {name: data[key].view(-1) for name, key in keys.items()}
+        return TensorDict({"level_id": data["level_id"], **scores, **sums}, [rows])[
+            : len(ids)
+        ].cpu()
+
+    def _chosen(self, scores: TensorDict) -> list[int]:
+        everything = list(range(len(scores)))
+        if callable(self._select):
+            picked = torch.as_tensor(self._select(scores))
+            return (picked.nonzero() if picked.dtype == torch.bool else picked).view(-1).tolist()
+        if self._select == "random":
+            return random.Random(self._seed).sample(everything, len(everything))
+        if self._select == "failed":
+            return (~scores["success"]).nonzero().view(-1).tolist()
+        if self._select == "first":
+            return everything
+        return scores["return"].argsort(descending=self._select == "best", stable=True).tolist()
+
+
+def _unused(folder: Path, stem: str) -> Path:
+    path, copy = folder / f"{stem}.mp4", 1
+    while path.exists():
+        copy += 1
+        path = folder / f"{stem}-{copy}.mp4"
+    return path

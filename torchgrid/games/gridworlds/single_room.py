@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchgrid.game import Level, Outcome, State
+from torchgrid.games.gridworlds.world import GridWorld, Room, layers
+from torchgrid.rng import Rng
+
+LAYERS = WALL, GOAL = layers("WALL", "GOAL")
+
+
+@dataclass(frozen=True)
+class ReachGoal(GridWorld):
+    """The rules of every game that is only walls and a goal."""
+
+    layers = LAYERS
+
+    def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
+        self.walk(state, action)
+        return Outcome.of(won=state.board.has(GOAL, state.agent))
+
+
+@dataclass(frozen=True)
+class SingleRoom(ReachGoal, Room):
+    """Walk to the goal in an empty room. Reaching it pays 1 and ends the episode."""
+
+    def __post_init__(self) -> None:
+        self.check_room(objects=2)
+
+    def generate(self, rng: Rng) -> Level:
+        return self.room_with(rng, GOAL)

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+
+from torchgrid.board import MAX_SIDE
+from torchgrid.errors import check_int
+from torchgrid.game import Shape
+from torchgrid.games.minigrid.cells import GREY_WALL, KEY, LOCKED_DOOR, YELLOW, cell
+from torchgrid.games.minigrid.task import Layout, SquareTask
+from torchgrid.rng import Rng
+
+
+@dataclass(frozen=True)
+class DoorKey(SquareTask):
+    """Fetch the key, unlock the door, reach the goal."""
+
+    mission = "use the key to open the door and then get to the goal"
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size, 5, MAX_SIDE)
+
+    def time_limit(self, shape: Shape) -> int:
+        return 10 * shape[0] * shape[1]
+
+    def generate(self, rng: Rng) -> Layout:
+        level = self.room_with_goal(rng)
+
+        wall = rng.integers(2, self.size - 2)
+        level.board.fill(GREY_WALL, level.board.column(wall))
+        level.put(cell(LOCKED_DOOR, YELLOW), row=rng.integers(1, self.size - 2), col=wall)
+
+        left_room = level.board.rect(0, 0, self.size, wall)
+        level.place_agent(within=left_room)
+        level.place(cell(KEY, YELLOW), within=left_room)
+        return level

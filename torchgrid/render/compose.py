@@ -1,0 +1,47 @@
+"""Frames made of several pictures, and captions."""
+
+import functools
+import math
+import textwrap
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from torchgrid import sprites
+
+_GAP = 4
+_CAPTION_LINES = 3
+
+
+def grid_columns(count: int) -> int:
+    return math.ceil(math.sqrt(count))
+
+
+def side_by_side(pictures: list[np.ndarray]) -> np.ndarray:
+    """Pictures of one size in a grid that is as square as it can be."""
+    if len(pictures) == 1:
+        return pictures[0]
+    columns = grid_columns(len(pictures))
+    height, width = (side + _GAP for side in pictures[0].shape[:2])
+    rows = math.ceil(len(pictures) / columns)
+    frame = np.full((rows * height - _GAP, columns * width - _GAP, 3), 255, np.uint8)
+    for index, picture in enumerate(pictures):
+        top, left = index // columns * height, index % columns * width
+        frame[top : top + height - _GAP, left : left + width - _GAP] = picture
+    return frame
+
+
+def captioned(picture: np.ndarray, lines: list[str]) -> np.ndarray:
+    """The picture above a strip of text. The strip's height depends on the width alone."""
+    width = picture.shape[1]
+    size = max(8, min(20, width // 32))
+    line_height = 2 * round(size * 0.68)
+    strip = Image.new("RGB", (width, _CAPTION_LINES * line_height + 8), sprites.WHITE)
+    draw = ImageDraw.Draw(strip)
+    wrapped = [part for line in lines for part in textwrap.wrap(line, int(width / size * 1.9))]
+    for index, line in enumerate(wrapped[:_CAPTION_LINES]):
+        draw.text((size // 2, 4 + index * line_height), line, sprites.UNSEEN, _font(size))
+    return np.concatenate([picture, np.asarray(strip)])
+
+
+_font = functools.cache(ImageFont.load_default)

@@ -1,0 +1,128 @@
+"""One row of a batch as plain Python values, ready to draw."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torchgrid import sprites
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import check_int
+from torchgrid.game import Game, Shape, State, Thing
+
+Heading = tuple[int, int]
+SIDES: tuple[Heading, ...] = ((0, 1), (1, 0), (0, -1), (-1, 0))
+GHOST = "pastel green"
+UNSEEN = 256
+
+
+class Figure(NamedTuple):
+    """An agent, or the ghost of a replayed one."""
+
+    position: int
+    heading: Heading | None
+    colour: str
+
+
+class Marks(NamedTuple):
+    """What is drawn on a cell besides its own things."""
+
+    paths: tuple[tuple[str, frozenset[Heading]], ...] = ()
+    """Each trace that passes, as its colour and the sides that it leaves by."""
+    figures: tuple[tuple[str, Heading | None], ...] = ()
+    badge: Thing | None = None
+
+
+@dataclass
+class Trace:
+    """Where one figure has been. It holds each cell once, so it does not grow with time."""
+
+    sides: dict[int, frozenset[Heading]] = field(default_factory=dict)
+    last: int | None = None
+
+    def visit(self, position: int, width: int) -> None:
+        self.sides.setdefault(position, frozenset())
+        for down, across in SIDES:
+            if self.last is not None and self.last + down * width + across == position:
+                self.sides[self.last] |= {(down, across)}
+                self.sides[position] |= {(-down, -across)}
+        self.last = position
+
+
+class Scene:
+    """Only this row leaves the device."""
+
+    def __init__(self, sim: Sim, row: int, agent_id: int | None = None) -> None:
+        self.game, self.shape = sim.game, sim.shape
+        self.observer = sim.setup.observer
+        self.values = {name: value[row].tolist() for name, value in sim.state.items()}
+        self.cells = np.array(self.values["board"]).reshape(self.shape)
+        self.things = things_of(self.game)
+
+        agent, direction = self.values["agent"], self.values.get("direction")
+        heading = None if direction is None else self.game.headings[direction]
+        self.agents = [
+            Figure(position, heading, sprites.agent_colour(index))
+            for index, position in enumerate(agent if isinstance(agent, list) else [agent])
+        ]
+        chosen = self.values.get("current_agent", 0) if agent_id is None else agent_id
+        self.focus = self.agents[check_int("agent_id", chosen, 0, len(self.agents) - 1)]
+        self.ghosts: list[Figure] = []
+        self.traces: list[tuple[str, Trace]] = []
+        self.own_trace = Trace()
+        self._sim, self._row = sim, row
+
+    def window(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cells that the chosen agent sees, or `UNSEEN`, and their positions, or -1."""
+        names = self._sim.source.fields
+        fields = {name: self._sim.state[name][self._row : self._row + 1].cpu() for name in names}
+        position = torch.tensor([self.focus.position])
+        sight = self.game.sight(State.of(fields, self.shape), self.observer.window, position)
+        cells, positions, seen = (part[0].numpy() for part in sight)
+        return np.where(seen, cells.astype(np.int64), UNSEEN), np.where(seen, positions, -1)
+
+    def marks(self) -> dict[int, Marks]:
+        """By position, every trace, figure and badge."""
+        marks: dict[int, Marks] = {}
+        for colour, trace in self.traces:
+            for position, sides in trace.sides.items():
+                earlier = marks[position].paths if position in marks else ()
+                marks[position] = Marks((*earlier, (colour, sides)))
+        for position, heading, colour in self.ghosts + self.agents:
+            old = marks.get(position, Marks())
+            marks[position] = old._replace(figures=(*old.figures, (colour, heading)))
+        badges = self.game.concealed(self.values)
+        badges |= {self.focus.position: thing for thing in self.game.carried(self.values)}
+        for position, thing in badges.items():
+            marks[position] = marks.get(position, Marks())._replace(badge=thing)
+        return marks
+
+    def bounds(self) -> tuple[slice, slice]:
+        """The rows and columns of the level itself, without the padding of its batch."""
+        return _bounds(self.game, self.shape, self.cells.tobytes(), self.focus.position)
+
+    def caption(self) -> list[str]:
+        values, game = self.values, self.game
+        parts = [f"step {values['step_count']}", f"return {values['episode_reward']:.3g}"]
+        parts += [f"carrying {thing.colour} {thing.kind}" for thing in game.carried(values)]
+        return ["    ".join(parts), game.goal_text(values)]
+
+
+@functools.lru_cache(maxsize=256)
+def things_of(game: Game) -> dict[int, tuple[Thing, ...]]:
+    return game.things()
+
+
+@functools.lru_cache(maxsize=64)
+def _bounds(game: Game, shape: Shape, cells: bytes, agent: int) -> tuple[slice, slice]:
+    board = np.frombuffer(cells, np.int64).reshape(shape)
+    things = things_of(game)
+    present = set(board.flat)
+    if not any(thing.kind == "wall" for cell in present for thing in things[cell]):
+        return slice(0, shape[0]), slice(0, shape[1])
+    used = np.isin(board, [cell for cell in present if things[cell]])
+    used.flat[agent] = True
+    rows, cols = np.flatnonzero(used.any(1)), np.flatnonzero(used.any(0))
+    return slice(rows[0], rows[-1] + 1), slice(cols[0], cols[-1] + 1)
