@@ -1,10 +1,14 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""Files that a crash leaves either old or new, and versioned ones that run no code."""
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import torch
+
+from torchgrid.errors import InputError
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
@@ -17,3 +21,27 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save_versioned(path: Path, kind: str, version: int, contents: dict[str, Any]) -> None:
+    whole = {"format": f"torchgrid {kind}", "version": version, **contents}
+    write_atomically(path, lambda file: torch.save(whole, file))
+
+
+def load_versioned(path: Path, kind: str, version: int, keys: Iterable[str]) -> dict[str, Any]:
+    """Read tensors and plain values. A file that asks for anything else is refused, not run."""
+    with path.open("rb") as file:
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # the zip reader and the unpickler raise many kinds
+            raise InputError(
+                f"{path} can't be read: it is cut off, damaged, or not a torchgrid {kind}"
+            ) from None
+    if not isinstance(contents, dict) or contents.get("format") != f"torchgrid {kind}":
+        raise InputError(f"{path} is not a torchgrid {kind}")
+    if contents.get("version") not in range(1, version + 1):
+        raise InputError(f"{path} comes from a newer torchgrid: upgrade to open it")
+    for key in keys:
+        if key not in contents:
+            raise InputError(f"{path} is damaged: it lacks {key!r}")
+    return contents

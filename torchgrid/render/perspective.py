@@ -20,8 +20,8 @@ from torchgrid.render.top_down import draw_tile, turned
 
 Point = tuple[float, float, float]
 
-_CAMERA = np.array([0.0, -3.6, 3.5])
-_PITCH = math.radians(31)
+_CAMERA = np.array([0.0, -3.3, 4.0])
+_PITCH = math.radians(39)
 _FOCAL = 0.92  # in frame heights
 _BEHIND, _AHEAD, _ASIDE = 2, 16, 14
 _SKY: sprites.Rgb = (214, 223, 235)

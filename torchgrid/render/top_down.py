@@ -138,7 +138,7 @@ def draw_tile(
         if thing not in flat:
             image.alpha_composite(sprites.sprite(thing, size))
     if shaded and any(thing.kind == "wall" for thing in things):
-        image.alpha_composite(Image.new("RGBA", image.size, (*_IN_VIEW[:3], 30)))
+        image.alpha_composite(Image.new("RGBA", image.size, (255, 255, 255, 44)))
     for index, (colour, heading) in enumerate(marks.figures):
         figure = sprites.sprite(sprites.agent_thing(colour, heading), size, heading)
         if index:  # smaller, so that the one beneath still shows

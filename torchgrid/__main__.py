@@ -1,0 +1,3 @@
+from torchgrid.cli import main
+
+raise SystemExit(main())

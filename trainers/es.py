@@ -1,0 +1,90 @@
+"""Evolution strategies: perturb, play one episode each, and step toward the better members."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchgrid.engine.sim import Sim
+from torchgrid.engine.supply import level_ids, streams
+from torchgrid.game import Fields
+from torchgrid.trainers import ranks
+from torchgrid.trainers.config import Es
+from torchgrid.trainers.learner import derived_seed, require_finite
+from torchgrid.trainers.networks import act, memory_size, sample
+from torchgrid.trainers.population import Population
+
+
+def centred_ranks(fitness: Tensor) -> Tensor:
+    """Ranks scaled to -0.5..0.5. Ties share their mean rank, since sparse rewards tie nearly all."""
+    _, group, counts = fitness.unique(return_inverse=True, return_counts=True)
+    mean_ranks = counts.cumsum(0) - (counts + 1) / 2
+    return mean_ranks[group] / (fitness.numel() - 1) - 0.5
+
+
+class EsLearner:
+    """`sim` holds this rank's share of the population, one row for each member."""
+
+    def __init__(self, sim: Sim, network: nn.Module, settings: Es, seed: int) -> None:
+        self.network = network
+        self.optimizer = torch.optim.AdamW(
+            network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+        )
+        self._sim, self._settings, self._seed = sim, settings, seed
+        self._pairs = settings.population // 2
+        share = sim.num_envs // 2
+        self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
+        self._population = Population(network, self._pairs, settings.rank, settings.sigma)
+        self._generation = 0
+
+    @torch.no_grad()
+    def update(self, progress: float) -> tuple[int, dict[str, float]]:
+        # Every rank draws the whole generation from one seed, so only scores cross the network.
+        seed = derived_seed(self._seed, self._generation)
+        random = torch.Generator(self._sim.device).manual_seed(seed)
+        noise = self._population.draw(random)
+        with self._population.perturbed({p: n.of(self._own) for p, n in noise.items()}):
+            last = self._play(seed, random)
+
+        scores = torch.stack(
+            [last[key].view(2, -1).float() for key in ("episode_reward", "success", "step_count")]
+        )
+        fitness, success, length = torch.cat(ranks.gathered(scores), 2)
+        require_finite(fitness, "the fitness")
+        plus, minus = centred_ranks(fitness)
+        scale = -1 / (self._settings.population * self._settings.sigma)
+        for parameter, drawn in noise.items():
+            parameter.grad = drawn.weighted_sum(scale * (plus - minus))
+        self.optimizer.step()
+        self._generation += 1
+        return int(length.double().sum()), {
+            "episodes": fitness.numel(),
+            "mean_return": fitness.mean().item(),
+            "success_rate": success.mean().item(),
+            "mean_length": length.mean().item(),
+        }
+
+    def _play(self, seed: int, random: torch.Generator) -> Fields:
+        """One episode for each member. The two of a pair share their level and their dice."""
+        sim, device = self._sim, self._sim.device
+        stream = streams(seed, self._pairs, device)[self._own]
+        out = sim.reset(
+            level_ids=level_ids(stream, torch.zeros_like(stream), sim.source.count).repeat(2)
+        )
+        memory = torch.zeros(sim.num_envs, memory_size(self.network), device=device)
+        starts = torch.zeros(1, sim.num_envs, dtype=torch.bool, device=device)
+        for _ in range(self._settings.horizon or sim.setup.rules.max_steps):
+            logits, _, memory = act(
+                self.network, {name: out[name] for name in sim.sample}, memory, starts
+            )
+            uniform = torch.rand(self._pairs, generator=random, device=device)[self._own]
+            out = sim.advance(sample(logits, uniform.repeat(2)))
+            if out["done"].all():
+                break
+        return out
+
+    def own_state(self) -> dict[str, Any]:
+        return {"generation": self._generation}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        self._generation = state["generation"]
