@@ -60,6 +60,7 @@ class Sim:
         self.device = device = setup.device
         self.sampler = sampler
 
+        _keep_freed_memory()
         threads = rows >= _THREADS_FROM
         self.source: Source = (
             Generator(self.game, device, setup.compile, threads)
@@ -288,6 +289,13 @@ class Sim:
                 "a recent step was skipped, as an action was out of range: "
                 f"use 0 to {len(self.game.actions) - 1}"
             )
+
+
+def _keep_freed_memory() -> None:
+    """Free one large untouched block. glibc then keeps blocks up to that size for reuse, where it
+    would hand them back to the system and fault every page in again at the next step.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def _check_size(rows: int, level: Fields, observed: Fields) -> None:
