@@ -5,6 +5,10 @@ from torchgrid.errors import InputError
 from torchgrid.evaluate import Evaluator, Report
 from torchgrid.factory import make
 from torchgrid.filming import film, record
+from torchgrid.generating import generate_levels
+from torchgrid.levels import samplers
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.loading import load_levels, parse_levels
 from torchgrid.registry import list_envs, register
 from torchgrid.render.viewer import RenderView
 
@@ -12,11 +16,16 @@ __all__ = [
     "Episode",
     "Evaluator",
     "InputError",
+    "Levels",
     "RenderView",
     "Report",
     "film",
+    "generate_levels",
     "list_envs",
+    "load_levels",
     "make",
+    "parse_levels",
     "record",
     "register",
+    "samplers",
 ]

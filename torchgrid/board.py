@@ -51,12 +51,12 @@ class Board:
         return (self[position] & bits) != 0
 
     def put(self, cell: Number, position: Tensor, where: Tensor | None = None) -> None:
-        """Replace the cell at `position`, in the rows where `where` holds."""
+        """Replace the cells at positions `[N]` or `[N, k]`, in the rows where `where` holds."""
         index = self._index(position)
-        value = self.each(cell, torch.uint8)
+        value = along(self.each(cell, torch.uint8), position)
         for condition in (where, self._live):
             if condition is not None:
-                value = torch.where(condition, value, self.cells[index])
+                value = torch.where(along(condition, position), value, self.cells[index])
         self.cells[index] = value
 
     def add(self, bits: int, position: Tensor, where: Tensor | None = None) -> None:
@@ -74,7 +74,7 @@ class Board:
 
     def rect(self, top: Number, left: Number, bottom: Number, right: Number) -> Tensor:
         """The region between two corners, both included."""
-        rows, cols = self._coordinates()
+        rows, cols = self.coordinates()
         top, left, bottom, right = map(_column, (top, left, bottom, right))
         return ((rows - top) | (bottom - rows) | (cols - left) | (right - cols)) >= 0
 
@@ -83,10 +83,10 @@ class Board:
         return self.rect(top, left, bottom, right) & ~inside
 
     def row(self, row: Number) -> Tensor:
-        return self._coordinates()[0] == _column(row)
+        return self.coordinates()[0] == _column(row)
 
     def column(self, col: Number) -> Tensor:
-        return self._coordinates()[1] == _column(col)
+        return self.coordinates()[1] == _column(col)
 
     def only(self, position: Tensor) -> Tensor:
         """The region of one cell."""
@@ -94,7 +94,7 @@ class Board:
 
     def within_steps(self, position: Tensor, steps: int) -> Tensor:
         """The region no further from `position` than `steps` straight moves."""
-        rows, cols = self._coordinates()
+        rows, cols = self.coordinates()
         down, across = rows - _column(self.row_of(position)), cols - _column(self.col_of(position))
         return down.abs() + across.abs() <= steps
 
@@ -109,15 +109,26 @@ class Board:
 
     def _index(self, position: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.arange(self.cells.shape[0], device=self.cells.device)
-        rows = rows.view(-1, *[1] * (position.dim() - 1))
-        return rows, position.clamp(0, self.height * self.width - 1)
+        return along(rows, position), position.clamp(0, self.height * self.width - 1)
 
-    def _coordinates(self) -> tuple[Tensor, Tensor]:
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        """The row and the column of every cell, each int16 `[1, H*W]`."""
         device = self.cells.device
         return (
             _coordinate(device, self.height, self.width, 0),
             _coordinate(device, self.height, self.width, 1),
         )
+
+
+def along(values: Tensor, like: Tensor) -> Tensor:
+    """`values` `[N, ...]` with enough trailing dimensions to broadcast against `like`."""
+    return values[(..., *[None] * (like.dim() - values.dim()))]
+
+
+def positions_of(region: Tensor, count: int) -> Tensor:
+    """The `count` positions `[N, count]` of a region in reading order; -1s if it has more or fewer."""
+    found = region.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
+    return torch.where(region.sum(1, keepdim=True) == count, found, -1)
 
 
 def _column(value: Number) -> Number:

@@ -12,8 +12,10 @@ from torchrl.envs import EnvBase
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.transitions import SUCCESS, TERMINATED, TRUNCATED
 from torchgrid.episode import Episode
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.printing import state_text
 from torchgrid.render.viewer import RenderView, Viewer
 
 _ENDINGS = {
@@ -34,11 +36,12 @@ class GridEnv(EnvBase):
 
     batch_locked = True
 
-    def __init__(self, env_id: str, sim: Sim, viewer: Viewer) -> None:
+    def __init__(self, env_id: str, sim: Sim, viewer: Viewer, levels: Levels | None = None) -> None:
         super().__init__(device=sim.device, batch_size=[sim.num_envs])
         self.id = env_id
         self.sim = sim
         self.viewer = viewer
+        self.levels = levels
         self._make_specs()
 
     def _make_specs(self) -> None:
@@ -73,7 +76,7 @@ class GridEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None, level_ids: Any = None) -> TensorDict:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        return self._pack(self.sim.reset(mask, level_ids) | self._counters())
+        return self._pack(self.sim.reset(mask, level_ids) | self.counters())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         results = self.sim.advance(_action(tensordict), tensordict.get("_step", None))
@@ -104,7 +107,8 @@ class GridEnv(EnvBase):
             root.pop(name, None)
         return tensordict, self._pack(root)
 
-    def _counters(self) -> Fields:
+    def counters(self) -> Fields:
+        """Where each row's episode stands: its endings, step count, reward so far and level."""
         state = self.sim.state
         ending, steps = state["ending"][:, None], state["step_count"][:, None]
         return {name: (ending & bits) != 0 for name, bits in _ENDINGS.items()} | {
@@ -125,7 +129,7 @@ class GridEnv(EnvBase):
     def set_state(self, state: TensorDict) -> TensorDict:
         """Restore a snapshot, and return the tensordict to go on from."""
         self.sim.set_state(state)
-        return self._pack(self.sim.observe() | self._counters())
+        return self._pack(self.sim.observe() | self.counters())
 
     def mission_text(self, tensordict: TensorDictBase | Fields) -> list[str]:
         """The mission of each row in words. Leading dimensions are flattened."""
@@ -134,6 +138,17 @@ class GridEnv(EnvBase):
             return [game.mission_text(row) for row in tensordict["mission"].flatten(0, -2).tolist()]
         rows = tensordict["observation"].shape[:-3].numel()
         return [game.mission_text([])] * rows
+
+    def state_text(self, env_id: int = 0) -> str:
+        """One row's state as a drawn level, which `parse_levels` reads back."""
+        sim, levels = self.sim, self.levels
+        sim.require_reset()
+        row = check_int("env_id", env_id, 0, sim.num_envs - 1)
+        state = {name: sim.state[name][row : row + 1].cpu() for name in sim.source.fields}
+        size = levels and levels.size_of(int(sim.state["level_id"][row]))
+        return state_text(
+            sim.game, state, sim.shape, size or sim.shape, levels.legend() if levels else {}
+        )
 
     def render(
         self,

@@ -22,6 +22,13 @@ def check_int(name: str, value: Any, low: int, high: int, why: str = "") -> int:
     return int(value)
 
 
+def check_pair(name: str, value: Any, low: int, high: int) -> tuple[int, int]:
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise InputError(f"{name} must be a pair of whole numbers, not {value!r}")
+    first, second = (check_int(f"each of {name}", part, low, high) for part in value)
+    return first, second
+
+
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     allowed = list(choices)
     if value not in allowed:

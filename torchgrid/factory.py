@@ -14,6 +14,7 @@ from torchgrid.engine.transitions import Rules
 from torchgrid.env import GridEnv
 from torchgrid.errors import InputError, check_choice, check_int, suggestion
 from torchgrid.game import Game
+from torchgrid.levels.loading import as_levels
 from torchgrid.observe import Observer
 from torchgrid.render.viewer import Viewer
 
@@ -43,6 +44,8 @@ def make(
 
     docs/getting-started.md describes each option, and docs/games.md each game's parameters.
     """
+    if registry.find(env_id).default_levels is not None and levels is None:
+        levels = parameters.pop("file", None)  # GridWorlds.jl's name for it
     game = configured_game(env_id, parameters)
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     device = _checked_device(device)
@@ -51,13 +54,17 @@ def make(
     observer = Observer.of(game, view, _tupled(view_size), encoding, tile_size)
     viewer = Viewer(env_id, render_mode, video_path, frame_size, fps)
 
-    stored, shape = None, game.shape
+    chosen = game.default_levels if levels is None else levels
+    bank = None if chosen is None else as_levels(chosen)
+    stored, shape = (None, game.shape) if bank is None else bank.states(game)
+    if sampler is not None and not callable(getattr(sampler, "sample", None)):
+        raise InputError(f"a sampler needs a method sample(rows), and {sampler!r} has none")
     if max_steps is None:
         max_steps = game.time_limit(shape)
     rules = Rules(game, shape, check_int("max_steps", max_steps, 1, 2**31), bool(binary_reward))
     compiled = should_compile(compile, device)
     setup = Setup(rules, observer, stored, num_envs, device, compiled, strict=bool(compile))
-    return GridEnv(env_id, Sim(setup, seed, sampler), viewer)
+    return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)
 
 
 def configured_game(env_id: str, parameters: dict[str, Any]) -> Game:

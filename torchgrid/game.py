@@ -6,6 +6,7 @@ compiling or pixels. It never reads a tensor's value on the host and never loops
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -127,6 +128,12 @@ class Game(ABC):
     """The share of the reward for success that is lost by the time limit."""
     positions: ClassVar[tuple[str, ...]] = ()
     """The state's fields, other than `agent`, that hold positions."""
+    per_cell: ClassVar[tuple[str, ...]] = ()
+    """The state's fields, other than `board`, that hold a byte for each cell."""
+    barriers: ClassVar[tuple[str, ...]] = ("wall",)
+    """The kinds of thing that must enclose the agent in a drawn level, if any must."""
+    default_levels: ClassVar[Path | None] = None
+    """A file of levels to play in place of generated ones."""
     endless: ClassVar[bool] = False
     """Whether lasting until the time limit is the way to succeed."""
 
@@ -172,6 +179,10 @@ class Game(ABC):
     def things(self) -> dict[int, tuple[Thing, ...]]:
         """For every byte that a cell can hold, what lies there, lowest first."""
 
+    @abstractmethod
+    def names(self) -> dict[str, int]:
+        """The cell that each name in a legend stands for. A cell's first name is its usual one."""
+
     def shown(self) -> dict[str, int]:
         """The state's fields that are observed too, each with its number of values."""
         return {}
@@ -180,6 +191,14 @@ class Game(ABC):
         """The number of values of each field that a restored state must stay within."""
         return dict.fromkeys(("agent", *self.positions), shape[0] * shape[1]) | self.shown()
 
+    def implied(self, drawn: Fields, shape: Shape) -> Fields:
+        """The fields that follow from a drawn level's `board` and `agent`. Others start at 0."""
+        return {}
+
+    def faults(self, drawn: Fields, shape: Shape) -> dict[str, Tensor]:
+        """Each reason to refuse a drawn level, with the levels `[N]` that it applies to."""
+        return {}
+
     def agents(self, state: State) -> Tensor:
         """The positions `[N, agents]` of all who can be controlled."""
         return state.agent[:, None]
@@ -187,6 +206,10 @@ class Game(ABC):
     def acting(self, state: State) -> Tensor:
         """The position `[N]` of the agent whose turn it is."""
         return state.agent
+
+    def mission_sizes(self) -> tuple[int, ...]:
+        """The number of values of each entry of `mission`."""
+        return ()
 
     def mission_text(self, mission: list[int]) -> str:
         """One row's mission in words."""

@@ -86,6 +86,10 @@ class Env(_Section):
     )
     tile_size: Count = _key(8, "pixels along a cell in the rgb encoding")
     binary_reward: bool = _key(False, "pay 1 for success and nothing else")
+    levels: str | None = _key(None, "a level file, folder or bank; none: generated levels")
+    split: Split = _key(None, "train or test: only that part of the levels")
+    test_share: float = _key(0.2, "the share of distinct levels in the test split", gt=0, lt=1)
+    level_count: Count | None = _key(None, "train on only the first so many levels")
     render_mode: ModeName = _key(
         "headless", "0 or window also shows each filmed episode; 1 or headless"
     )
@@ -134,6 +138,8 @@ class Es(_Section):
 class Eval(_Section):
     episodes: Whole = _key(256, "levels to score; 0: never evaluate", ge=0, le=2**20)
     interval: Count | None = _key(None, "steps between evaluations; none: a third of the run")
+    levels: str | None = _key(None, "a level file, folder or bank; none: those of [env]")
+    split: Split = _key(None, "train or test; none: test if training uses the train split")
     greedy: bool = _key(False, "take the likeliest action instead of sampling")
     videos: Whole = _key(1, "episodes to film at each evaluation", ge=0, le=1024)
     select: Annotated[Literal["first", "random", "best", "worst", "failed"], Word] = _key(
@@ -165,7 +171,8 @@ class Config(_Section):
 
     def game_options(self) -> dict[str, Any]:
         """The options of `make` that training and evaluation share."""
-        return self.env.model_dump(exclude={"id", "num_envs", "render_mode"})
+        own = {"id", "num_envs", "render_mode", "levels", "split", "test_share", "level_count"}
+        return self.env.model_dump(exclude=own)
 
 
 SECTIONS: dict[str, type[BaseModel]] = {

@@ -13,6 +13,7 @@ from torchgrid.errors import InputError
 from torchgrid.factory import make
 from torchgrid.trainers import checkpoint
 from torchgrid.trainers.config import Config
+from torchgrid.trainers.level_choice import training_options
 from torchgrid.trainers.networks import Network, act, memory_size, sample
 
 
@@ -76,8 +77,10 @@ def policy_from(
             "call load_policy(run, network=...) from Python"
         )
     config = checkpoint.config_of(contents)
-    options = config.game_options() | {"device": "cpu", "compile": False}
-    sim = sim or make(config.env.id, **options).sim
+    if sim is None:
+        sim = make(
+            config.env.id, **(training_options(config) | {"device": "cpu", "compile": False})
+        ).sim
     network = new_network(config, sim) if network is None else network
     checkpoint.load_weights(network, contents)
     return as_policy(network, sim)

@@ -21,6 +21,7 @@ from torchgrid.trainers import checkpoint, folder, ini, ranks
 from torchgrid.trainers.config import Config
 from torchgrid.trainers.es import EsLearner
 from torchgrid.trainers.learner import Learner, derived_seed, require_finite
+from torchgrid.trainers.level_choice import training_options
 from torchgrid.trainers.log import Log, reported
 from torchgrid.trainers.policy import as_policy, new_network
 from torchgrid.trainers.ppo import PpoLearner
@@ -95,7 +96,7 @@ def new_learner(config: Config, network: nn.Module | None = None) -> tuple[Learn
         if spare or rows % 2:
             raise InputError(f"[es] population must be a multiple of {2 * ranks.count()} here")
     sim = make(
-        config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **config.game_options()
+        config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **training_options(config)
     ).sim
     if network is None:
         network = new_network(config, sim)

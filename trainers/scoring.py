@@ -1,27 +1,29 @@
 """The evaluators that a config asks for, during training and after it."""
 
 from pathlib import Path
-from typing import Any
 
 from torchgrid.evaluate import Evaluator
 from torchgrid.trainers.config import Config
+from torchgrid.trainers.level_choice import evaluation_options
 
 
-def evaluators(config: Config, video_dir: Path | None, **options: Any) -> dict[str, Evaluator]:
-    """Each by the prefix of its metrics."""
+def evaluators(config: Config, video_dir: Path | None) -> dict[str, Evaluator]:
+    """Each by the prefix of its metrics. Only `eval` films."""
     settings = config.eval
     if not settings.episodes:
         return {}
-    evaluator = Evaluator(
-        config.env.id,
-        settings.episodes,
-        seed=config.train.seed,
-        greedy=settings.greedy,
-        video_dir=video_dir,
-        videos=settings.videos,
-        select=settings.select,
-        views=settings.views,
-        render_mode=config.env.render_mode,
-        **(config.game_options() | options),
-    )
-    return {"eval": evaluator}
+    return {
+        prefix: Evaluator(
+            config.env.id,
+            settings.episodes,
+            seed=config.train.seed,
+            greedy=settings.greedy,
+            video_dir=video_dir,
+            videos=settings.videos if prefix == "eval" else 0,
+            select=settings.select,
+            views=settings.views,
+            render_mode=config.env.render_mode,
+            **options,
+        )
+        for prefix, options in evaluation_options(config).items()
+    }

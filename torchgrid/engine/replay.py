@@ -14,13 +14,13 @@ from torchgrid.rng import Rng
 def sim_at(setup: Setup, start: dict[str, Any], level_id: int) -> Sim:
     """An eager CPU `Sim` with the rules of `setup`, about to play the level `start`."""
     game, shape = setup.rules.game, setup.rules.shape
-    like = setup.levels or game.generate(Rng(torch.arange(1))).fields()
+    like = game.generate(Rng(torch.arange(1))).fields()
     try:
         level = {name: torch.tensor([start[name]], dtype=like[name].dtype) for name in like}
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"the episode's first state is damaged: {error!r}") from None
     for name, value in level.items():
-        per_cell = like[name].shape[1:] == like["board"].shape[1:] and value.dtype == torch.uint8
+        per_cell = name in ("board", *game.per_cell)
         if value.shape[1:] != ((shape[0] * shape[1],) if per_cell else like[name].shape[1:]):
             raise InputError(f"the episode's first state has a {name!r} of the wrong size")
     check_values(level, game, shape, "the episode")

@@ -65,7 +65,7 @@ class Sim:
         self.source: Source = (
             Generator(self.game, device, setup.compile, threads)
             if setup.levels is None
-            else Bank(setup.levels, self.shape, device)
+            else Bank(self.game, setup.levels, self.shape, device)
         )
         first = torch.zeros(1, dtype=torch.int64, device=device)
         level = self.source(first)

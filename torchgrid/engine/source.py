@@ -40,16 +40,26 @@ class Source(Protocol):
 
 
 class Bank:
-    """Stored levels, whose ids are their indices."""
+    """Stored levels, whose ids are their indices.
 
-    def __init__(self, levels: Fields, shape: Shape, device: torch.device) -> None:
+    Where a directed game's levels don't say which way the agent faces, as in a Sokoban file, each
+    counts four times: id `index + direction * len(levels)`.
+    """
+
+    def __init__(self, game: Game, levels: Fields, shape: Shape, device: torch.device) -> None:
         self.shape = shape
-        self.count: int | None = len(levels["board"])
-        self.fields = sorted(levels)
-        self._levels = {name: levels[name].to(device) for name in self.fields}
+        self._length = len(levels["board"])
+        self._turns = "direction" in game.shown() and "direction" not in levels
+        self.count: int | None = self._length * (4 if self._turns else 1)
+        self.fields = sorted([*levels, "direction"] if self._turns else levels)
+        self._levels = {name: value.to(device) for name, value in levels.items()}
 
     def __call__(self, ids: Tensor) -> Fields:
-        return {name: value.index_select(0, ids) for name, value in self._levels.items()}
+        index = ids % self._length if self._turns else ids
+        levels = {name: value.index_select(0, index) for name, value in self._levels.items()}
+        if self._turns:
+            levels["direction"] = ids // self._length
+        return {name: levels[name] for name in self.fields}
 
     def compile(self) -> None:
         """A bank only copies rows."""

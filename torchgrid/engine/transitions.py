@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchgrid.board import along
 from torchgrid.game import Fields, Game, Shape, State
 from torchgrid.rng import Rng, mix
 
@@ -74,7 +75,7 @@ class Rules:
         total = episode["episode_reward"] + reward
 
         changed = {
-            name: torch.where(_along(live, new), new.to(world[name].dtype), world[name])
+            name: torch.where(along(live, new), new.to(world[name].dtype), world[name])
             for name, new in state.fields().items()
             if new is not world[name]
         }
@@ -111,10 +112,6 @@ def restart(
     fresh["episode"] = episode + 1
     for name, new in fresh.items():
         if chosen is not None:
-            new = torch.where(_along(chosen, new), new, state[name][rows])
+            new = torch.where(along(chosen, new), new, state[name][rows])
         state[name][rows] = new
     return (episode + 1 >= stocked[rows]).any(), before
-
-
-def _along(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.view(-1, *[1] * (like.dim() - 1))

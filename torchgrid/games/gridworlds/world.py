@@ -153,6 +153,16 @@ class GridWorld(Game):
             for cell in range(2 ** len(self.layers))
         }
 
+    def names(self) -> dict[str, int]:
+        names = {
+            " and ".join(layer.name.lower() for layer in self.layers if cell & layer)
+            or "empty": cell
+            for cell in range(2 ** len(self.layers))
+        }
+        # So that the symbols D and O mean the nearest thing in either family.
+        also = {"locked door": "door", "ball": "obstacle"}
+        return names | {alias: names[name] for alias, name in also.items() if name in names}
+
     def shown(self) -> dict[str, int]:
         return {"direction": 4} if self.directed else {}
 

@@ -66,6 +66,19 @@ THINGS: dict[int, tuple[Thing, ...]] = {EMPTY: ()} | {
 }
 
 
+_USUAL_COLOURS = {WALL: GREY, FLOOR: BLUE, BALL: BLUE, BOX: GREY, GOAL: GREEN, LAVA: RED}
+_KINDS = {name: kind for kind, name in KIND_NAMES.items()} | {"door": CLOSED_DOOR}
+NAMES = (
+    {"empty": EMPTY}
+    | {
+        f"{hue} {name}": cell(kind, COLOURS.index(hue))
+        for name, kind in _KINDS.items()
+        for hue in COLOURS
+    }
+    | {name: cell(kind, _USUAL_COLOURS.get(kind, YELLOW)) for name, kind in _KINDS.items()}
+)
+
+
 def symbolic(cells: Tensor) -> Tensor:
     """MiniGrid's (type, colour, state) `[..., 3]` of each cell. An agent's colour is its direction.
 

@@ -92,6 +92,7 @@ class MiniGridTask(Game):
     headings = view.HEADINGS
     window_heading = 3
     reward_decay = 0.9
+    per_cell = ("contents",)
     see_through_walls: ClassVar[bool] = False
     mission: ClassVar[str] = ""
     """The text, with a `{}` for each of `mission_words`."""
@@ -164,10 +165,16 @@ class MiniGridTask(Game):
     def things(self) -> dict[int, tuple[Thing, ...]]:
         return cells.THINGS
 
+    def names(self) -> dict[str, int]:
+        return cells.NAMES
+
     def shown(self) -> dict[str, int]:
         if not self.mission_words:
             return {"direction": 4}
-        return {"direction": 4, "mission": max(map(len, self.mission_words))}
+        return {"direction": 4, "mission": max(self.mission_sizes())}
+
+    def mission_sizes(self) -> tuple[int, ...]:
+        return tuple(map(len, self.mission_words))
 
     def mission_text(self, mission: list[int]) -> str:
         words = (words[i] for words, i in zip(self.mission_words, mission, strict=True))

@@ -1,0 +1,167 @@
+"""`torchgrid play` and `torchgrid replay`."""
+
+import argparse
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from torchgrid.cli import terminal
+from torchgrid.cli.options import add_game_arguments, game_options
+from torchgrid.env import GridEnv
+from torchgrid.episode import Episode
+from torchgrid.errors import InputError
+from torchgrid.factory import make
+from torchgrid.filming import film, replay_env, replay_steps
+from torchgrid.render.scene import Scene
+from torchgrid.render.viewer import view_of
+
+_KEYS = {
+    "up": ("up", "w"),
+    "forward": ("up", "w"),
+    "down": ("down", "s"),
+    "backward": ("down", "s"),
+    "stay": ("down", "s"),
+    "left": ("left", "a"),
+    "turn left": ("left", "a"),
+    "right": ("right", "d"),
+    "turn right": ("right", "d"),
+    "pick up": ("p",),
+    "drop": ("o",),
+    "toggle": ("space",),
+    "done": ("return",),
+}
+_QUIT = (None, "q", "escape")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("play", help="play a game with the keyboard")
+    add_game_arguments(parser)
+    parser.add_argument("--record", metavar="FILE", help="save the episode, for `torchgrid replay`")
+    _add_screen_arguments(parser)
+    parser.set_defaults(run=_play)
+
+    parser = commands.add_parser("replay", help="step through a recorded episode, or film it")
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--video", metavar="PATH", help="write an .mp4, .webm or .gif instead")
+    _add_screen_arguments(parser)
+    parser.set_defaults(run=_replay)
+
+
+def _add_screen_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--window", action="store_true", help="use a window, not the terminal")
+    parser.add_argument("--view", default=0, metavar="V", help="of a window or video: 0, 1 or 2")
+
+
+class _Screen(Protocol):
+    def show(self, note: str) -> None: ...
+    def next_key(self) -> str | None: ...
+
+
+class _TextScreen:
+    def __init__(self, env: GridEnv, keys: str, screen: terminal.Terminal) -> None:
+        self._env, self._keys, self._screen = env, textwrap.wrap(keys, 78), screen
+        self.next_key = screen.next_key
+
+    def show(self, note: str) -> None:
+        scene = Scene(self._env.sim, 0)
+        below = ["", *scene.caption(), note, *self._keys]
+        self._screen.show([self._env.id, *terminal.picture(scene, len(below) + 2), *below])
+
+
+class _WindowScreen:
+    def __init__(self, env: GridEnv, keys: str, view: str) -> None:
+        self._env, self._view = env, view_of(view)
+        print(keys, flush=True)
+
+    def show(self, note: str) -> None:
+        self._env.render(self._view, caption=True)
+        if note:
+            print(note, flush=True)
+
+    def next_key(self) -> str | None:
+        popup = self._env.viewer.popup
+        return popup and popup.next_key()
+
+
+@contextlib.contextmanager
+def _screen(env: GridEnv, keys: str, arguments: argparse.Namespace) -> Iterator[_Screen]:
+    with env:
+        if arguments.window:
+            yield _WindowScreen(env, keys, arguments.view)
+        else:
+            with terminal.terminal() as screen:
+                yield _TextScreen(env, keys, screen)
+
+
+def _screen_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"render_mode": "window", "fps": 30} if arguments.window else {}
+
+
+def _play(arguments: argparse.Namespace) -> None:
+    record = arguments.record and Path(arguments.record)
+    if record and (record.exists() or not record.parent.is_dir()):
+        raise InputError(f"can't record to {record}: name a new file in a folder that exists")
+    options = game_options(arguments) | _screen_options(arguments) | {"compile": False}
+    env = make(arguments.id, seed=arguments.seed, **options)
+    env.reset(level_ids=None if arguments.level is None else [arguments.level])
+
+    names = env.sim.game.actions
+    bound = [(*_KEYS.get(name, ()), str(index)) for index, name in enumerate(names[:10])]
+    actions = {key: index for index, keys in enumerate(bound) for key in keys}
+    shown = [
+        "/".join(keys[:-1] or keys) + f": {name}" for keys, name in zip(bound, names, strict=False)
+    ]
+    keys = ",  ".join([*shown, "r: restart", "n: next level", "q: quit"])
+
+    episode = played = _begin(env)
+    try:
+        with _screen(env, keys, arguments) as screen:
+            screen.show("")
+            while (key := screen.next_key()) not in _QUIT:
+                if key in ("r", "n"):
+                    env.reset(level_ids=[episode.level_id] if key == "r" else None)
+                    episode = _begin(env)
+                elif key in actions and not _ending(env):
+                    episode.actions.append(actions[key])
+                    env.sim.advance([actions[key]])
+                    played = episode
+                screen.show(_ending(env))
+    finally:
+        if record and played.actions:
+            played.save(record)
+            print(f"recorded {len(played.actions)} steps in {record}")
+
+
+def _begin(env: GridEnv) -> Episode:
+    state = env.sim.state[0]
+    level = {name: state[name] for name in env.sim.source.fields}
+    return Episode.starting(env.id, env.sim, level, int(state["level_id"]))
+
+
+def _ending(env: GridEnv) -> str:
+    counters = env.counters()
+    endings = {"success": "You won.", "terminated": "You lost.", "truncated": "Time is up."}
+    return next((text for name, text in endings.items() if counters[name][0]), "")
+
+
+def _replay(arguments: argparse.Namespace) -> None:
+    episode = Episode.load(arguments.file)
+    if arguments.video:
+        film(episode, arguments.video, arguments.view, caption=True)
+        print(f"filmed {len(episode.actions)} steps in {arguments.video}")
+        return
+    env = replay_env(episode, **_screen_options(arguments))
+    states = [env.get_state() for _ in replay_steps(env, episode)]
+    moves = {"right": 1, "d": 1, "space": 1, "return": 1, "left": -1, "a": -1, "r": -len(states)}
+    step = 0
+    key: str | None = ""
+    with _screen(env, "right/space: next,  left: back,  r: start,  q: quit", arguments) as screen:
+        while key not in _QUIT:
+            step = min(max(step + moves.get(key or "", 0), 0), len(states) - 1)
+            env.set_state(states[step])
+            screen.show(
+                _ending(env) or ("End of the recording." if step == len(states) - 1 else "")
+            )
+            key = screen.next_key()

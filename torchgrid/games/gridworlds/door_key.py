@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgrid.game import Level, Outcome, State, Thing
+from torchgrid.games.gridworlds.world import PICK_UP, Room, layers
+from torchgrid.rng import Rng
+
+LAYERS = WALL, GOAL, DOOR, KEY = layers("WALL", "GOAL", "DOOR", "KEY")
+
+
+@dataclass(frozen=True)
+class DoorKey(Room):
+    """Stand on the key and pick it up, pass the door, and reach the goal, which pays 1 and ends."""
+
+    layers = LAYERS
+    more_actions = ("pick up",)
+
+    def __post_init__(self) -> None:
+        self.check_room(objects=3, smallest=5)
+
+    def generate(self, rng: Rng) -> Level:
+        level = self.walled_room(rng)
+        board = level.board
+        rows, cols = board.coordinates()
+
+        level_wall = rng.coin()
+        wall = rng.integers(2, torch.where(level_wall, self.height, self.width) - 2)
+        door = rng.integers(1, torch.where(level_wall, self.width, self.height) - 1)
+        past_wall = torch.where(level_wall[:, None], rows, cols) - wall.short()[:, None]
+        board.fill(WALL, past_wall == 0)
+        board.put(DOOR, torch.where(level_wall, board.at(wall, door), board.at(door, wall)))
+
+        own_side = (past_wall > 0) == rng.coin()[:, None]
+        level.agent = level.reserve(level.free_cell(own_side))
+        level.place(KEY, within=own_side)
+        level.place(GOAL, within=~own_side)
+        level.has_key = board.each(False, torch.bool)
+        return level
+
+    def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
+        self.walk(state, action, solid=torch.where(state.has_key, WALL, WALL | DOOR))
+        won = state.board.has(GOAL, state.agent)
+
+        takes = (action == PICK_UP) & state.board.has(KEY, state.agent)
+        state.board.remove(KEY, state.agent, where=takes)
+        state.has_key = state.has_key | takes
+        return Outcome.of(won)
+
+    def carried(self, row: dict[str, Any]) -> tuple[Thing, ...]:
+        return (KEY.thing,) if row["has_key"] else ()

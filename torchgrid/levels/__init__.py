@@ -1,0 +1,1 @@
+"""Levels as data: reading and printing text, banks, and choosing the next level."""

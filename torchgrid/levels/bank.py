@@ -1,0 +1,134 @@
+"""`Levels`: a list of levels, drawn or generated, to slice, split, save and play."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgrid.engine.snapshot import check_values, game_signature
+from torchgrid.errors import InputError, check_int
+from torchgrid.files import load_versioned, save_versioned
+from torchgrid.game import Fields, Game, Shape
+from torchgrid.levels.binding import Binder, blank_state
+from torchgrid.rng import mix
+
+VERSION = 1
+_KIND = "level bank"
+_CHUNK = 2**16
+
+
+class Levels:
+    """Get one from `load_levels`, `parse_levels` or `generate_levels`, and pass it to `make`.
+
+    Drawn levels suit any game that has their objects. Generated ones belong to their game.
+    """
+
+    def __init__(self, rows: Fields, shared: dict[str, Any]) -> None:
+        self._rows = rows
+        self._shared = shared
+
+    @classmethod
+    def of_game(cls, game: Game, states: Fields, shape: Shape) -> "Levels":
+        return cls(states, {"game": repr(game), "signature": game_signature(game), "shape": shape})
+
+    def __len__(self) -> int:
+        return len(next(iter(self._rows.values())))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} levels of {self._shared.get('game', 'drawn text')}>"
+
+    def __getitem__(self, index: int | slice | list[int] | Tensor) -> "Levels":
+        chosen = torch.arange(len(self))[index].view(-1)
+        return Levels({name: value[chosen] for name, value in self._rows.items()}, self._shared)
+
+    def unique(self) -> "Levels":
+        """Without any level whose whole first state equals an earlier one's."""
+        return self[first_seen(self._content(), set())]
+
+    def split(self, test: int | float = 0.2, seed: int = 0) -> "tuple[Levels, Levels]":
+        """(train, test), shuffled, with no level in both or twice. `test` is a number or a share."""
+        distinct = self.unique()
+        count = (
+            max(1, round(test * len(distinct)))
+            if isinstance(test, float) and 0 < test < 1
+            else test
+        )
+        if len(distinct) < 2:
+            raise InputError(f"a split needs 2 distinct levels, and there are {len(distinct)}")
+        why = f"there are {len(distinct):,} distinct levels, and training needs one"
+        count = check_int("test, unless it is a share below 1,", count, 1, len(distinct) - 1, why)
+        key = mix(torch.tensor(check_int("seed", seed, 0, 2**63 - 1)), 1)
+        order = mix(key, torch.arange(len(distinct))).argsort(stable=True)
+        return distinct[order[count:]], distinct[order[:count]]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `load_levels` reads."""
+        save_versioned(Path(path), _KIND, VERSION, {"rows": self._rows, "shared": self._shared})
+
+    @classmethod
+    def load(cls, path: Path) -> "Levels":
+        contents = load_versioned(path, _KIND, VERSION, ("rows", "shared"))
+        return cls(contents["rows"], contents["shared"])
+
+    def states(self, game: Game) -> tuple[Fields, Shape]:
+        """The first state of each level in `game`, and the shape of their boards."""
+        if not len(self):
+            raise InputError("there are no levels in this bank")
+        if "drawn" in self._rows:
+            binder = Binder(game, self._rows, self._shared)
+            states, shape = binder.states(), binder.shape
+        elif self._shared["signature"] != game_signature(game):
+            raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
+        else:
+            states, shape = self._rows, tuple(self._shared["shape"])
+            wanted = {
+                name: (v.dtype, v.shape[1:]) for name, v in blank_state(game, 1, shape).items()
+            }
+            if {name: (v.dtype, v.shape[1:]) for name, v in states.items()} != wanted:
+                raise InputError(f"these levels are damaged: they lack the state of {game}")
+        check_values(states, game, shape, "a level")
+        return states, shape
+
+    def size_of(self, level_id: int) -> Shape | None:
+        """A drawn level's own height and width, without the padding of its batch."""
+        if "size" not in self._rows:
+            return None
+        height, width = self._rows["size"][level_id % len(self)].tolist()
+        return height, width
+
+    def legend(self) -> dict[str, str]:
+        pairs = zip(self._shared.get("symbols", ()), self._shared.get("meanings", ()), strict=True)
+        return {symbol: meaning for symbol, meaning in pairs if symbol}
+
+    def _content(self) -> Fields:
+        if "drawn" not in self._rows:
+            return self._rows
+        numbers: dict[Any, int] = {(): 0}
+        settings = [
+            tuple(sorted((n, v.lower()) for n, v, _ in note[2])) for note in self._shared["notes"]
+        ]
+        by_note = torch.tensor([*(numbers.setdefault(s, len(numbers)) for s in settings), 0])
+        return {"drawn": self._rows["drawn"], "settings": by_note[self._rows["origin"][:, 3]]}
+
+
+def first_seen(fields: Fields, seen: set[bytes]) -> list[int]:
+    """The rows whose content is not in `seen` yet, which this adds them to."""
+    new = []
+    for start in range(0, len(next(iter(fields.values()))), _CHUNK):
+        for index, content in enumerate(
+            row_bytes({k: v[start : start + _CHUNK] for k, v in fields.items()}), start
+        ):
+            if content not in seen:
+                seen.add(content)
+                new.append(index)
+    return new
+
+
+def row_bytes(fields: Fields) -> list[bytes]:
+    """Each row's whole content."""
+    parts = [value.cpu().numpy().reshape(len(value), -1) for value in fields.values()]
+    packed = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], 1)
+    return packed.view(f"V{packed.shape[1]}").ravel().tolist()
