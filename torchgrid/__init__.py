@@ -6,6 +6,7 @@ from torchgrid.evaluate import Evaluator, Report
 from torchgrid.factory import make
 from torchgrid.filming import film, record
 from torchgrid.generating import generate_levels
+from torchgrid.interop.minigrid import from_minigrid
 from torchgrid.levels import samplers
 from torchgrid.levels.bank import Levels
 from torchgrid.levels.loading import load_levels, parse_levels
@@ -20,6 +21,7 @@ __all__ = [
     "RenderView",
     "Report",
     "film",
+    "from_minigrid",
     "generate_levels",
     "list_envs",
     "load_levels",

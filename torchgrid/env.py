@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchgrid.engine.sim import Sim
@@ -56,14 +56,16 @@ class GridEnv(EnvBase):
         def composite(**specs: Any) -> Composite:
             return Composite(specs, shape=[rows]).to(sim.device)
 
-        # Bounds are expanded views, so that the spec does not hold a copy for each row.
-        one = Bounded(0, sim.setup.observer.high, shape("observation")[1:], dtype=torch.uint8)
+        # Bounded would store its limits for every value of every row. Pixels take any byte.
+        high, picture = sim.setup.observer.high, shape("observation")
         self.observation_spec = composite(
-            observation=one.expand(shape("observation")),
+            observation=Categorical(high + 1, picture, dtype=torch.uint8)
+            if high < 255
+            else Unbounded(picture, dtype=torch.uint8),
             **{name: Categorical(n, shape(name)) for name, n in sim.game.shown().items()},
             success=flag(),
             is_init=flag(),
-            step_count=Bounded(0, sim.setup.rules.max_steps, (rows, 1), dtype=torch.int64),
+            step_count=Categorical(sim.setup.rules.max_steps + 1, (rows, 1)),
             episode_reward=Unbounded((rows, 1)),
             level_id=Unbounded((rows,), dtype=torch.int64),
         )

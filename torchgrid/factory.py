@@ -20,7 +20,7 @@ from torchgrid.render.viewer import Viewer
 
 
 def make(
-    env_id: str,
+    env_id: str | Game,
     num_envs: int = 1,
     device: torch.device | str = "cpu",
     seed: int | None = None,
@@ -44,9 +44,10 @@ def make(
 
     docs/getting-started.md describes each option, and docs/games.md each game's parameters.
     """
-    if registry.find(env_id).default_levels is not None and levels is None:
-        levels = parameters.pop("file", None)  # GridWorlds.jl's name for it
+    if levels is None and "file" in parameters and configured_game(env_id, {}).default_levels:
+        levels = parameters.pop("file")  # GridWorlds.jl's name for it
     game = configured_game(env_id, parameters)
+    env_id = env_id if isinstance(env_id, str) else type(game).__name__
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     device = _checked_device(device)
     check_choice("compile", compile, (None, True, False))
@@ -67,8 +68,8 @@ def make(
     return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)
 
 
-def configured_game(env_id: str, parameters: dict[str, Any]) -> Game:
-    game = registry.find(env_id)
+def configured_game(env_id: str | Game, parameters: dict[str, Any]) -> Game:
+    game = env_id if isinstance(env_id, Game) else registry.find(env_id)
     known = registry.parameters(game)
     for name in parameters.keys() - known.keys():
         options = [*known, *list(inspect.signature(make).parameters)[1:-1]]

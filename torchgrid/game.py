@@ -130,6 +130,8 @@ class Game(ABC):
     """The state's fields, other than `agent`, that hold positions."""
     per_cell: ClassVar[tuple[str, ...]] = ()
     """The state's fields, other than `board`, that hold a byte for each cell."""
+    optional: ClassVar[tuple[str, ...]] = ()
+    """Fields of cells that a stored level may bring even if the generator makes none."""
     barriers: ClassVar[tuple[str, ...]] = ("wall",)
     """The kinds of thing that must enclose the agent in a drawn level, if any must."""
     default_levels: ClassVar[Path | None] = None
@@ -226,3 +228,15 @@ class Game(ABC):
     def concealed(self, row: dict[str, Any]) -> dict[int, Thing]:
         """By position, what the state holds that the board does not show."""
         return {}
+
+
+def blank_state(game: Game, count: int, shape: Shape, optional: bool = False) -> Fields:
+    """`count` states with each of the game's fields at rest: cells empty and numbers 0."""
+    sample = game.generate(Rng(torch.arange(1))).fields()
+    if optional:
+        sample |= dict.fromkeys(game.optional, sample["board"][:, 0])
+    state, empty = {}, game.names()["empty"]
+    for name, value in sample.items():
+        size = (shape[0] * shape[1],) if name in ("board", *game.per_cell) else value.shape[1:]
+        state[name] = value.new_full((count, *size), empty if value.dtype == torch.uint8 else 0)
+    return state

@@ -1,6 +1,7 @@
 """The ids of the games."""
 
 import dataclasses
+import importlib.util
 import re
 from typing import Any
 
@@ -25,6 +26,7 @@ def register(env_id: str, game: Game) -> None:
     if env_id in _games:
         raise InputError(f"{env_id} is already registered: give changed rules a new version")
     _games[env_id] = game
+    _register_with_gymnasium(env_id)
 
 
 def find(env_id: str) -> Game:
@@ -41,3 +43,20 @@ def parameters(game: Game) -> dict[str, Any]:
     """The parameters that `make` may change, with their values."""
     free = (field.name for field in dataclasses.fields(game) if not field.metadata.get("fixed"))
     return {name: getattr(game, name) for name in free}
+
+
+def _register_with_gymnasium(*env_ids: str) -> None:
+    if importlib.util.find_spec("gymnasium") is None:
+        return
+    import gymnasium
+
+    for env_id in env_ids:
+        gymnasium.register(
+            f"torchgrid/{env_id}",
+            entry_point="torchgrid.interop.gymnasium:TorchgridEnv",
+            vector_entry_point="torchgrid.interop.gymnasium:TorchgridVectorEnv",
+            kwargs={"env_id": env_id},
+        )
+
+
+_register_with_gymnasium(*_games)

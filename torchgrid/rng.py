@@ -4,6 +4,7 @@ No generator state is shared between rows, so a draw is the same at every batch 
 device. Changing anything here changes every level of every game.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -38,11 +39,17 @@ def _salts(count: int, dtype: torch.dtype) -> Tensor:
 class Rng:
     """One random stream for each row. Every call gives new, independent draws."""
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, level_key: Tensor | None = None) -> None:
         self._key = key
+        self._level_key = key if level_key is None else level_key
         self._calls = 0
         self.rows = key.shape[0]
         self.device = key.device
+
+    @functools.cached_property
+    def across_tries(self) -> "Rng":
+        """A stream whose draws stay the same when a level is rejected and drawn again."""
+        return Rng(mix(self._level_key, -1))
 
     def _bits(self, count: int | None = None) -> Tensor:
         """31 random bits: `[N]`, or `[N, count]`."""

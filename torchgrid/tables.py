@@ -33,6 +33,11 @@ def lookup(values: Sequence[int], index: Tensor) -> Tensor:
     return constant(index.device, tuple(values))[index]
 
 
+def select(options: Sequence[Tensor], index: Tensor) -> Tensor:
+    """For each row, its entry in the one of `options`, each `[N]`, that `index` `[N]` names."""
+    return torch.stack(list(options), 1).gather(1, index[:, None])[:, 0]
+
+
 def settled(tensor: Tensor) -> Tensor:
     """The same values, which the compiler must store instead of recomputing at each use."""
     tensor = tensor.contiguous()

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 
+from torchgrid.board import MAX_SIDE
 from torchgrid.engine.sim import Setup, Sim
 from torchgrid.engine.snapshot import check_values
 from torchgrid.errors import InputError, check_int
-from torchgrid.rng import Rng
+from torchgrid.game import blank_state
 
 
 def sim_at(setup: Setup, start: dict[str, Any], level_id: int) -> Sim:
     """An eager CPU `Sim` with the rules of `setup`, about to play the level `start`."""
     game, shape = setup.rules.game, setup.rules.shape
-    like = game.generate(Rng(torch.arange(1))).fields()
-    try:
-        level = {name: torch.tensor([start[name]], dtype=like[name].dtype) for name in like}
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"the episode's first state is damaged: {error!r}") from None
-    for name, value in level.items():
-        per_cell = name in ("board", *game.per_cell)
-        if value.shape[1:] != ((shape[0] * shape[1],) if per_cell else like[name].shape[1:]):
-            raise InputError(f"the episode's first state has a {name!r} of the wrong size")
+    for side in shape:
+        check_int("a side of the episode's board", side, 1, MAX_SIDE)
+    level = blank_state(game, 1, shape, optional=bool(start.keys() & game.optional))
+    for name, blank in level.items():
+        try:
+            level[name] = torch.tensor([start[name]], dtype=blank.dtype).view(blank.shape)
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            raise InputError(f"the episode's first state has no usable {name!r}") from None
     check_values(level, game, shape, "the episode")
 
     cpu = torch.device("cpu")

@@ -83,7 +83,7 @@ class Generator:
         self._program = Program(
             f"the generator of {type(game).__name__}",
             self._generate,
-            lambda: [torch.arange(3, device=device)],
+            lambda: [torch.arange(3, device=device) for _ in range(2)],
             threads,
         )
 
@@ -104,15 +104,15 @@ class Generator:
             self._program.compile(strict=False)
         self._may_compile = False
 
-    def _generate(self, keys: Tensor) -> list[Tensor]:
-        level = self._game.generate(Rng(keys))
+    def _generate(self, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+        level = self._game.generate(Rng(keys, level_keys))
         fields = level.fields()
         return [level.valid(), *(fields[name].clone().contiguous() for name in sorted(fields))]
 
     def _valid_levels(self, ids: Tensor) -> list[Tensor]:
         """For each id the first valid level among its tries, which is exact rejection sampling."""
         keys = mix(ids ^ _LEVEL_KEY, 1)
-        valid, *levels = self._program.run(keys)
+        valid, *levels = self._program.run(keys, keys)
         if ids.is_meta:
             return levels
         tried, failed = 1, true_rows(~valid)
@@ -125,7 +125,9 @@ class Generator:
             # A call costs much the same for few rows, so stragglers make many tries at once.
             tries = max(1, min(4 * tried, 2048 // len(failed)))
             counter = torch.arange(tried, tried + tries, device=ids.device)
-            valid, *again = self._program.run(mix(keys[failed, None], counter).view(-1))
+            # Rng counts its own draws up from the key, so the tries count from another.
+            retries = mix(mix(keys[failed, None], 0) ^ _LEVEL_KEY, counter).view(-1)
+            valid, *again = self._program.run(retries, keys[failed].repeat_interleave(tries))
             found, first = valid.view(-1, tries).max(1)
             chosen = (torch.arange(len(failed), device=ids.device) * tries + first)[found]
             for field, new in zip(levels, again, strict=True):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchgrid.engine.snapshot import check_values, game_signature
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import load_versioned, save_versioned
-from torchgrid.game import Fields, Game, Shape
-from torchgrid.levels.binding import Binder, blank_state
+from torchgrid.game import Fields, Game, Shape, blank_state
+from torchgrid.levels.binding import Binder
 from torchgrid.rng import mix
 
 VERSION = 1
@@ -84,9 +84,8 @@ class Levels:
             raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
         else:
             states, shape = self._rows, tuple(self._shared["shape"])
-            wanted = {
-                name: (v.dtype, v.shape[1:]) for name, v in blank_state(game, 1, shape).items()
-            }
+            blank = blank_state(game, 1, shape, optional=bool(states.keys() & game.optional))
+            wanted = {name: (v.dtype, v.shape[1:]) for name, v in blank.items()}
             if {name: (v.dtype, v.shape[1:]) for name, v in states.items()} != wanted:
                 raise InputError(f"these levels are damaged: they lack the state of {game}")
         check_values(states, game, shape, "a level")

@@ -9,21 +9,10 @@ import torch
 from torch import Tensor
 
 from torchgrid.errors import InputError
-from torchgrid.game import Fields, Game, Shape
+from torchgrid.game import Fields, Game, Shape, blank_state
 from torchgrid.levels.drawing import Drawing
 from torchgrid.levels.maps import meaning_of, words_of
 from torchgrid.levels.sheet import drawing_at
-from torchgrid.rng import Rng
-
-
-def blank_state(game: Game, count: int, shape: Shape) -> Fields:
-    """`count` states with every field of the game at its resting value."""
-    sample, empty = game.generate(Rng(torch.arange(1))).fields(), game.names()["empty"]
-    state = {}
-    for name, value in sample.items():
-        size = (shape[0] * shape[1],) if name in ("board", *game.per_cell) else value.shape[1:]
-        state[name] = value.new_full((count, *size), empty if value.dtype == torch.uint8 else 0)
-    return state
 
 
 class Binder:
@@ -37,7 +26,8 @@ class Binder:
 
     def states(self) -> Fields:
         """Without `direction` if no level says which way its agent faces."""
-        state = blank_state(self._game, len(self._drawn), self.shape)
+        boxes = any(meaning.inside for meaning in self._meanings)
+        state = blank_state(self._game, len(self._drawn), self.shape, optional=boxes)
         state["board"] = self._layer("words")
         if "contents" in state:
             state["contents"] = self._layer("inside")

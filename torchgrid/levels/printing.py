@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgrid.game import Fields, Game, Shape
-from torchgrid.levels.binding import blank_state
+from torchgrid.game import Fields, Game, Shape, blank_state
 from torchgrid.levels.maps import FACINGS, LEGEND, meaning_of, words_of
 
 _SPARE = [
@@ -71,7 +70,7 @@ def _cell_texts(game: Game, level: Fields, names: dict[int, str]) -> list[str]:
 
 def _settings(game: Game, level: Fields, shape: Shape, names: dict[int, str]) -> list[str]:
     """A line for each field that the map does not imply."""
-    resting = blank_state(game, 1, shape)
+    resting = blank_state(game, 1, shape, optional=True)
     implied = game.implied(level, shape)
     lines = []
     for name in sorted(level.keys() - {"board", "agent", "direction", "contents"}):

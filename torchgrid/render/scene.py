@@ -94,7 +94,8 @@ class Scene:
             old = marks.get(position, Marks())
             marks[position] = old._replace(figures=(*old.figures, (colour, heading)))
         badges = self.game.concealed(self.values)
-        badges |= {self.focus.position: thing for thing in self.game.carried(self.values)}
+        for thing in self.game.carried(self.values):
+            badges[self.focus.position] = thing
         for position, thing in badges.items():
             marks[position] = marks.get(position, Marks())._replace(badge=thing)
         return marks

@@ -19,6 +19,8 @@ OPAQUE = 128
 
 COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 RED, GREEN, BLUE, PURPLE, YELLOW, GREY = range(6)
+ITEMS = ("key", "ball", "box")
+"""The kinds from `KEY` on, which can be carried."""
 
 KIND_NAMES = {
     WALL: "wall",

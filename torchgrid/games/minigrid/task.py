@@ -62,6 +62,17 @@ class Layout(Level):
         self.agent = self.reserve(self.free_cell(within))
         self.direction = self._rng.integers(0, 4)
 
+    def scatter_with_agent(self, things: Tensor) -> Tensor:
+        """Put `things` `[N, k]` and the agent on different empty cells, and return the things'."""
+        if things.shape[1] > 4:  # one partial sort costs less than so many passes over the board
+            spots = self._rng.pick_many(self.board.cells == EMPTY, things.shape[1] + 1)
+            self.board.put(things, spots[:, 1:])
+            self.agent, self.direction = self.reserve(spots[:, 0]), self._rng.integers(0, 4)
+            return spots[:, 1:]
+        spots = torch.stack([self.place(thing) for thing in things.unbind(1)], 1)
+        self.place_agent()
+        return spots
+
     def start_agent(self, start: tuple[int, int] | None, direction: int) -> None:
         """At `start`, which is (x, y) as in MiniGrid, or anywhere if there is none."""
         if start is None:
@@ -93,6 +104,7 @@ class MiniGridTask(Game):
     window_heading = 3
     reward_decay = 0.9
     per_cell = ("contents",)
+    optional = ("contents", "carried_contents")
     see_through_walls: ClassVar[bool] = False
     mission: ClassVar[str] = ""
     """The text, with a `{}` for each of `mission_words`."""
@@ -103,8 +115,23 @@ class MiniGridTask(Game):
     def actions(self) -> tuple[str, ...]:
         return ACTIONS
 
+    def time_limit(self, shape: Shape) -> int:
+        return 4 * shape[0] * shape[1]
+
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
-        return self.judge(state, self.act(state, action))
+        """Walking onto a goal wins and onto lava loses, besides what the task's `goal` says."""
+        move = self.act(state, action)
+        forward, kind = move.action == FORWARD, kind_of(move.faced)
+        won, lost = forward & (kind == GOAL), forward & (kind == LAVA)
+        also_won, also_lost = self.goal(state, move)
+        return Outcome.of(
+            won if also_won is None else won | also_won,
+            lost if also_lost is None else lost | also_lost,
+        )
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor | None, Tensor | None]:
+        """The task's own ways to win and to lose, judged on the state after `move`."""
+        return None, None
 
     def act(self, state: State, action: Tensor) -> Move:
         ahead, held = front_of(state), state.carrying
@@ -131,11 +158,6 @@ class MiniGridTask(Game):
         state.agent = torch.where(walks, ahead, state.agent)
         state.direction = (state.direction + (action == RIGHT).long() - (action == LEFT).long()) & 3
         return Move(action, ahead, faced, held)
-
-    def judge(self, state: State, move: Move) -> Outcome:
-        """Walking onto a goal wins, and onto lava loses."""
-        forward, kind = move.action == FORWARD, kind_of(move.faced)
-        return Outcome.of(won=forward & (kind == GOAL), lost=forward & (kind == LAVA))
 
     def window_size(self, view_size: object) -> Shape:
         size = check_int("view_size", view_size, 3, MAX_VIEW)
@@ -169,7 +191,7 @@ class MiniGridTask(Game):
         return cells.NAMES
 
     def shown(self) -> dict[str, int]:
-        if not self.mission_words:
+        if not self.mission_sizes():
             return {"direction": 4}
         return {"direction": 4, "mission": max(self.mission_sizes())}
 
@@ -222,9 +244,6 @@ class SquareTask(MiniGridTask):
     @property
     def shape(self) -> Shape:
         return self.size, self.size
-
-    def time_limit(self, shape: Shape) -> int:
-        return 4 * shape[0] * shape[1]
 
     def room_with_goal(self, rng: Rng) -> Layout:
         level = Layout(rng, self.shape)

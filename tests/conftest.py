@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+torch.set_num_threads(1)  # the tests run in parallel processes
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-all",
+        action="store_true",
+        help="compare compiled with eager for every id, not one of each game",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+def _folder(path):
+    if not path.is_dir():
+        pytest.skip(f"the test data in {path} is not there")
+    return path
+
+
+@pytest.fixture
+def recordings():
+    named = os.environ.get("TORCHGRID_REFERENCE")
+    if named and not Path(named).is_dir():
+        pytest.fail(f"TORCHGRID_REFERENCE names {named}, which is not a folder")
+    return _folder(Path(named or SHARED / "gridworlds" / "recordings"))
+
+
+@pytest.fixture
+def collections():
+    return _folder(SHARED / "levels")

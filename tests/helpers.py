@@ -1,0 +1,52 @@
+import av
+import numpy as np
+import torch
+
+import torchgrid
+
+IDS = torchgrid.list_envs()
+MINIGRID_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-")]
+GRIDWORLDS_IDS = [env_id for env_id in IDS if env_id.startswith("GridWorlds-")]
+DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
+SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+ROOM = "GridWorlds-SingleRoomUndirected-v0"
+SOKOBAN = "GridWorlds-SokobanUndirected-v0"
+
+
+def eager(env_id=DOOR_KEY, num_envs=1, **options):
+    """An environment that is already reset."""
+    env = torchgrid.make(env_id, num_envs, **({"seed": 0, "compile": False} | options))
+    env.reset()
+    return env
+
+
+def drawn(env_id, text, **options):
+    return eager(env_id, levels=torchgrid.parse_levels(text), **options)
+
+
+def play(env, *actions):
+    """Step a batch of one by the actions' names, and return the last results."""
+    for name in actions:
+        results = env.sim.advance([env.sim.game.actions.index(name)])
+    return results
+
+
+def random_actions(env, steps, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    return torch.randint(len(env.sim.game.actions), (steps, env.sim.num_envs), generator=random)
+
+
+def decode(path):
+    with av.open(str(path)) as video:
+        return [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+
+
+def difference(first, second):
+    return np.abs(first.astype(int) - second).mean()
+
+
+def z_scores(p, p_samples, q, q_samples):
+    """How far apart two sets of shares are. The floor keeps rare events from raising alarms."""
+    pooled = (p * p_samples + q * q_samples) / (p_samples + q_samples)
+    variance = np.maximum(pooled * (1 - pooled), 10 / min(p_samples, q_samples))
+    return np.abs(p - q) / np.sqrt(variance * (1 / p_samples + 1 / q_samples))

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from torchgrid.game import Shape
+from torchgrid.games.minigrid.cells import EMPTY, GREEN_GOAL, GREY_WALL
+from torchgrid.games.minigrid.task import Layout, MiniGridTask, check_start
+from torchgrid.rng import Rng
+
+_MIDDLE = 9
+
+
+@dataclass(frozen=True)
+class FourRooms(MiniGridTask):
+    """Find the goal in four rooms joined by four gaps."""
+
+    agent_pos: tuple[int, int] | None = None
+    goal_pos: tuple[int, int] | None = None
+
+    mission = "reach the goal"
+
+    def __post_init__(self) -> None:
+        check_start("agent_pos", self.agent_pos, self.shape)
+        check_start("goal_pos", self.goal_pos, self.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return 19, 19
+
+    def time_limit(self, shape: Shape) -> int:
+        return 100
+
+    def generate(self, rng: Rng) -> Layout:
+        level = Layout(rng, self.shape)
+        level.board.fill(GREY_WALL, level.board.row(_MIDDLE) | level.board.column(_MIDDLE))
+        for start in (0, _MIDDLE):
+            level.put(EMPTY, row=start + rng.integers(1, _MIDDLE), col=_MIDDLE)
+            level.put(EMPTY, row=_MIDDLE, col=start + rng.integers(1, _MIDDLE))
+
+        if self.agent_pos is None:
+            level.place_agent()
+        else:
+            level.put_agent(*self.agent_pos[::-1], direction=rng.integers(0, 4))
+            level.board.put(EMPTY, level.agent)
+        if self.goal_pos is None:
+            level.place(GREEN_GOAL)
+        else:
+            level.put(GREEN_GOAL, *self.goal_pos[::-1])
+        return level

@@ -1,0 +1,86 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgrid.board import MAX_SIDE
+from torchgrid.errors import check_int
+from torchgrid.game import Shape, State
+from torchgrid.games.minigrid.cells import CLOSED_DOOR, COLOURS, ITEMS, KEY, cell, item
+from torchgrid.games.minigrid.task import DONE, TOGGLE, Layout, Move, SquareTask
+from torchgrid.rng import Rng
+from torchgrid.tables import select
+
+
+@dataclass(frozen=True)
+class GoTo(SquareTask):
+    """Saying "done" beside the cell `target_at` wins. Saying it elsewhere, or toggling, loses."""
+
+    see_through_walls = True
+    positions = ("target_at",)
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
+        distance = (state.agent - state.target_at).abs()
+        beside = (distance == 1) | (distance == state.board.width)
+        done = move.action == DONE
+        return done & beside, (done & ~beside) | (move.action == TOGGLE)
+
+
+@dataclass(frozen=True)
+class GoToDoor(GoTo):
+    """Stand beside the door that the mission names and say "done". Toggling loses."""
+
+    size: int = 5
+
+    mission = "go to the {} door"
+    mission_words = (COLOURS,)
+    barriers = ("wall", "closed door", "locked door")
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size, 5, MAX_SIDE)
+
+    def generate(self, rng: Rng) -> Layout:
+        level = Layout(rng, self.shape, walled=False)
+        bottom, right = rng.integers(4, self.size), rng.integers(4, self.size)
+        level.walls(0, 0, bottom, right)
+
+        spots = [(row, rng.integers(2, right - 1)) for row in (0, bottom)]
+        spots += [(rng.integers(2, bottom - 1), col) for col in (0, right)]
+        colours = rng.distinct(4, len(COLOURS))
+        doors = [
+            level.put(cell(CLOSED_DOOR, c), *spot) for c, spot in zip(colours, spots, strict=True)
+        ]
+        level.put_agent(rng.integers(1, bottom), rng.integers(1, right), rng.integers(0, 4))
+
+        target = rng.integers(0, 4)
+        level.target_at = select(doors, target)
+        level.mission = select(colours, target)[:, None]
+        return level
+
+
+@dataclass(frozen=True)
+class GoToObject(GoTo):
+    """Stand beside where the named object began and say "done". Toggling loses."""
+
+    size: int = 6
+    numObjs: int = 2
+
+    mission = "go to the {} {}"
+    mission_words = (COLOURS, ITEMS)
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size, 4, MAX_SIDE)
+        most = min(18, (self.size - 2) ** 2 - 1)
+        check_int("numObjs", self.numObjs, 1, most, "they must all differ, and fit")
+
+    def time_limit(self, shape: Shape) -> int:
+        return 5 * shape[0] * shape[1]
+
+    def generate(self, rng: Rng) -> Layout:
+        level = Layout(rng, self.shape)
+        objects = torch.stack(rng.distinct(self.numObjs, 18), 1)
+        colours, kinds = objects % 6, objects // 6
+        # The objects are all drawn alike, so the first is as good as a random one.
+        level.target_at = level.scatter_with_agent(item(KEY + kinds, colours))[:, 0]
+        level.mission = torch.stack([colours[:, 0], kinds[:, 0]], 1)
+        return level

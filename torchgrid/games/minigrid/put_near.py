@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgrid.board import MAX_SIDE
+from torchgrid.errors import check_int
+from torchgrid.game import Shape, State
+from torchgrid.games.minigrid.cells import COLOURS, EMPTY, ITEMS, KEY, item
+from torchgrid.games.minigrid.task import DROP, PICKUP, Layout, Move, SquareTask
+from torchgrid.rng import Rng
+from torchgrid.tables import select
+
+
+@dataclass(frozen=True)
+class PutNear(SquareTask):
+    """Drop one named object next to where another began. A wrong pick-up or drop loses."""
+
+    size: int = 6
+    numObjs: int = 2
+
+    see_through_walls = True
+    positions = ("target_at",)
+    mission = "put the {} {} near the {} {}"
+    mission_words = (COLOURS, ITEMS, COLOURS, ITEMS)
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size, 5, MAX_SIDE)
+        most = min(18, ((self.size - 1) // 2) ** 2)
+        check_int("numObjs", self.numObjs, 2, most, "they must all differ, and not touch")
+
+    def time_limit(self, shape: Shape) -> int:
+        return 5 * max(shape)
+
+    def generate(self, rng: Rng) -> Layout:
+        level = Layout(rng, self.shape)
+        objects, spots = rng.distinct(self.numObjs, 18), []
+        apart = level.board.rect(0, 0, self.size, self.size)
+        for drawn in objects:
+            spots.append(level.place(item(KEY + drawn // 6, drawn % 6), within=apart))
+            apart = apart & ~level.board.around(spots[-1])
+        level.place_agent()
+
+        moved, target = rng.distinct(2, self.numObjs)
+        level.target_at = select(spots, target)
+        named = select(objects, moved), select(objects, target)
+        level.mission = torch.stack(
+            [part for drawn in named for part in (drawn % 6, drawn // 6)], 1
+        )
+        return level
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
+        board, wanted = state.board, item(KEY + state.mission[:, 1], state.mission[:, 0])
+        wrong = (move.action == PICKUP) & (state.carrying != EMPTY) & (state.carrying != wanted)
+        tries = (move.action == DROP) & (move.held != EMPTY)
+        rows = board.row_of(move.ahead) - board.row_of(state.target_at)
+        cols = board.col_of(move.ahead) - board.col_of(state.target_at)
+        won = tries & (move.faced == EMPTY) & (rows.abs() <= 1) & (cols.abs() <= 1)
+        return won, wrong | (tries & ~won)

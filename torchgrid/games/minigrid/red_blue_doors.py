@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchgrid.board import MAX_SIDE
+from torchgrid.errors import check_int
+from torchgrid.game import Shape, State
+from torchgrid.games.minigrid.cells import BLUE, CLOSED_DOOR, OPEN_DOOR, RED, cell, kind_of
+from torchgrid.games.minigrid.task import Layout, MiniGridTask, Move
+from torchgrid.rng import Rng
+
+
+@dataclass(frozen=True)
+class RedBlueDoors(MiniGridTask):
+    """Open the red door, then the blue one. Opening the blue one first loses."""
+
+    size: int = 8
+
+    positions = ("red_at", "blue_at")
+    mission = "open the red door then the blue door"
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size, 3, MAX_SIDE // 2)
+
+    @property
+    def shape(self) -> Shape:
+        return self.size, 2 * self.size
+
+    def time_limit(self, shape: Shape) -> int:
+        return 10 * shape[0] * shape[1]
+
+    def generate(self, rng: Rng) -> Layout:
+        level = Layout(rng, self.shape)
+        bottom, left = self.size - 1, self.size // 2
+        right = left + self.size - 1
+        level.walls(0, left, bottom, right)
+        level.place_agent(within=level.board.rect(0, left, bottom, right))
+        level.red_at = level.put(cell(CLOSED_DOOR, RED), row=rng.integers(1, bottom), col=left)
+        level.blue_at = level.put(cell(CLOSED_DOOR, BLUE), row=rng.integers(1, bottom), col=right)
+        return level
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
+        red, blue = (kind_of(state.board[at]) == OPEN_DOOR for at in (state.red_at, state.blue_at))
+        return blue & red, blue & ~red

@@ -1,0 +1,78 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchgrid.game import Shape, State
+from torchgrid.games.minigrid.cells import BALL, BOX, COLOURS, KEY, OPEN_DOOR, cell, kind_of
+from torchgrid.games.minigrid.room_grid import EAST, PickUpTask, RoomGrid
+from torchgrid.games.minigrid.task import TOGGLE, MiniGridTask, Move
+from torchgrid.rng import Rng
+
+NEAR, FAR = (0, 0), (1, 0)
+
+
+@dataclass(frozen=True)
+class TwoRooms(MiniGridTask):
+    """The agent and a key are in one room, and a locked door leads to another."""
+
+    @property
+    def shape(self) -> Shape:
+        return 6, 11
+
+    def time_limit(self, shape: Shape) -> int:
+        return 288
+
+    def two_rooms(self, rng: Rng, blocked: bool = False) -> tuple[RoomGrid, Tensor]:
+        """The level, and its door's position."""
+        level, colour = RoomGrid(rng, room_size=6, rows=1, cols=2), rng.integers(0, 6)
+        door = level.add_door(NEAR, EAST, colour, locked=True)
+        if blocked:
+            level.board.put(cell(BALL, rng.integers(0, 6)), level.before_door(door, EAST))
+        level.place_in(NEAR, cell(KEY, colour))
+        level.place_agent_in(NEAR)
+        return level, door
+
+
+@dataclass(frozen=True)
+class Unlock(TwoRooms):
+    """Fetch the key and open the door."""
+
+    positions = ("door_at",)
+    mission = "open the door"
+
+    def generate(self, rng: Rng) -> RoomGrid:
+        level, door = self.two_rooms(rng)
+        level.door_at = door
+        return level
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, None]:
+        return (move.action == TOGGLE) & (kind_of(state.board[state.door_at]) == OPEN_DOOR), None
+
+
+@dataclass(frozen=True)
+class UnlockPickup(TwoRooms, PickUpTask):
+    """Unlock the door and pick up the box behind it."""
+
+    mission = "pick up the {} box"
+    mission_words = (COLOURS,)
+
+    @property
+    def target_kind(self) -> int:
+        return BOX
+
+    def generate(self, rng: Rng, blocked: bool = False) -> RoomGrid:
+        (level, _), colour = self.two_rooms(rng, blocked), rng.integers(0, 6)
+        level.target_at = level.place_in(FAR, cell(BOX, colour))
+        level.mission = colour[:, None]
+        return level
+
+
+@dataclass(frozen=True)
+class BlockedUnlockPickup(UnlockPickup):
+    """Move the ball from the door, unlock it, and pick up the box behind it."""
+
+    def time_limit(self, shape: Shape) -> int:
+        return 576
+
+    def generate(self, rng: Rng, blocked: bool = True) -> RoomGrid:
+        return super().generate(rng, blocked)

@@ -1,0 +1,1 @@
+"""Ways in from MiniGrid and Gymnasium. Neither is imported until it is needed."""

@@ -1,0 +1,146 @@
+"""The contract test. Every built-in game passes it, and you can run it on your own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import TransformedEnv, check_env_specs
+
+from torchgrid.env import GridEnv
+from torchgrid.factory import make
+from torchgrid.game import Fields, Game
+
+_ROWS, _STEPS, _MAX_STEPS = 7, 24, 9
+Maker = Callable[..., GridEnv]
+
+
+def check_game(game: str | Game, compiled: bool = True, **options: Any) -> None:
+    """Raise an `AssertionError` that names the first promise that a game breaks.
+
+    `compiled=False` leaves out the one slow check. `options` go to `make`.
+    """
+
+    def maker(num_envs: int = _ROWS, **more: Any) -> GridEnv:
+        defaults = {"seed": 5, "compile": False, "max_steps": _MAX_STEPS}
+        return make(game, num_envs, **(defaults | options | more))
+
+    checks = [_on_meta, _specs, _levels_by_id, _snapshots, _results_stay, _ended_rows, _wrapped]
+    for check in [*checks, _compiled] if compiled else checks:
+        try:
+            check(maker)
+        except Exception as error:
+            raise AssertionError(f"{game} breaks a promise: {check.__doc__} ({error})") from error
+
+
+def _on_meta(maker: Maker) -> None:
+    """The game makes tensors on the state's device, and never reads a value on the host."""
+    sim = maker(device="meta").sim
+    sim.reset()
+    results = sim.step(torch.zeros(_ROWS, dtype=torch.int64, device="meta"))
+    assert all(value.is_meta for value in results.values())
+
+
+def _specs(maker: Maker) -> None:
+    """What the environment returns lies within its specs."""
+    env = maker()
+    check_env_specs(env, seed=None)
+    data = _rollout(env)
+    for step in (data[:, 0], data[:, -1]["next"]):
+        assert env.observation_spec.is_in(step.select(*env.observation_spec.keys()))
+
+
+def _levels_by_id(maker: Maker) -> None:
+    """A level depends on its id alone, and a seed gives the same levels at any batch size."""
+    states = {}
+    for rows in (1, _ROWS, 4096):
+        env = maker(rows)
+        env.reset()
+        states[rows] = env.get_state()
+    _same(states[1], states[4096][:1])
+    _same(states[_ROWS], states[4096][:_ROWS])
+    wanted, other = states[4096][-_ROWS:], maker(seed=6)
+    other.reset(level_ids=wanted["level_id"])
+    _same(other.get_state().exclude("stream", "episode"), wanted.exclude("stream", "episode"))
+
+
+def _snapshots(maker: Maker) -> None:
+    """A snapshot goes on exactly as the environment that it came from."""
+    env, other = maker(), maker(seed=6)
+    env.reset()
+    _play(env, 5)
+    other.set_state(env.get_state())
+    for ours, theirs in zip(_play(env), _play(other), strict=True):
+        _same(ours, theirs)
+
+
+def _results_stay(maker: Maker) -> None:
+    """A tensor that was handed out never changes."""
+    env = maker()
+    handed = [dict(env.reset().items()), dict(env.get_state().items())]
+    copies = [{name: value.clone() for name, value in fields.items()} for fields in handed]
+    for action in _actions(env, _STEPS):
+        handed.append(env.sim.step(action))
+        copies.append({name: value.clone() for name, value in handed[-1].items()})
+    for fields, copy in zip(handed, copies, strict=True):
+        _same(fields, copy)
+
+
+def _ended_rows(maker: Maker) -> None:
+    """An ended row stays as it is: assign new tensors to a state's fields, never change them."""
+    env = maker(max_steps=2)
+    env.reset()
+    for action in _actions(env, 2):
+        env.sim.advance(action)
+    ended = env.get_state()
+    for action in _actions(env, 6):
+        assert not env.sim.advance(action)["reward"].any()
+    _same(env.get_state(), ended)
+
+
+def _wrapped(maker: Maker) -> None:
+    """A plain and a transformed environment give the same trajectories."""
+    _same(_rollout(maker()), _rollout(TransformedEnv(maker())))
+
+
+def _compiled(maker: Maker) -> None:
+    """Compiled code gives exactly what eager code does."""
+    eager, fast = maker(67), maker(67, compile=True)
+    fast.sim.source.compile()
+    _same(eager.reset(), fast.reset())
+    for ours, theirs in zip(_play(eager, 60), _play(fast, 60), strict=True):
+        _same(ours, theirs)
+    _same(eager.get_state(), fast.get_state())
+
+
+def _actions(env: GridEnv, steps: int) -> torch.Tensor:
+    sim, random = env.sim, torch.Generator().manual_seed(0)
+    return torch.randint(len(sim.game.actions), (steps, sim.num_envs), generator=random).to(
+        sim.device
+    )
+
+
+def _play(env: GridEnv, steps: int = _STEPS) -> list[Fields]:
+    sim = env.sim
+    return [
+        sim.step(action) | {f"last {k}": v for k, v in sim.last_observation().items()}
+        for action in _actions(env, steps)
+    ]
+
+
+def _rollout(env: Any) -> TensorDictBase:
+    actions = iter(_actions(env, _STEPS))
+    return env.rollout(
+        _STEPS, lambda td: td.set("action", next(actions)), break_when_any_done=False
+    )
+
+
+def _same(first: Any, second: Any) -> None:
+    first, second = (
+        x.flatten_keys() if isinstance(x, TensorDictBase) else x for x in (first, second)
+    )
+    assert set(first.keys()) == set(second.keys()), "the keys differ"
+    for name, value in first.items():
+        assert value.dtype == second[name].dtype and torch.equal(value, second[name]), (
+            f"{name} differs"
+        )
