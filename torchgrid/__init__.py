@@ -12,6 +12,7 @@ from torchgrid.levels.bank import Levels
 from torchgrid.levels.loading import load_levels, parse_levels
 from torchgrid.registry import list_envs, register
 from torchgrid.render.viewer import RenderView
+from torchgrid.solving import Solution, solve
 
 __all__ = [
     "Episode",
@@ -20,6 +21,7 @@ __all__ = [
     "Levels",
     "RenderView",
     "Report",
+    "Solution",
     "film",
     "from_minigrid",
     "generate_levels",
@@ -30,4 +32,5 @@ __all__ = [
     "record",
     "register",
     "samplers",
+    "solve",
 ]

@@ -21,11 +21,12 @@ from torchgrid.factory import make
 from torchgrid.filming import film
 from torchgrid.render.video import checked_path
 from torchgrid.render.viewer import RenderView, Viewer, view_of, wants_window
+from torchgrid.solving import Solution, solve
 
 Metric = Callable[[TensorDictBase], Tensor]
 Selection = Callable[[TensorDict], Sequence[int] | Tensor]
 
-SELECTIONS = ("first", "random", "best", "worst", "failed")
+SELECTIONS = ("first", "random", "best", "worst", "failed", "regret")
 MAX_EPISODES = 2**20
 _BATCH = 4096
 _OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a training run
@@ -95,7 +96,8 @@ class Evaluator:
     With stored `levels`, no level is played twice, so there may be fewer episodes than asked for.
     Each of `metrics` maps a batch of transitions to a number for each row, and is summed over the
     episode. `select` names the episodes to film, or is a function from `Report.per_episode` to
-    their indices. Other `options` go to `make`.
+    their indices. With `regret`, the solver gives each level's best return, and is filmed beside
+    the policy. Other `options` go to `make`.
     """
 
     def __init__(
@@ -105,6 +107,7 @@ class Evaluator:
         *,
         seed: int = 0,
         greedy: bool = False,
+        regret: bool = False,
         metrics: Mapping[str, Metric] | None = None,
         video_dir: str | os.PathLike[str] | None = None,
         videos: int = 1,
@@ -118,7 +121,14 @@ class Evaluator:
         self._seed = check_int("seed", seed, 0, 2**63 - 1)
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         self._metrics = dict(metrics or {})
-        for name in self._metrics.keys() & {"level_id", "return", "success", "length"}:
+        for name in self._metrics.keys() & {
+            "level_id",
+            "return",
+            "success",
+            "length",
+            "optimal_return",
+            "regret",
+        }:
             raise InputError(f"the metric {name!r} is built in: give yours another name")
         if not callable(select):
             check_choice("select", select, SELECTIONS)
@@ -138,6 +148,7 @@ class Evaluator:
         self.env = make(env_id, min(episodes, _BATCH), seed=seed, **options)
         self.level_ids = self._choose_levels(episodes)
         self._actions: list[Tensor] = []
+        self._solutions = self._solve() if regret or select == "regret" else []
 
     def run(self, policy: Any = None, name: str = "episode") -> Report:
         """Score `policy`, or random play if it is None. The videos' file names start with `name`."""
@@ -148,19 +159,25 @@ class Evaluator:
         self._actions = []
         with Actor(policy, self.env, self._mode, self._seed) as actor:
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
-        return Report(torch.cat(batches))
+        scores = torch.cat(batches)
+        if self._solutions:
+            best = torch.cat([solution.returns for solution in self._solutions])[
+                : len(scores)
+            ].cpu()
+            scores.update({"optimal_return": best, "regret": best - scores["return"]})
+        return Report(scores)
 
     def film(self, report: Report, name: str = "episode") -> Report:
         """Film episodes of the latest `score`, by playing their recorded actions again."""
         chosen = self._chosen(report.per_episode)[: self._videos] if self._videos else []
         paths = []
         for index in chosen:
-            episode = self.episode(index)
+            episode, expert = self.episode(index), self._expert(index)
             for view in self._views:
                 path = self._video_dir and _unused(
                     self._video_dir, f"{name}-{index}-{view.name.lower()}"
                 )
-                film(episode, path, view, **self._filming)
+                film(episode, path, view, beside=expert, **self._filming)
                 paths += [path] if path else []
         return Report(report.per_episode, paths, chosen)
 
@@ -174,6 +191,22 @@ class Evaluator:
         level = {name: value[0] for name, value in sim.source(ids).items()}
         return Episode.starting(self.env.id, sim, level, int(ids), actions[actions >= 0].tolist())
 
+    def _solve(self) -> list[Solution]:
+        solutions = []
+        for ids in self.level_ids.split(_BATCH):
+            self.env.reset(level_ids=self._padded(ids))
+            solutions.append(solve(self.env))
+        return solutions
+
+    def _expert(self, index: int) -> Episode | None:
+        batch, row = divmod(index, _BATCH)
+        solved = self._solutions and self._solutions[batch].solved[row]
+        return self._solutions[batch].episode(row) if solved else None
+
+    def _padded(self, ids: Tensor) -> Tensor:
+        """A level for every row. The spare rows are not scored."""
+        return torch.cat([ids, ids[:1].expand(self.env.sim.num_envs - len(ids))])
+
     def _choose_levels(self, episodes: int) -> Tensor:
         sim = self.env.sim
         count = sim.source.count
@@ -185,7 +218,7 @@ class Evaluator:
 
     def _play(self, actor: Actor, ids: Tensor) -> TensorDict:
         rows = self.env.sim.num_envs
-        data = actor.start(torch.cat([ids, ids[:1].expand(rows - len(ids))]))
+        data = actor.start(self._padded(ids))
         sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
         live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
         while live[: len(ids)].any():
@@ -214,6 +247,13 @@ class Evaluator:
             return random.Random(self._seed).sample(everything, len(everything))
         if self._select == "failed":
             return (~scores["success"]).nonzero().view(-1).tolist()
+        if self._select == "regret":
+            return (
+                scores["regret"]
+                .nan_to_num(-math.inf)
+                .argsort(descending=True, stable=True)
+                .tolist()
+            )
         if self._select == "first":
             return everything
         return scores["return"].argsort(descending=self._select == "best", stable=True).tolist()

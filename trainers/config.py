@@ -69,7 +69,7 @@ class Env(_Section):
     model_config = ConfigDict(extra="allow")
 
     id: str = _key("", "the game; the ID on the command line sets it")
-    num_envs: Count = _key(512, "environments in each PPO process; ES uses its population")
+    num_envs: Count = _key(256, "environments in each PPO process; ES uses its population")
     device: Annotated[str, Word] = _key(
         "cpu", "a torch device; under torchrun, `cuda` is the local GPU"
     )
@@ -99,7 +99,7 @@ class Train(_Section):
     format: Whole = _key(FORMAT, "the version of this file's format", ge=1, le=FORMAT)
     algo: Annotated[Literal["ppo", "es"], Word] = _key("ppo", "ppo or es")
     seed: Whole = _key(0, "fixes the weights, levels and actions", ge=0, lt=2**62)
-    total_steps: Count = _key(2_000_000, "environment steps, over all processes")
+    total_steps: Count = _key(1_000_000, "environment steps, over all processes")
     threads: Count = _key(1, "torch's CPU threads; small networks gain little from more", le=1024)
     encoder: Annotated[Literal["auto", "mlp", "conv"], Word] = _key(
         "auto", "mlp or conv; auto: conv for pixels and for views of over 256 cells"
@@ -114,16 +114,19 @@ class Train(_Section):
 class Ppo(_Section):
     rollout_steps: Count = _key(32, "steps of each environment between updates", le=2**16)
     epochs: Count = _key(2, "passes over each rollout", le=1000)
-    minibatches: Count = _key(8, "gradient steps in each pass")
-    learning_rate: float = _key(3e-3, "of Adam", gt=0)
+    minibatches: Count = _key(4, "gradient steps in each pass")
+    learning_rate: float = _key(5e-3, "of Adam", gt=0)
     anneal: bool = _key(True, "lower the learning rate, entropy weight and bonus linearly to 0")
-    gamma: Share = _key(0.99, "the discount")
+    gamma: Share = _key(0.97, "the discount")
     gae_lambda: Share = _key(0.95, "of generalised advantage estimation")
     clip: float = _key(0.2, "how far the probability ratio may move", gt=0)
     entropy: float = _key(0.01, "the weight of the entropy bonus", ge=0)
     value_weight: float = _key(0.5, "the weight of the value loss", ge=0)
     max_grad_norm: float = _key(0.5, "gradients are clipped to this norm", gt=0)
     bonus: float = _key(0.0, "paid for each cell that the agent first enters in an episode", ge=0)
+    level_replay: bool = _key(False, "choose among stored levels by Prioritized Level Replay")
+    replay_temperature: float = _key(0.3, "lower: more often the levels of highest score", gt=0)
+    replay_staleness: Share = _key(0.3, "the share of draws that go by time since a level's score")
 
 
 class Es(_Section):
@@ -141,9 +144,10 @@ class Eval(_Section):
     levels: str | None = _key(None, "a level file, folder or bank; none: those of [env]")
     split: Split = _key(None, "train or test; none: test if training uses the train split")
     greedy: bool = _key(False, "take the likeliest action instead of sampling")
+    regret: bool = _key(False, "solve each level, report the regret, and film the expert too")
     videos: Whole = _key(1, "episodes to film at each evaluation", ge=0, le=1024)
-    select: Annotated[Literal["first", "random", "best", "worst", "failed"], Word] = _key(
-        "first", "which to film: first, random, best, worst or failed"
+    select: Annotated[Literal["first", "random", "best", "worst", "failed", "regret"], Word] = _key(
+        "first", "which to film: first, random, best, worst, failed or regret"
     )
     views: Annotated[tuple[ViewName, ...], BeforeValidator(_listed)] = _key(
         ("full_sim_state",),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, State
+from torchgrid.levels.samplers import LevelReplay
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config import Ppo
 from torchgrid.trainers.learner import derived_seed, require_finite
@@ -70,6 +71,8 @@ class PpoLearner:
             settings.gamma,
             settings.gae_lambda,
         )
+        if isinstance(self._sim.sampler, LevelReplay):
+            self._sim.sampler.update(rollout["level_id"], rollout["advantage"].abs())
         losses = self._learn(rollout, first_memory, settings.entropy * left)
         return rollout["done"].numel() * ranks.count(), _episode_means(rollout) | losses
 

@@ -17,6 +17,7 @@ from torch import nn
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, import_extra
 from torchgrid.factory import make
+from torchgrid.levels.samplers import LevelReplay
 from torchgrid.trainers import checkpoint, folder, ini, ranks
 from torchgrid.trainers.config import Config
 from torchgrid.trainers.es import EsLearner
@@ -59,7 +60,7 @@ def train(
     with ranks.joined():
         first = _plan(given, out, resume) if ranks.rank() == 0 else None
         chosen, run_folder, saved = ranks.from_first(first)  # type: ignore[misc]
-        with _threads(chosen.train.threads):
+        with using_threads(chosen.train.threads):
             run = _Run(chosen, run_folder, network)
             if saved is not None:
                 run.restore(saved)
@@ -98,6 +99,13 @@ def new_learner(config: Config, network: nn.Module | None = None) -> tuple[Learn
     sim = make(
         config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **training_options(config)
     ).sim
+    if train.algo == "ppo" and config.ppo.level_replay:
+        if sim.source.count is None:
+            raise InputError("[ppo] level_replay needs stored levels: set [env] levels or split")
+        ppo, seed = config.ppo, derived_seed(train.seed, ranks.rank(), 2)
+        sim.sampler = LevelReplay(
+            sim.source.count, ppo.replay_temperature, ppo.replay_staleness, seed
+        )
     if network is None:
         network = new_network(config, sim)
     else:
@@ -141,6 +149,8 @@ class _Run:
         self._learner.optimizer.load_state_dict(saved["optimizer"])
         own = saved["ranks"][ranks.rank()]
         self._learner.load_own_state(own["learner"])
+        if isinstance(self._sim.sampler, LevelReplay):
+            self._sim.sampler.load_state_dict(own["sampler"])
         if self._own_network:  # it may draw from torch's global generator, as dropout does
             torch.set_rng_state(own["global_random"])
         self._progress = _Progress(**saved["progress"])
@@ -196,7 +206,12 @@ class _Run:
     def _save(self) -> None:
         network = self._learner.network
         require_finite(nn.utils.parameters_to_vector(network.parameters()), "a weight")
-        own = {"learner": self._learner.own_state(), "global_random": torch.get_rng_state()}
+        own: dict[str, Any] = {
+            "learner": self._learner.own_state(),
+            "global_random": torch.get_rng_state(),
+        }
+        if isinstance(self._sim.sampler, LevelReplay):
+            own["sampler"] = self._sim.sampler.state_dict()
         everyone = ranks.from_all(own)
         if self._log is None:
             return
@@ -213,7 +228,7 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
+def using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

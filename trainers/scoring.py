@@ -18,6 +18,7 @@ def evaluators(config: Config, video_dir: Path | None) -> dict[str, Evaluator]:
             settings.episodes,
             seed=config.train.seed,
             greedy=settings.greedy,
+            regret=settings.regret,
             video_dir=video_dir,
             videos=settings.videos if prefix == "eval" else 0,
             select=settings.select,

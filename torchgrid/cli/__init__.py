@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from torchgrid.cli import playing, training
+from torchgrid.cli import bench, playing, solving, training
 from torchgrid.errors import InputError
 from torchgrid.registry import list_envs
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     listing = commands.add_parser("list", help="print every id")
     listing.set_defaults(run=lambda _: print("\n".join(list_envs())))
-    for module in (training, playing):
+    for module in (training, playing, solving, bench):
         module.add_commands(commands)
 
     try:

@@ -88,7 +88,7 @@ class Sim:
         self._action_shape = torch.Size([rows])
         self._host_is_near = device.type == "cpu"  # whether reading a value costs no wait
         self._worst_status = first[0]
-        self._started = False
+        self.started = False
         self._last: tuple[Fields, Tensor | None, Fields | None] | None = None
         self.seed(seed)
 
@@ -106,7 +106,7 @@ class Sim:
         """
         ids = None if level_ids is None else self._checked_ids(level_ids, self.num_envs)
         rows = torch.arange(self.num_envs, device=self.device)
-        if mask is not None and self._started:
+        if mask is not None and self.started:
             mask = torch.as_tensor(mask, device=self.device)
             if mask.dtype != torch.bool or mask.numel() != self.num_envs:
                 raise InputError(f"the reset mask must be bool [{self.num_envs}]")
@@ -169,6 +169,16 @@ class Sim:
             return ended
         return {name: observed[name].index_put((rows,), ended[name]) for name in observed}
 
+    def step_states(self, states: Fields, actions: Tensor) -> None:
+        """Step any number of other states in place, under this batch's rules."""
+        self._programs.advance.run(*(states[k] for k in (*self._world, *EPISODE_FIELDS)), actions)
+
+    def refill(self) -> int:
+        """Make the coming levels now, as `step` does when it must. Returns how many a row has."""
+        self._raise_late_errors()
+        self._restarts_left = self._supply.refill(self._state["stream"], self._state["episode"])
+        return self._restarts_left
+
     def get_state(self) -> TensorDict:
         """A copy of all that the future depends on, apart from a sampler's own state."""
         self.require_reset()
@@ -187,7 +197,7 @@ class Sim:
         return _rebuild(replace(self.setup, device=device), *self.__reduce__()[1][1:])
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _rebuild, (self.setup, self.sampler, self._state, self._started)
+        return _rebuild, (self.setup, self.sampler, self._state, self.started)
 
     @property
     def restarted(self) -> bool:
@@ -199,13 +209,13 @@ class Sim:
         return self._programs.advance.compiled
 
     def require_reset(self) -> None:
-        if not self._started:
+        if not self.started:
             raise InputError("no episode has started: call reset() first")
 
     def _start(self) -> None:
-        if not self._started and self.setup.compile:
+        if not self.started and self.setup.compile:
             self._programs.compile(self.setup.strict, not self._host_is_near)
-        self._started = True
+        self.started = True
 
     def _observe(self, world: list[Tensor]) -> Fields:
         return dict(zip(self._observed, self._programs.observe.run(*world), strict=True))
@@ -227,8 +237,7 @@ class Sim:
             self._load(rows, self._checked_ids(self.sampler.sample(rows), len(rows)))
             return before
         if not self._restarts_left:
-            self._raise_late_errors()
-            self._restarts_left = self._supply.refill(self._state["stream"], self._state["episode"])
+            self.refill()
         if chosen is None:
             ran_out, *old = self._programs.restart.run(*self._restart_arguments, rows)
         else:

@@ -185,7 +185,8 @@ def _game(envs: list[Any]) -> MiniGridTask:
             raise InputError(
                 f"{type(env).__name__} changes see_through_walls, which its task fixes"
             )
-    return OwnLayouts(tuple(dict.fromkeys(e.mission for e in envs)), bool(env.see_through_walls))
+    missions = tuple(dict.fromkeys(each.mission for each in envs))
+    return OwnLayouts(missions=missions, see_through_walls=bool(env.see_through_walls))
 
 
 def _fields(env: Any, game: MiniGridTask, name: str, missions: dict[str, Any]) -> dict[str, Any]:
