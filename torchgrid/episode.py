@@ -13,10 +13,11 @@ from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.files import write_atomically
 from torchgrid.game import Fields, Shape
-from torchgrid.registry import parameters
+from torchgrid.registry import find, parameters
 
 VERSION = 1
 MAX_FILE_BYTES = 2**26
+_OPTIONS = ("max_steps", "binary_reward", "view", "view_size")
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,8 @@ class Episode:
     actions: list[int]
 
     @classmethod
-    def starting(
-        cls, env_id: str, sim: Sim, level: Fields, level_id: int, actions: Sequence[int] = ()
-    ) -> "Episode":
-        """The episode that begins at `level`, one row's fields, under the rules of `sim`."""
+    def at(cls, env_id: str, sim: Sim, row: Fields, actions: Sequence[int] = ()) -> "Episode":
+        """The episode that begins at one row's state and `level_id`, under the rules of `sim`."""
         rules, observer = sim.setup.rules, sim.setup.observer
         rows, columns = observer.window
         options = parameters(sim.game) | {
@@ -43,8 +42,11 @@ class Episode:
             "view": "full" if observer.full else "agent",
             "view_size": rows if rows == columns else (rows, columns),
         }
-        start = {name: value.tolist() for name, value in level.items()}
-        return cls(env_id, options, sim.shape, level_id, start, list(actions))
+        start = {
+            name: row[name].reshape(sim.state[name].shape[1:]).tolist()
+            for name in sim.source.fields
+        }
+        return cls(env_id, options, sim.shape, int(row["level_id"]), start, list(actions))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps({"format": "torchgrid episode", "version": VERSION, **vars(self)})
@@ -58,13 +60,17 @@ class Episode:
         try:
             if _Header.model_validate_json(text).version > VERSION:
                 raise InputError(f"{path} comes from a newer torchgrid: upgrade to replay it")
-            return pydantic.TypeAdapter(cls).validate_json(text)
+            episode = pydantic.TypeAdapter(cls).validate_json(text)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             where = "".join(f"{part}: " for part in problem["loc"])
             raise InputError(
                 f"{path} is not a whole torchgrid episode ({where}{problem['msg']})"
             ) from None
+        # Other options of `make` name files to read or write.
+        for name in episode.options.keys() - {*parameters(find(episode.env_id)), *_OPTIONS}:
+            raise InputError(f"{path} has the option {name!r}, which an episode never sets")
+        return episode
 
 
 class _Header(pydantic.BaseModel):

@@ -188,8 +188,8 @@ class Evaluator:
         index = check_int("the episode's index", index, 0, len(self.level_ids) - 1)
         actions = self._actions[index // _BATCH][index % _BATCH]
         ids, sim = self.level_ids[index : index + 1], self.env.sim
-        level = {name: value[0] for name, value in sim.source(ids).items()}
-        return Episode.starting(self.env.id, sim, level, int(ids), actions[actions >= 0].tolist())
+        level = {name: value[0] for name, value in (sim.source(ids) | {"level_id": ids}).items()}
+        return Episode.at(self.env.id, sim, level, actions[actions >= 0].tolist())
 
     def _solve(self) -> list[Solution]:
         solutions = []

@@ -25,7 +25,7 @@ Shape = tuple[int, int]
 class State(SimpleNamespace):
     """A batch of episodes: a `board`, the `agent`'s position, and any other tensors `[N, ...]`.
 
-    A step writes to the board through its methods, and assigns new tensors to the other fields.
+    A uint8 field holds cells. A step writes to the board through its methods, and assigns new tensors to the other fields.
     """
 
     board: Board
@@ -132,6 +132,8 @@ class Game(ABC):
     """The state's fields, other than `board`, that hold a byte for each cell."""
     optional: ClassVar[tuple[str, ...]] = ()
     """Fields of cells that a stored level may bring even if the generator makes none."""
+    portable: ClassVar[tuple[str, ...]] = ()
+    """The kinds of thing that a drawn level may put in the agent's hands."""
     barriers: ClassVar[tuple[str, ...]] = ("wall",)
     """The kinds of thing that must enclose the agent in a drawn level, if any must."""
     default_levels: ClassVar[Path | None] = None

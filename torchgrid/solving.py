@@ -50,13 +50,8 @@ class Solution:
         row = check_int("row", row, 0, len(self.status) - 1)
         if self.status[row] != _WORDS[SOLVED]:
             raise InputError(f"row {row} has no solution: {self.status[row]}")
-        sim, start = self._env.sim, self._start[row]
-        level = {
-            name: start[name].flatten() if name == "board" else start[name]
-            for name in sim.source.fields
-        }
         actions = self.actions[row, : self.lengths[row]].tolist()
-        return Episode.starting(self._env.id, sim, level, int(start["level_id"]), actions)
+        return Episode.at(self._env.id, self._env.sim, self._start[row], actions)
 
     def trajectories(self) -> TensorDict:
         """Every transition of every solution, one episode after another, for a replay buffer."""

@@ -34,7 +34,9 @@ class EsLearner:
         self._pairs = settings.population // 2
         share = sim.num_envs // 2
         self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
-        self._population = Population(network, self._pairs, settings.rank, settings.sigma)
+        self._population = Population(
+            network, self._pairs, settings.rank, settings.sigma, sim.setup.compile
+        )
         self._generation = 0
 
     @torch.no_grad()

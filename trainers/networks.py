@@ -11,7 +11,7 @@ from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.games.minigrid.task import MiniGridTask
 
-_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
+CELL_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
 
 
 class CellLinear(nn.Module):
@@ -23,7 +23,7 @@ class CellLinear(nn.Module):
 
     def __init__(self, cells: int, width: int) -> None:
         super().__init__()
-        counts = torch.tensor(_CLASSES).repeat(cells)
+        counts = torch.tensor(CELL_CLASSES).repeat(cells)
         self.register_buffer("starts", (counts.cumsum(0) - counts).int(), persistent=False)
         self.weight = nn.Parameter(torch.randn(int(counts.sum()), width) / math.sqrt(3 * cells))
 
@@ -54,7 +54,7 @@ class Planes(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         if self._symbolic:
-            parts = zip(observation.long().unbind(-1), _CLASSES, strict=True)
+            parts = zip(observation.long().unbind(-1), CELL_CLASSES, strict=True)
             observation = torch.cat([functional.one_hot(part, n) for part, n in parts], -1)
         planes = observation.float() / 128 - 1 if self._pixels else observation.float()
         return planes.permute(0, 3, 1, 2) if self._channels_last else planes

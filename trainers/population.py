@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchgrid.engine.program import Program
 from torchgrid.errors import InputError
-from torchgrid.trainers.networks import CellLinear
+from torchgrid.trainers.networks import CELL_CLASSES, CellLinear
 
 MAX_NOISE_BYTES = 2**33
 
@@ -40,7 +41,9 @@ class Noise(NamedTuple):
 
 
 class Population:
-    def __init__(self, network: nn.Module, pairs: int, rank: int, sigma: float) -> None:
+    def __init__(
+        self, network: nn.Module, pairs: int, rank: int, sigma: float, compile: bool = False
+    ) -> None:
         self._pairs, self._rank, self._sigma = pairs, rank, sigma
         self._layers = [m for m in network.modules() if next(m.parameters(False), None) is not None]
         for layer in self._layers:
@@ -61,6 +64,12 @@ class Population:
                 f"{MAX_NOISE_BYTES // 2**30}: lower [es] population, or use a low [es] rank"
             )
 
+        self._readers = {
+            layer: _cell_reader(layer, self._shapes[layer.weight][0], compile)
+            for layer in self._layers
+            if isinstance(layer, CellLinear)
+        }
+
     def draw(self, random: torch.Generator) -> dict[nn.Parameter, Noise]:
         """Noise of unit variance for every pair. The same seed gives the same on every rank."""
         noise = {}
@@ -77,7 +86,12 @@ class Population:
         with contextlib.ExitStack() as undo:
             for layer in self._layers:
                 own = {name: noise[parameter] for name, parameter in layer.named_parameters()}
-                layer.forward = functools.partial(self._forward, layer, own)
+                if isinstance(layer, CellLinear):
+                    table = _whole_cell_table(layer.weight)
+                    layer.forward = functools.partial(self._cells, layer, own["weight"], table)
+                else:
+                    forward = self._linear if type(layer) is nn.Linear else self._one_by_one
+                    layer.forward = functools.partial(forward, layer, own)
                 undo.callback(delattr, layer, "forward")
             yield
 
@@ -86,36 +100,29 @@ class Population:
             return [(self._pairs, side, self._rank) for side in parameter.shape]
         return [(self._pairs, *parameter.shape)]
 
-    def _forward(self, layer: nn.Module, noise: dict[str, Noise], *inputs: Tensor) -> Tensor:
-        if type(layer) not in (nn.Linear, CellLinear):
-            return self._one_by_one(layer, noise, inputs)
-        output = type(layer).forward(layer, *inputs).contiguous()
+    def _cells(self, layer: CellLinear, noise: Noise, table: Tensor, observation: Tensor) -> Tensor:
+        plus, minus = observation.reshape(2, len(noise.left), -1, 3)
+        cells, change = self._readers[layer].run(plus, minus, noise.left)
+        output = nn.functional.embedding_bag(cells.flatten(0, 1), table, mode="sum")
+        change = change[:, :, None]
+        return self._moved(output, change if noise.right is None else _times(change, noise.right))
+
+    def _linear(self, layer: nn.Module, noise: dict[str, Noise], inputs: Tensor) -> Tensor:
         left, right = noise["weight"]
-        pairs = len(left)
-        if isinstance(layer, CellLinear):
-            active = layer.active(inputs[0]).unflatten(0, (2, pairs))
-            active += (
-                torch.arange(pairs, dtype=torch.int32, device=active.device)[:, None]
-                * left.shape[1]
-            )
-            change = nn.functional.embedding_bag(
-                active.flatten(0, 1), left.flatten(0, 1), mode="sum"
-            )
-            change = change.view(2, pairs, 1, -1)
-            change = change if right is None else _times(change, right)
-        else:
-            given = inputs[0].reshape(2, pairs, -1, inputs[0].shape[-1])
-            change = _times(given, left) if right is None else _times(_times(given, right.mT), left)
-            if "bias" in noise:
-                change += noise["bias"].left[:, None]
+        given = inputs.reshape(2, len(left), -1, inputs.shape[-1])
+        change = _times(given, left) if right is None else _times(_times(given, right.mT), left)
+        if "bias" in noise:
+            change += noise["bias"].left[:, None]
+        return self._moved(type(layer).forward(layer, inputs).contiguous(), change)
+
+    def _moved(self, output: Tensor, change: Tensor) -> Tensor:
+        """The shared output, plus the change for the first of each pair and minus for the second."""
         halves = output.view(change.shape)
         halves[0].add_(change[0], alpha=self._sigma)
         halves[1].sub_(change[1], alpha=self._sigma)
         return output
 
-    def _one_by_one(
-        self, layer: nn.Module, noise: dict[str, Noise], inputs: tuple[Tensor, ...]
-    ) -> Tensor:
+    def _one_by_one(self, layer: nn.Module, noise: dict[str, Noise], *inputs: Tensor) -> Tensor:
         """Any other layer runs under `vmap`, with each member's weights built in full."""
         members = {
             name: parameter + self._sigma * torch.cat([noise[name].left, -noise[name].left])
@@ -130,6 +137,42 @@ class Population:
             return torch.vmap(member)(members, *inputs)
         finally:
             layer.forward = perturbing
+
+
+def _whole_cell_table(weight: Tensor) -> Tensor:
+    """A row for each place and (type, colour, state), so that a cell takes one look-up, not three."""
+    kind, colour, state = weight.unflatten(0, (-1, sum(CELL_CLASSES))).split(list(CELL_CLASSES), 1)
+    return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(0, 3)
+
+
+def _cell_reader(layer: CellLinear, noise_shape: tuple[int, ...], compile: bool) -> Program:
+    """From both members' cells `[pairs, cells, 3]` and their pair's noise: each cell's row in the
+    table, and the one-hot input times the noise. Eager, this would be most of a step.
+    """
+    count, device = len(layer.weight) // sum(CELL_CLASSES), layer.weight.device
+    kinds, colours, states = CELL_CLASSES
+
+    def read(plus: Tensor, minus: Tensor, noise: Tensor) -> list[Tensor]:
+        pair = torch.arange(noise.shape[0], device=device)[:, None]
+        place = torch.arange(count, device=device)
+        first = place * sum(CELL_CLASSES)
+        rows, products = [], []
+        for cells in (plus, minus):
+            kind, colour, state = cells.long().unbind(2)
+            rows.append((((place * kinds + kind) * colours + colour) * states + state).int())
+            ones = (first + kind, first + kinds + colour, first + kinds + colours + state)
+            a, b, c = (noise[pair, index] for index in ones)
+            products.append((a + b + c).sum(1))
+        return [torch.stack(rows), torch.stack(products)]
+
+    def example() -> list[Tensor]:
+        cells = [torch.zeros(3, count, 3, dtype=torch.uint8, device=device) for _ in range(2)]
+        return [*cells, torch.zeros(3, *noise_shape[1:], device=device)]
+
+    program = Program("the population's first layer", read, example, threads=False)
+    if compile:
+        program.compile(strict=False)
+    return program
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torchgrid.errors import InputError
 from torchgrid.registry import list_envs
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="torchgrid", description="Batched grid worlds in PyTorch."
     )
@@ -21,12 +21,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (training, playing, solving, bench):
         module.add_commands(commands)
 
+    settings, rest = _split_settings(argv)
+    arguments = parser.parse_args(rest, argparse.Namespace(settings=settings))
+    for name in settings:
+        if name.partition(".")[0].lower() not in getattr(arguments, "sections", ()):
+            raise InputError(f"`torchgrid {rest[0]}` does not take --{name}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        settings, rest = _split_settings(sys.argv[1:] if argv is None else argv)
-        arguments = parser.parse_args(rest, argparse.Namespace(settings=settings))
-        for name in settings:
-            if name.partition(".")[0].lower() not in getattr(arguments, "sections", ()):
-                raise InputError(f"`torchgrid {rest[0]}` does not take --{name}")
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `torchgrid list | head`

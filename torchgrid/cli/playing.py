@@ -135,9 +135,7 @@ def _play(arguments: argparse.Namespace) -> None:
 
 
 def _begin(env: GridEnv) -> Episode:
-    state = env.sim.state[0]
-    level = {name: state[name] for name in env.sim.source.fields}
-    return Episode.starting(env.id, env.sim, level, int(state["level_id"]))
+    return Episode.at(env.id, env.sim, env.sim.state[0])
 
 
 def _ending(env: GridEnv) -> str:

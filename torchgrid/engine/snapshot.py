@@ -63,6 +63,10 @@ def check_values(fields: Fields, game: Game, shape: Shape, what: str) -> None:
         value = fields.get(name)
         if value is not None and value.numel() and (value.min() < 0 or value.max() > count - 1):
             raise InputError(f"{what} has a value of {name!r} outside 0 to {count - 1}")
-    present = torch.bincount(fields["board"].reshape(-1)).nonzero().view(-1).tolist()
-    if unknown := set(present) - set(game.things()):
-        raise InputError(f"{what} has a cell of value {min(unknown)}, which this game never uses")
+    for name, value in fields.items():
+        if value.dtype == torch.uint8 and name != "ending":  # bytes are cells
+            present = torch.bincount(value.reshape(-1)).nonzero().view(-1).tolist()
+            if unknown := set(present) - set(game.things()):
+                raise InputError(
+                    f"{what} has {min(unknown)} in {name!r}, which this game never uses"
+                )

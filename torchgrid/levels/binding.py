@@ -164,7 +164,10 @@ class Binder:
         if field.dtype == torch.bool:
             return [{"yes": 1, "true": 1, "1": 1, "no": 0, "false": 0, "0": 0}[text.lower()]]
         if field.dtype == torch.uint8 and field.dim() == 1:
-            return [self._cells[words_of(text)]]
+            cell = self._cells[words_of(text)]
+            if not all(thing.kind in game.portable for thing in game.things()[cell]):
+                raise ValueError(text)
+            return [cell]
         numbers = [int(word) for word in re.split(r"[\s,()]+", text) if word]
         if name not in (*game.positions, *game.per_cell):
             return numbers

@@ -104,6 +104,7 @@ class MiniGridTask(Game):
     window_heading = 3
     reward_decay = 0.9
     per_cell = ("contents",)
+    portable = cells.ITEMS
     optional = ("contents", "carried_contents")
     see_through_walls: ClassVar[bool] = False
     mission: ClassVar[str] = ""

@@ -1,0 +1,1 @@
+"""Measurements beside other libraries, and the tables and plots of the docs."""

@@ -1,0 +1,55 @@
+"""`python -m benchmarks [SUITE ...] [--write]`: measure, print, and optionally update the docs."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import catalogue, learning, speed, tooling
+from benchmarks.tools import publish
+from torchgrid.cli.bench import hardware
+
+PAGES: dict[str, tuple[Callable[[], str], ...]] = {
+    "performance.md": (
+        speed.headline,
+        speed.families,
+        speed.gridworlds,
+        speed.scaling,
+        speed.non_batch,
+        speed.costs,
+        learning.es_scaling,
+        learning.against_sb3,
+        learning.evaluation_cost,
+        tooling.rendering,
+        tooling.levels,
+    ),
+    "training.md": (learning.results, catalogue.config_keys),
+    "levels.md": (learning.study,),
+    "games.md": (catalogue.games,),
+    "rendering.md": (catalogue.views,),
+}
+SUITES = {suite.__name__: (page, suite) for page, suites in PAGES.items() for suite in suites}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument(
+        "suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES)
+    )
+    parser.add_argument(
+        "--write", action="store_true", help="put each table in its page of the docs"
+    )
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    print(hardware())
+    for name in arguments.suites:
+        page, suite = SUITES[name]
+        text = suite()
+        print(f"\n{name}\n{text}", flush=True)
+        if arguments.write:
+            publish(page, name, text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The parts of the docs that are made from the registry, the config and the renderer."""
+
+import inspect
+
+import numpy as np
+from PIL import Image
+
+import torchgrid
+from benchmarks.tools import DOOR_KEY, IMAGES, table
+from torchgrid import registry
+from torchgrid.game import Game
+from torchgrid.trainers import ini
+from torchgrid.trainers.config import SECTIONS
+
+
+def games(draw: bool = True) -> str:
+    by_class: dict[type[Game], list[str]] = {}
+    for env_id in torchgrid.list_envs():
+        by_class.setdefault(type(registry.find(env_id)), []).append(env_id)
+
+    sections = []
+    for game_class, ids in by_class.items():
+        envs = {
+            env_id: torchgrid.make(env_id, seed=2, compile=False, frame_size=200) for env_id in ids
+        }
+        name = f"{ids[0].split('-')[0]} {game_class.__name__}"
+        picture = name.lower().replace(" ", "-") + ".png"
+        shown = max(envs.values(), key=lambda env: min(env.sim.shape[0] * env.sim.shape[1], 100))
+        if draw:
+            shown.reset()
+            Image.fromarray(shown.render()).quantize(128).save(
+                IMAGES / "games" / picture, optimize=True
+            )
+        controls = dict.fromkeys(env.sim.game.actions for env in envs.values())
+        rows = [
+            (
+                f"`{env_id}`",
+                "×".join(map(str, env.sim.shape)),
+                env.sim.setup.rules.max_steps,
+                ", ".join(f"`{k}={v!r}`" for k, v in registry.parameters(env.sim.game).items()),
+            )
+            for env_id, env in envs.items()
+        ]
+        layers = getattr(game_class, "layers", ())
+        facts = [f"Actions: {'; or '.join(map(', '.join, controls))}."]
+        facts += [f"Layers: AGENT, {', '.join(layer.name for layer in layers)}."] if layers else []
+        sections += [
+            f"## {name}\n![{name}](images/games/{picture})",
+            inspect.cleandoc(game_class.__doc__ or ""),
+            " ".join(facts),
+            table(("id", "board", "time limit", "parameters"), rows),
+        ]
+    return "\n\n".join(sections)
+
+
+def config_keys() -> str:
+    rows = [
+        (f"`[{section}]`", f"`{key}`", ini.typed(field.default), field.description)
+        for section, model in SECTIONS.items()
+        for key, field in model.model_fields.items()
+    ]
+    return table(("section", "key", "default", "meaning"), rows)
+
+
+def views() -> str:
+    """The three views of the solver's play, partway through an episode."""
+    env = torchgrid.make(DOOR_KEY, seed=11, compile=False, frame_size=400)
+    actions = torchgrid.solve(env).actions[0]
+    for action in actions[: actions.tolist().index(5) + 1]:
+        env.render()
+        env.sim.advance(action[None])
+    gap = np.full((400, 12, 3), 255, np.uint8)
+    full, observed, perspective = (env.render(view) for view in torchgrid.RenderView)
+    Image.fromarray(np.hstack([full, gap, observed, gap, perspective])).save(IMAGES / "views.png")
+    return "![DoorKey from above, as the agent observes it, and in perspective](images/views.png)"

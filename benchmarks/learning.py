@@ -1,0 +1,261 @@
+"""What the trainers reach, and how soon."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+import torchgrid
+from benchmarks.plain_room import PlainRoom
+from benchmarks.tools import DOOR_KEY, IMAGES, ROOM, from_peers_venv, one_core, table
+from torchgrid.cli.bench import rate
+from torchgrid.measuring import Case, measure
+from torchgrid.trainers import Network, ini, train
+from torchgrid.trainers.log import read_metrics
+from torchgrid.trainers.networks import sample
+
+SEEDS = (0, 1, 2)
+SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+RETURN, SUCCESS = "eval/mean_return", "eval/success_rate"
+Rows = list[dict[str, Any]]
+
+RESULTS: list[tuple[str, str, str, float | None, dict[str, Any]]] = [
+    ("PPO", DOOR_KEY, RETURN, 0.95, {"eval.interval": 3e4}),
+    ("PPO", "MiniGrid-Empty-Random-5x5-v0", RETURN, 0.948, {}),
+    ("PPO", SMALL_DOOR_KEY, RETURN, 0.944, {}),
+    ("PPO", "MiniGrid-Unlock-v0", RETURN, 0.943, {}),
+    ("PPO", "MiniGrid-KeyCorridorS3R1-v0", RETURN, 0.929, {}),
+    ("PPO", "MiniGrid-FourRooms-v0", RETURN, 0.553, {}),
+    ("PPO", "MiniGrid-MultiRoom-N4-S5-v0", SUCCESS, 0.9, {}),
+    ("PPO", "MiniGrid-Fetch-5x5-N2-v0", SUCCESS, 0.9, {}),
+    ("recurrent PPO", "MiniGrid-MemoryS7-v0", SUCCESS, 0.9, {}),
+    ("PPO, no memory", "MiniGrid-MemoryS7-v0", SUCCESS, None, {"train.recurrent": False}),
+    ("PPO", "GridWorlds-DoorKeyDirected-v0", RETURN, None, {}),
+    ("PPO", "GridWorlds-GoToTargetUndirected-v0", RETURN, None, {}),
+    ("PPO", "GridWorlds-Catcher-v0", RETURN, None, {}),
+    ("ES", ROOM, SUCCESS, 0.95, {"train.algo": "es"}),
+    ("ES", SMALL_DOOR_KEY, RETURN, 0.9, {"train.algo": "es"}),
+]
+"""(trainer, id, score, target, settings besides the preset's)"""
+
+
+def _run(job: tuple[str, int, dict[str, Any]]) -> Rows:
+    """The metrics of one run, scored on 1,024 new levels a dozen times unless it says otherwise."""
+    env_id, seed, settings = job
+    settings = {"eval.videos": 0, "eval.episodes": 1024, "log.progress": False} | settings
+    config = ini.resolve(ini.with_preset(ini.read_flags(settings | {"env.id": env_id})))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"eval.interval": config.train.total_steps // 12} | settings
+        return read_metrics(train(env_id, folder, seed=seed, settings=settings))
+
+
+def _seeds(*jobs: tuple[str, dict[str, Any]]) -> list[list[Rows]]:
+    """For each job its runs, one on each core at a time."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn) as pool:
+        runs = list(
+            pool.map(_run, [(env_id, seed, more) for env_id, more in jobs for seed in SEEDS])
+        )
+    return [runs[start : start + len(SEEDS)] for start in range(0, len(runs), len(SEEDS))]
+
+
+def _time_to(rows: Rows, score: str, target: float) -> float:
+    return next((r["cpu_seconds"] for r in rows if r.get(score, -1) >= target), float("inf"))
+
+
+def _each(values: list[float], digits: int) -> str:
+    """The median, then every seed."""
+    median, *each = (
+        f"{v:.{digits}f}".replace("inf", "never") for v in (statistics.median(values), *values)
+    )
+    return f"**{median}** ({', '.join(each)})"
+
+
+def results() -> str:
+    figure, rows = Figure(figsize=(13, 7), layout="constrained"), []
+    everything = _seeds(*((env_id, settings) for _, env_id, _, _, settings in RESULTS))
+    for axes, (trainer, env_id, score, target, _), runs in zip(
+        figure.subplots(3, 5).flat, RESULTS, everything, strict=True
+    ):
+        what, name = "return" if score == RETURN else "success", env_id.split("-", 1)[1][:-3]
+        for run in runs:
+            axes.plot(*zip(*((r["cpu_seconds"], r[score]) for r in run if score in r), strict=True))
+        axes.set_title(f"{name}\n{trainer}", fontsize=10)
+        axes.set(xlabel="CPU-seconds", ylabel=what)
+        random = torchgrid.Evaluator(env_id, 1024).run().summary()[score.removeprefix("eval/")]
+        rows.append(
+            (
+                trainer,
+                env_id,
+                what,
+                f"{random:.3f}",
+                _each([run[-1][score] for run in runs], 3),
+                target or "",
+                _each([_time_to(run, score, target) for run in runs], 1) if target else "",
+                f"{statistics.median(run[-1]['cpu_seconds'] for run in runs):.0f}",
+            )
+        )
+    figure.savefig(IMAGES / "results.png", dpi=100)
+    header = (
+        "trainer",
+        "id",
+        "score",
+        "random",
+        "at the end",
+        "target",
+        "CPU-seconds to it",
+        "in all",
+    )
+    return table(header, rows)
+
+
+@one_core()
+def against_sb3() -> str:
+    """Both are timed until their training episodes average the return."""
+    ours = [
+        _time_to(_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0})), "mean_return", 0.9)
+        for seed in SEEDS
+    ]
+    theirs = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
+    rows = [("torchgrid's PPO", _each(ours, 1), "")]
+    if None in theirs:
+        rows.append(("Stable-Baselines3's PPO on MiniGrid", "missing", ""))
+    else:
+        seconds = [result.get("cpu_seconds", float("inf")) for result in theirs]
+        ratio = statistics.median(seconds) / statistics.median(ours)
+        rows.append(("Stable-Baselines3's PPO on MiniGrid", _each(seconds, 1), f"{ratio:.0f}×"))
+    return table(("DoorKey-5x5", "CPU-seconds to a return of 0.9", "÷ torchgrid"), rows)
+
+
+@one_core()
+def es_scaling() -> str:
+    rows = []
+    for population in (64, 256, 1024, 4096, 16384):
+        cells = [f"{population:,}"]
+        for env_id, score, target in ((ROOM, SUCCESS, 0.95), (SMALL_DOOR_KEY, RETURN, 0.9)):
+            result = measure(Case(env_id, population, "es"), 0.5, 3)
+            settings = {"train.algo": "es", "es.population": population, "eval.episodes": 256}
+            steps = {"train.total_steps": min(15e6, 12_000 * population)}
+            run = _run((env_id, 0, settings | steps | {"eval.interval": max(2e5, 40 * population)}))
+            seconds = _time_to(run, score, target)
+            reached = (
+                f"{seconds:.1f}"
+                if seconds < float("inf")
+                else f"not in {run[-1]['cpu_seconds']:.0f}"
+            )
+            cells += [rate(result["steps_per_cpu_second"]), reached]
+        rows.append([*cells, f"{result['peak_mib']:,.0f} MiB"])
+    rows.append(
+        [
+            "a loop over single environments",
+            rate(_looped(ROOM)),
+            "",
+            rate(_looped(SMALL_DOOR_KEY)),
+            "",
+            "",
+        ]
+    )
+    header = (
+        "population",
+        "SingleRoom: steps",
+        "to 95% success",
+        "DoorKey-5x5: steps",
+        "to a return of 0.9",
+    )
+    return table((*header, "peak memory"), rows)
+
+
+@torch.no_grad()
+def _looped(env_id: str, seconds: float = 2.0) -> float:
+    """The scoring of the same ES without batches: each member's weights are built, and it plays
+    the plain-Python room or the real MiniGrid.
+    """
+    import gymnasium
+    import minigrid  # noqa: F401
+
+    network = Network(torchgrid.make(env_id, compile=False).sim, hidden=(32,))
+    centre = [parameter.clone() for parameter in network.parameters()]
+    env: Any = PlainRoom() if env_id == ROOM else gymnasium.make(env_id).unwrapped
+
+    def observed(seen: Any) -> dict[str, torch.Tensor]:
+        if env_id == ROOM:
+            return {"observation": torch.frombuffer(seen, dtype=torch.uint8).view(1, 3, 8, 8)}
+        return {
+            "observation": torch.from_numpy(seen["image"])[None],
+            "direction": torch.tensor([seen["direction"]]),
+        }
+
+    steps, start = 0, time.process_time()
+    while time.process_time() - start < seconds:
+        for parameter, mean in zip(network.parameters(), centre, strict=True):
+            sides = [torch.randn(side) for side in mean.shape]
+            parameter.copy_(mean + 0.1 * (torch.outer(*sides) if len(sides) == 2 else sides[0]))
+        seen = env.reset() if env_id == ROOM else env.reset()[0]
+        for _ in range(40):
+            seen, _, over, *_ = env.step(int(sample(network(observed(seen))[0], torch.rand(1))))
+            steps += 1
+            if over:
+                break
+    return steps / (time.process_time() - start)
+
+
+@one_core()
+def evaluation_cost() -> str:
+    torchgrid.make(DOOR_KEY).reset()  # so that compiling is not counted
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        rows = read_metrics(
+            train(DOOR_KEY, folder, settings={"train.total_steps": 1e7, "log.progress": False})
+        )
+        whole, learning = time.process_time() - start, rows[-1]["cpu_seconds"]
+    return (
+        f"In a DoorKey-8x8 run of {whole:.0f} CPU-seconds with the default `[eval]`, everything but "
+        f"learning (set-up, evaluation, filming, logging and checkpoints) took {1 - learning / whole:.1%}."
+    )
+
+
+def study() -> str:
+    counts, figure = (4, 16, 64, 256, 1024), Figure(figsize=(6.5, 4), layout="constrained")
+    shared = {
+        "env.split": "train",
+        "train.total_steps": 4e5,
+        "eval.interval": 1e9,
+        "eval.episodes": 512,
+    }
+    settings = [
+        shared | {"env.level_count": n, "ppo.level_replay": replay}
+        for replay in (False, True)
+        for n in counts
+    ]
+    runs = _seeds(*(("MiniGrid-LavaCrossingS9N2-v0", each) for each in settings))
+    axes, columns = figure.subplots(), []
+    for index, label in enumerate(("uniform", "level replay")):
+        own = runs[index * len(counts) :][: len(counts)]
+        for prefix, style, name in (("eval_train", ":", "training"), ("eval", "o-", "test")):
+            scores = [[run[-1][f"{prefix}/mean_return"] for run in seeds] for seeds in own]
+            medians = list(map(statistics.median, scores))
+            axes.semilogx(
+                counts, medians, style, color=f"C{index}", label=f"{label}, {name} levels"
+            )
+            columns.append([_each(seeds, 2) for seeds in scores])
+        axes.fill_between(
+            counts, list(map(min, scores)), list(map(max, scores)), color=f"C{index}", alpha=0.15
+        )
+    axes.set(xlabel="training levels", ylabel="mean return", title="PPO on LavaCrossingS9N2")
+    axes.set_xticks(counts, map(str, counts))
+    axes.legend()
+    figure.savefig(IMAGES / "study.png", dpi=120)
+    header = (
+        "training levels",
+        "uniform: training",
+        "uniform: test",
+        "replay: training",
+        "replay: test",
+    )
+    return table(header, zip(counts, *columns, strict=True))

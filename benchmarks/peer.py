@@ -1,0 +1,130 @@
+"""Measure one other library on one task. It runs in the peers' own venv, and prints JSON.
+
+Usage: python peer.py PEER MINIGRID_ID BATCH [BATCH ...]
+"""
+
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Work = Callable[[], int]
+_SCAN = 64
+
+
+def minigrid(env_id: str, batch: int) -> Work:
+    import gymnasium
+    import minigrid  # noqa: F401
+
+    env: Any = gymnasium.make(env_id).unwrapped
+    env.reset(seed=0)
+    actions = itertools.cycle(
+        np.random.default_rng(0).integers(env.action_space.n, size=4096).tolist()
+    )
+
+    def work() -> int:
+        for action in itertools.islice(actions, 64):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+        return 64
+
+    return work
+
+
+def envpool(env_id: str, batch: int) -> Work:
+    import envpool
+
+    env = envpool.make(env_id, env_type="gymnasium", num_envs=batch, num_threads=1, seed=0)
+    env.reset()
+    pool = np.random.default_rng(0).integers(env.action_space.n, size=(1021, batch), dtype=np.int32)
+    actions = itertools.cycle(pool)
+
+    def work() -> int:
+        for action in itertools.islice(actions, 16):
+            env.step(action)
+        return 16 * batch
+
+    return work
+
+
+def xland(env_id: str, batch: int) -> Work:
+    import xminigrid
+    from xminigrid.wrappers import GymAutoResetWrapper
+
+    name = (
+        env_id.removesuffix("-v0")
+        .replace("Pickup", "PickUp")
+        .replace("MemoryS17Random", "MemoryS16")
+    )
+    if name not in xminigrid.registered_environments():
+        raise LookupError(name)
+    env, parameters = xminigrid.make(name)
+    env = GymAutoResetWrapper(env)
+    return _scanned(
+        lambda key: env.reset(parameters, key),
+        lambda timestep, action: env.step(parameters, timestep, action),
+        env.num_actions(parameters),
+        batch,
+    )
+
+
+def navix(env_id: str, batch: int) -> Work:
+    import navix
+
+    # Its DoorKey has one fixed layout unless the id says Random, and its SimpleCrossing has walls.
+    name = env_id.replace("MiniGrid", "Navix").replace("DoorKey", "DoorKey-Random")
+    if name not in navix.registry():
+        raise LookupError(name)
+    env = navix.make(name, observation_fn=navix.observations.symbolic_first_person)
+    return _scanned(env.reset, env.step, len(env.action_set), batch)
+
+
+def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
+    """As both JAX libraries advise: `vmap` over environments, inside a jitted `scan`."""
+    import jax
+
+    def advance(timestep: Any, action: Any) -> tuple[Any, Any]:
+        timestep = jax.vmap(step)(timestep, action)
+        return timestep, timestep.observation  # kept, or the compiler would not compute it
+
+    run = jax.jit(lambda timestep, actions: jax.lax.scan(advance, timestep, actions))
+    timestep = jax.jit(jax.vmap(reset))(jax.random.split(jax.random.key(0), batch))
+    pool = np.random.default_rng(0).integers(actions, size=(31, _SCAN, batch), dtype=np.int32)
+    draws = itertools.cycle([jax.numpy.asarray(part) for part in pool])
+
+    def work() -> int:
+        nonlocal timestep
+        timestep, observations = run(timestep, next(draws))
+        observations.block_until_ready()
+        return _SCAN * batch
+
+    work()  # the first result's types differ from a reset's, so it compiles twice
+    return work
+
+
+def steps_per_cpu_second(work: Work, seconds: float = 0.3, repeats: int = 3) -> float:
+    work()
+    rates = []
+    for _ in range(repeats):
+        steps, start = 0, time.process_time()
+        while time.process_time() - start < seconds:
+            steps += work()
+        rates.append(steps / (time.process_time() - start))
+    return statistics.median(rates)
+
+
+if __name__ == "__main__":
+    peer = {f.__name__: f for f in (minigrid, envpool, xland, navix)}[sys.argv[1]]
+    try:
+        rates = {
+            batch: steps_per_cpu_second(peer(sys.argv[2], int(batch))) for batch in sys.argv[3:]
+        }
+    except LookupError:
+        rates = {}
+    print(json.dumps(rates))

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import torchgrid
+from tests.helpers import ROOM, eager, random_actions
+from torchgrid.engine import program
+from torchgrid.engine.program import Program
+from torchgrid.tables import lookup
+
+
+def adding(table):
+    def add(total, index):
+        total += lookup(table, index)
+        return [total * 2]
+
+    return Program("a sum", add, lambda: [torch.zeros(3).long() for _ in range(2)], threads=False)
+
+
+def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
+    first = adding((5, 7))
+    first._path.unlink(missing_ok=True)
+    first.compile(strict=True)
+    assert "compiling a sum" in capsys.readouterr().err
+
+    program._loaded.clear()
+    second = adding((5, 7))
+    second.compile(strict=True)
+    assert capsys.readouterr().err == ""
+    for rows in (1, 50):
+        total = torch.ones(rows).long()
+        assert second.run(total, torch.ones(rows).long())[0].tolist() == [16] * rows
+        assert total.tolist() == [8] * rows
+
+    first._path.write_bytes(b"damaged")
+    program._loaded.clear()
+    first.compile(strict=True)
+    assert first.run(torch.zeros(2).long(), torch.tensor([0, 1]))[0].tolist() == [10, 14]
+
+
+def test_another_computation_never_gets_a_cached_build():
+    assert adding((5, 7))._path == adding((5, 7))._path != adding((5, 8))._path
+
+
+def test_code_that_fixes_the_batch_size_is_refused():
+    fixed = Program("", lambda x: [x + torch.arange(len(x))], lambda: [torch.arange(3)], False)
+    with pytest.raises(torchgrid.InputError, match="depends on the batch size"):
+        fixed.compile(strict=True)
+
+
+def test_compiling_is_the_default_and_leaves_the_global_config_alone():
+    from torch._inductor import config
+
+    assert eager(ROOM, compile=None).sim.compiled
+    assert config.cpp.simdlen is None and config.assert_indirect_indexing
+
+
+def test_two_threads_give_what_eager_does():
+    torch.set_num_threads(2)
+    try:
+        fast, slow = (eager(ROOM, 3001, compile=choice, max_steps=5) for choice in (True, False))
+        for action in random_actions(slow, 12):
+            torch.testing.assert_close(fast.sim.step(action), slow.sim.step(action))
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_with_no_compiler_it_warns_once_and_runs_eager(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match="no C.. compiler") as warned:
+        envs = [eager(ROOM, compile=None) for _ in range(2)]
+    assert len(warned) == 1
+    assert not envs[0].sim.compiled and envs[0].sim.step([0])["step_count"] == 1
+    with pytest.raises(torchgrid.InputError, match="no-such-compiler"):
+        torchgrid.make(ROOM, compile=True)

@@ -1,0 +1,153 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import torchgrid
+from tests.helpers import DOOR_KEY, ROOM, drawn, eager, play, random_actions
+from torchgrid import InputError
+
+SHORT = "MiniGrid-GoToDoor-5x5-v0"
+
+
+def test_step_restarts_and_keeps_the_last_observation():
+    env, twin = eager(SHORT, 32), eager(SHORT, 32)
+    for action in random_actions(env, 40):
+        results, last = env.sim.step(action), twin.sim.advance(action)
+        first = twin.sim.reset(last["done"])
+        for name in first:
+            assert torch.equal(env.sim.last_observation()[name], last[name])
+            assert torch.equal(results[name], first[name])
+    assert env.sim.state["episode"].min() > 4
+
+
+def test_a_rows_episodes_do_not_depend_on_the_other_rows():
+    many, one = eager(SHORT, 300), eager(SHORT, 1)
+    for action in random_actions(many, 150):
+        assert many.sim.step(action)["level_id"][0] == one.sim.step(action[:1])["level_id"][0]
+    assert (many.get_state()[:1] == one.get_state()).all()
+
+
+def test_a_row_that_ends_at_every_step_never_runs_out_of_levels():
+    env = eager(ROOM, 3000, max_steps=1)
+    for action in random_actions(env, 3 * env.sim._supply.depth):
+        env.sim.step(action)
+        state = env.sim.state
+        assert torch.equal(env.sim.source(state["level_id"])["board"], state["board"])
+    assert len(state["level_id"].unique()) == 3000
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_path_that_never_waits_for_a_device_gives_the_same(compile):
+    """A GPU's way through the engine, here on the CPU."""
+    env, blind = eager(num_envs=9, max_steps=3), eager(num_envs=9, max_steps=3)
+    blind.sim._host_is_near = False
+    if compile:
+        program = blind.sim._programs.restart_chosen
+        program.run = program._through_torch_compile()
+    for each in (env, blind):
+        each.sim.state["step_count"][::2] = 1
+    for action in random_actions(env, 30):
+        torch.testing.assert_close(blind.sim.step(action), env.sim.step(action))
+        torch.testing.assert_close(blind.sim.last_observation(), env.sim.last_observation())
+    blind.sim.step(torch.full((9,), 7))
+    with pytest.raises(InputError, match="a recent step was skipped"):
+        blind.sim.refill()
+
+
+def test_termination_and_truncation_are_distinct():
+    level = "#####\n#A.G#\n#####"
+    won = play(drawn(ROOM, level, max_steps=3), "right", "right")
+    assert (won["terminated"], won["truncated"], won["success"]) == (True, False, True)
+    late = play(drawn(ROOM, level, max_steps=2), "left", "right")
+    assert (late["terminated"], late["truncated"], late["success"]) == (False, True, False)
+
+
+def test_the_binary_reward_does_not_depend_on_time():
+    env = drawn(DOOR_KEY, "#####\n#>.G#\n#####", binary_reward=True)
+    assert play(env, "done", "forward", "forward")["episode_reward"] == 1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        (torch.tensor([0, 7]), "action 7 in row 1"),
+        (torch.tensor([-(2**62), 2]), "out of range"),
+        (torch.tensor([[1], [1]]), r"shape \[2\], not \[2, 1\]"),
+        (torch.tensor([1.0, 1.0]), "integer dtype"),
+        (torch.tensor([True, False]), "integer dtype"),
+        ("left", "tensor of integers"),
+    ],
+)
+def test_a_bad_action_is_refused_and_changes_nothing(action, cause, compile):
+    env = eager(num_envs=2, compile=compile)
+    before = env.get_state()
+    for step in (env.sim.step, env.sim.advance):
+        with pytest.raises(InputError, match=cause):
+            step(action)
+    assert (env.get_state() == before).all()
+
+
+def test_strided_and_narrow_actions_are_read_rightly_when_compiled():
+    env = eager(num_envs=4, compile=True)
+    start = env.sim.observe()["direction"]
+    env.sim.step(torch.tensor([1, 9] * 4)[::2])
+    env.sim.step(torch.ones(1, dtype=torch.uint8).expand(4))
+    assert torch.equal(env.sim.observe()["direction"], (start + 2) % 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda s: eager("MiniGrid-Empty-8x8-v0", 2).get_state(), "another game"),
+        (lambda s: eager(num_envs=3).get_state(), "num_envs=2"),
+        (lambda s: s.exclude("carrying"), "lacks 'carrying'"),
+        (lambda s: s.set("agent", s["agent"] + 64), "'agent' outside 0 to 63"),
+        (lambda s: s.set("direction", s["direction"] - 4), "'direction' outside"),
+        (lambda s: s.set("board", s["board"] | 15), "never uses"),
+        (lambda s: s.set("carrying", s["carrying"] | 15), "never uses"),
+        (lambda s: s.set("version", s["version"] + 1), "newer torchgrid"),
+        (lambda s: None, "not a snapshot"),
+    ],
+)
+def test_a_bad_snapshot_is_refused_and_changes_nothing(change, cause):
+    env = eager(num_envs=2)
+    before = env.get_state()
+    with pytest.raises(InputError, match=cause):
+        env.set_state(change(eager(num_envs=2, seed=1).get_state()))
+    assert (env.get_state() == before).all()
+
+
+def test_an_agent_on_an_unwalled_edge_stays_within_memory_when_compiled():
+    env = eager(num_envs=64, compile=True)
+    state = env.get_state()
+    env.set_state(
+        state.update({"board": torch.ones_like(state["board"]), "agent": torch.arange(64)})
+    )
+    for _ in range(20):
+        seen = env.sim.step(torch.full((64,), 2))["observation"]
+        assert seen[..., 0].max() <= 2
+    assert (env.sim.state["board"] == 1).all()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+@pytest.mark.parametrize("env_id", [SHORT, "GridWorlds-Snake-v0"])
+def test_a_copy_goes_on_identically(duplicate, env_id):
+    env = eager(env_id, 5)
+    other = duplicate(env)
+    for action in random_actions(env, 20):
+        torch.testing.assert_close(other.sim.step(action), env.sim.step(action))
+
+
+def test_it_can_be_made_in_inference_mode_and_stepped_outside():
+    with torch.inference_mode():
+        env = eager(SHORT, 4)
+        env.sim.step(torch.full((4,), 6))
+    assert env.sim.step(torch.full((4,), 6))["done"].all()
+
+
+def test_a_step_before_any_reset_says_so():
+    with pytest.raises(InputError, match=r"call reset\(\) first"):
+        torchgrid.make(ROOM, compile=False).sim.step([0])

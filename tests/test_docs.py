@@ -1,0 +1,72 @@
+"""The docs' examples run, and their generated parts are current."""
+
+import re
+import runpy
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from benchmarks import catalogue
+from benchmarks.plain_room import PlainRoom
+from tests.helpers import ROOM, drawn, random_actions
+from torchgrid import cli, registry
+from torchgrid.trainers import ini
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_games", dict(registry._games))
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    for code in blocks(page, "python"):
+        exec(compile(code, page.name, "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("torchgrid "):
+            arguments = cli.parse(shlex.split(line, comments=True)[1:])
+            if getattr(arguments, "id", None):
+                ini.resolve(ini.read_flags(arguments.settings | {"env.id": arguments.id}))
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_torchrl_example_learns():
+    assert runpy.run_path(str(ROOT / "docs" / "torchrl_ppo.py"))["report"].mean_return > 0.9
+
+
+def test_the_generated_pages_are_current():
+    assert catalogue.games(draw=False) in (ROOT / "docs" / "games.md").read_text()
+    assert catalogue.config_keys() in (ROOT / "docs" / "training.md").read_text()
+
+
+def test_the_benchmarks_plain_room_is_the_same_game():
+    plain = PlainRoom()
+    rows = [["#" if {row, col} & {0, 7} else "." for col in range(8)] for row in range(8)]
+    for (row, col), symbol in ((plain.agent, "A"), (plain.goal, "G")):
+        rows[row][col] = symbol
+    env = drawn(ROOM, "\n".join(map("".join, rows)))
+    for action in random_actions(env, 256):
+        ours, (seen, reward, done) = env.sim.advance(action), plain.step(int(action))
+        assert (ours["observation"].numpy().tobytes(), ours["reward"], ours["done"]) == (
+            seen,
+            reward,
+            done,
+        )
+        if done:
+            break
+    assert done

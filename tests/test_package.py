@@ -1,0 +1,58 @@
+"""The package as users install it: outside the checkout, from a wheel and from a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOM, decode
+
+ROOT = Path(__file__).parents[1]
+PIP = [
+    sys.executable,
+    "-m",
+    "pip",
+    "install",
+    "-q",
+    "--no-deps",
+    "--no-build-isolation",
+    "--no-index",
+]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_wheel_trains_and_films(tmp_path):
+    run(
+        sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT
+    )  # by way of the sdist
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"torchgrid"}
+    assert "torchgrid/py.typed" in names and any(name.endswith(".ppo.ini") for name in names)
+
+    run(*PIP, "--target", tmp_path / "site", wheel)
+    code = "import sys, torchgrid.cli as c; print(c.__file__); c.main(); print(*sys.modules)"
+    flags = ["--env.compile=no", "--env.max-steps=9", "--train.total-steps=1", "--out", "run"]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    shown = run(sys.executable, "-c", code, "train", ROOM, *flags, cwd=tmp_path, env=variables)
+    assert shown.startswith(str(tmp_path / "site"))
+    assert not {"pygame", "wandb", "minigrid"} & set(shown.split())
+    assert len(decode(next((tmp_path / "run" / "videos").iterdir()))) > 1
+
+
+@pytest.mark.skipif(
+    not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout"
+)
+def test_a_git_url_installs_the_trainers_too(tmp_path):
+    run(*PIP, "--target", tmp_path, f"git+{ROOT.as_uri()}")
+    assert (tmp_path / "torchgrid" / "trainers" / "ppo.py").is_file()
+    assert not (tmp_path / "trainers").exists()

@@ -1,0 +1,182 @@
+import copy
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.objectives.value import GAE
+
+from tests.helpers import DOOR_KEY, IDS, ROOM, eager
+from torchgrid.trainers import Network, ini
+from torchgrid.trainers.es import centred_ranks
+from torchgrid.trainers.networks import act, sample
+from torchgrid.trainers.population import Population
+from torchgrid.trainers.ppo import advantages
+from torchgrid.trainers.run import new_learner
+
+
+def learner_for(env_id, **settings):
+    flags = {
+        "env.id": env_id,
+        "env.compile": False,
+        "env.num_envs": 8,
+        "env.max_steps": 5,
+        "train.hidden": 8,
+    }
+    flags |= {"ppo.rollout_steps": 12, "ppo.minibatches": 2, "ppo.epochs": 1, "es.population": 8}
+    learner, sim = new_learner(ini.resolve(ini.read_flags(flags | settings)))
+    sim.reset()
+    return learner, sim
+
+
+def weights(network):
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+
+
+def test_advantages_equal_torchrls_gae_on_the_same_play():
+    (learner, _), (_, twin) = (learner_for(ROOM, **{"env.num_envs": 64}) for _ in range(2))
+    torch.nn.init.normal_(learner.network.head.weight)
+    rollout = learner._roll_out(bonus=0)
+    ours = advantages(
+        *(rollout[k] for k in ("reward", "value", "next_value", "terminated", "done")), 0.9, 0.8
+    )
+
+    steps = []
+    for action in rollout["action"]:
+        value = learner.network(twin.observe())[1][:, None]
+        after = twin.step(action)
+        after["state_value"] = learner.network(twin.last_observation())[1][:, None]
+        steps.append(TensorDict({"state_value": value, "next": after}, [64]))
+    data = torch.stack(steps, 1).detach()
+    assert data["next", "terminated"].any() and data["next", "truncated"].any()
+    theirs = GAE(gamma=0.9, lmbda=0.8, value_network=None)(data)["advantage"]
+    torch.testing.assert_close(ours, theirs[..., 0].T)
+
+
+def test_sharing_repeated_observations_leaves_the_update_as_it_is():
+    (shared, _), (plain, _) = (learner_for(DOOR_KEY, **{"env.num_envs": 64}) for _ in range(2))
+    plain._first_alike = lambda flat: None
+    before = weights(plain.network)
+    assert shared.update(0)[1] == pytest.approx(plain.update(0)[1], abs=1e-6)
+    torch.testing.assert_close(weights(shared.network), weights(plain.network), atol=1e-4, rtol=0)
+    assert (weights(plain.network) - before).abs().max() > 1e-3
+
+
+def test_the_sparse_first_layer_is_the_same_with_and_without_gradients():
+    sim = eager(num_envs=16).sim
+    network = Network(sim)
+    with torch.no_grad():
+        expected = network(sim.observe())
+    torch.testing.assert_close(network(sim.observe()), expected)
+
+
+def test_memory_is_cleared_at_episode_starts_and_sequences_equal_single_steps():
+    learner, sim = learner_for(DOOR_KEY, **{"train.recurrent": True})
+    rollout = learner._roll_out(bonus=0)
+    observed = {name: rollout[name].flatten(0, 1) for name in sim.sample}
+    assert rollout["start"][0].all() and rollout["start"][5].all()
+    logits, _, _ = act(learner.network, observed, torch.randn(8, 8), rollout["start"])
+    torch.testing.assert_close(logits, rollout["logits"].flatten(0, 1))
+    remembering, _, _ = act(learner.network, observed, torch.zeros(8, 8), rollout["start"] & False)
+    assert not torch.allclose(remembering[40:], logits[40:])
+
+
+def test_the_bonus_is_paid_once_for_each_new_cell_of_an_episode():
+    learner, _ = learner_for(
+        ROOM, **{"ppo.bonus": 0.25, "env.max_steps": 6, "ppo.rollout_steps": 30}
+    )
+    rollout = learner._roll_out(bonus=0.25)
+    cells = rollout["observation"][:, :, 0].flatten(2).argmax(2)
+    for row in range(8):
+        visited = set()
+        for t in range(29):
+            visited = {int(cells[t, row])} | (set() if rollout["start"][t, row] else visited)
+            new = not rollout["done"][t, row] and int(cells[t + 1, row]) not in visited
+            assert rollout["reward"][t, row] == rollout["success"][t, row] + 0.25 * new
+
+
+def test_sampling_follows_the_softmax():
+    chances = torch.tensor([0.1, 0.0, 0.6, 0.3])
+    actions = sample(chances.log().expand(1000, 4), (torch.arange(1000) + 0.5) / 1000)
+    assert torch.bincount(actions).tolist() == [100, 0, 600, 300]
+
+
+def test_ties_share_their_rank():
+    assert centred_ranks(torch.tensor([0.0, 5, 0, 0, 1])).tolist() == [
+        -0.25,
+        0.5,
+        -0.25,
+        -0.25,
+        0.25,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "rank", "compile"),
+    [
+        (DOOR_KEY, {}, 1, True),
+        *((DOOR_KEY, {"recurrent": True}, rank, False) for rank in (0, 1, 3)),
+        (ROOM, {}, 1, False),
+        (ROOM, {"encoder": "conv"}, 2, False),
+    ],
+)
+@torch.no_grad()
+def test_the_population_equals_explicitly_perturbed_networks(env_id, options, rank, compile):
+    sim, sigma = eager(env_id, 6).sim, 0.3
+    network, observed = Network(sim, (8, 5), **options), sim.observe()
+    memory, starts = torch.randn(6, 8), torch.zeros(1, 6, dtype=torch.bool)
+    population = Population(network, 3, rank, sigma, compile)
+    noise = population.draw(torch.Generator().manual_seed(0))
+    with population.perturbed(noise):
+        together = act(network, observed, memory, starts)[0]
+
+    for member in range(6):
+        alone = copy.deepcopy(network)
+        for own, parameter in zip(alone.parameters(), network.parameters(), strict=True):
+            left, right = noise[parameter]
+            change = left[member % 3] if right is None else left[member % 3] @ right[member % 3].T
+            torch.testing.assert_close(
+                noise[parameter].weighted_sum(torch.eye(3)[member % 3]), change
+            )
+            own += sigma * change * (1 if member < 3 else -1)
+        expected = act(alone, observed, memory, starts)[0][member]
+        torch.testing.assert_close(together[member], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_pair_plays_the_same_level_with_the_same_dice():
+    learner, sim = learner_for(ROOM, **{"train.algo": "es", "es.sigma": 1e-9, "es.population": 64})
+    before = weights(learner.network)
+    learner.update(0)
+    assert (sim.state[:32].exclude("stream") == sim.state[32:].exclude("stream")).all()
+    assert torch.equal(weights(learner.network), before)
+
+
+@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("algo", ["ppo", "es"])
+def test_both_trainers_run_on_every_id(algo, env_id):
+    learner, _ = learner_for(
+        env_id, **{"train.algo": algo, "ppo.rollout_steps": 5, "ppo.bonus": 0.1}
+    )
+    steps, metrics = learner.update(0)
+    assert (
+        8 <= steps <= 40 and metrics["episodes"] >= 8 and weights(learner.network).isfinite().all()
+    )
+
+
+@pytest.mark.parametrize("algo", ["ppo", "es"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env.encoding": "rgb"},
+        {"env.view": "full", "train.encoder": "conv"},
+        {"env.encoding": "one_hot"},
+    ],
+)
+def test_every_observation_has_an_encoder(algo, settings):
+    learner, _ = learner_for(
+        "MiniGrid-GoToDoor-6x6-v0",
+        **{"train.algo": algo, "es.population": 256, "es.sigma": 1},
+        **settings,
+    )
+    before = weights(learner.network.encoder)
+    learner.update(0)
+    assert not torch.equal(weights(learner.network.encoder), before)

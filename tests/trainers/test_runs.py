@@ -1,0 +1,310 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import gymnasium
+import minigrid  # noqa: F401
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+import torchgrid
+from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
+from torchgrid import InputError
+from torchgrid.trainers import checkpoint, load_policy, train
+from torchgrid.trainers.log import read_metrics
+
+QUICK = {
+    "env.compile": False,
+    "env.num_envs": 16,
+    "env.max_steps": 10,
+    "ppo.rollout_steps": 8,
+    "es.population": 16,
+    "train.hidden": 16,
+    "train.total_steps": 640,
+    "eval.episodes": 0,
+    "log.progress": False,
+}
+TIMES = ("cpu_seconds", "steps_per_second")
+
+
+def quick(folder, settings=(), env_id=ROOM, **options):
+    return train(env_id, folder, settings=QUICK | dict(settings), **options)
+
+
+def command(folder, settings):
+    flags = [f"--{name}={value}" for name, value in (QUICK | settings).items()]
+    return ["-m", "torchgrid", "train", ROOM, "--out", str(folder), *flags]
+
+
+def weights(run):
+    return torch.cat([value.flatten() for value in checkpoint.load(run)["network"].values()])
+
+
+def untimed(run):
+    return [{k: v for k, v in row.items() if k not in TIMES} for row in read_metrics(run)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        (
+            {
+                "train.recurrent": True,
+                "ppo.bonus": 0.1,
+                "env.split": "train",
+                "ppo.level_replay": True,
+            },
+            signal.SIGKILL,
+        ),
+        ({"train.algo": "es"}, signal.SIGKILL),
+        ({"train.checkpoint_seconds": 999}, signal.SIGTERM),
+    ],
+)
+def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending, tmp_path):
+    settings = {"train.total_steps": 12_000, "train.checkpoint_seconds": 0.1} | settings
+    killed, metrics = tmp_path / "killed", tmp_path / "killed" / "metrics.jsonl"
+    with subprocess.Popen(
+        [sys.executable, *command(killed, settings)], stderr=subprocess.PIPE, text=True
+    ) as process:
+        while process.poll() is None and not (
+            metrics.exists() and metrics.read_text().count("\n") > 30
+        ):
+            time.sleep(0.005)
+        process.send_signal(ending)
+        message = process.communicate()[1]
+    saved = checkpoint.load(killed)["progress"]["steps"]
+    assert 0 < saved < 12_000
+    if ending == signal.SIGTERM:
+        assert (process.returncode, saved) == (
+            143,
+            read_metrics(killed)[-1]["step"],
+        ) and "--resume" in message
+
+    train(out=killed, resume=True)
+    alone = quick(tmp_path / "alone", settings)
+    assert torch.equal(weights(killed), weights(alone))
+    assert untimed(killed) == untimed(alone)
+
+
+def torchrun(folder, settings):
+    """Two processes, with the variables that torchrun sets, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, *launch, *command(folder, settings)],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("the run is in") == 1
+    return folder
+
+
+def test_es_on_two_processes_gives_the_update_of_one(tmp_path):
+    settings = {"train.algo": "es", "es.population": 64, "train.total_steps": 1500}
+    two, one = torchrun(tmp_path / "two", settings), quick(tmp_path / "one", settings)
+    torch.testing.assert_close(weights(two), weights(one))
+    assert untimed(two) == untimed(one) and len(untimed(one)) > 2
+
+
+def test_ppo_on_two_processes_plays_other_levels_and_counts_both(tmp_path):
+    two = torchrun(tmp_path / "two", {})
+    first, second = (
+        rank["learner"]["environments"]["level_id"] for rank in checkpoint.load(two)["ranks"]
+    )
+    assert not torch.isin(first, second).any()
+    assert [row["step"] for row in read_metrics(two)] == [256, 512, 768]
+    with pytest.raises(InputError, match="had 2 processes"):
+        train(out=two, resume=True)
+
+
+def test_evaluation_changes_no_weight_and_reaches_wandb(tmp_path, monkeypatch):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    settings = {
+        "eval.episodes": 4,
+        "eval.interval": 256,
+        "eval.views": "0, 1",
+        "log.wandb": True,
+        "log.wandb_mode": "offline",
+    }
+    run = quick(tmp_path / "on", settings)
+    assert torch.equal(weights(run), weights(quick(tmp_path / "off")))
+    assert (run / "curve.png").exists() and len(list((run / "videos").iterdir())) == 6
+
+    (folder,) = (run / "wandb").glob("offline-run-*")
+    history = wandb_history(next(folder.glob("*.wandb")))
+    assert [
+        {key: logged[key] for key in row}
+        for logged, row in zip(history, read_metrics(run), strict=True)
+    ] == read_metrics(run)
+    filmed = {
+        row["step"]: row[key] for row in history if (key := "videos/bev_agent_obs/0/path") in row
+    }
+    assert list(filmed) == [256, 512, 640]
+    for step, path in filmed.items():
+        (own,) = (run / "videos").glob(f"step-*0{step}-*-bev*")
+        assert np.array_equal(decode(folder / "files" / path), decode(own))
+
+
+def wandb_history(path):
+    """The file is a LevelDB log: a 7-byte header, then 32 KiB blocks of record fragments."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, whole, rows = path.read_bytes(), 7, b"", []
+    while at + 7 <= len(content):
+        if -at % 32768 in range(1, 7):
+            at += -at % 32768
+        length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        whole, at = whole + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # a whole record, or its last fragment
+            record, whole = Record.FromString(whole), b""
+            if record.HasField("history"):
+                rows.append(
+                    {
+                        i.key or "/".join(i.nested_key): json.loads(i.value_json)
+                        for i in record.history.item
+                    }
+                )
+    return rows
+
+
+def test_a_failure_in_filming_is_reported_and_training_goes_on(tmp_path, monkeypatch, capsys):
+    def full_disk(*arguments, **options):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torchgrid.evaluate, "film", full_disk)
+    last = read_metrics(quick(tmp_path, {"eval.episodes": 4}))[-1]
+    assert (last["step"], last["eval/episodes"]) == (640, 4)
+    assert "filming failed" in capsys.readouterr().err
+
+
+def test_a_trained_policy_scores_the_same_in_the_real_minigrid(tmp_path):
+    run = train(
+        SMALL_DOOR_KEY,
+        tmp_path,
+        settings={"train.total_steps": 1.5e5, "eval.episodes": 0, "log.progress": False},
+    )
+    policy = load_policy(run)
+    assert isinstance(policy, TensorDictModule)
+    report = torchgrid.Evaluator(SMALL_DOOR_KEY, 256).run(policy)
+    assert report.mean_return > 0.9
+
+    torch.manual_seed(0)
+    real, returns = gymnasium.make(SMALL_DOOR_KEY), []
+    for seed in range(128):
+        seen, over = real.reset(seed=seed)[0], False
+        while not over:
+            data = TensorDict(
+                observation=seen["image"][None], direction=[seen["direction"]], batch_size=[1]
+            )
+            seen, reward, *ends, _ = real.step(int(policy(data)["action"]))
+            over = any(ends)
+        returns.append(reward)
+    low, high = report.interval("return")
+    margin = 1.96 * np.std(returns) / np.sqrt(len(returns))
+    assert low - margin < np.mean(returns) < high + margin
+
+
+class Own(nn.Module):
+    def __init__(self, poisoned_after=10**9):
+        super().__init__()
+        self.layer, self.calls, self.poisoned_after = nn.Linear(192, 5), 0, poisoned_after
+
+    def forward(self, observed):
+        self.calls += 1
+        output = self.layer(observed["observation"].flatten(1).float())
+        return output[:, :4], output[:, 4] * (torch.nan if self.calls > self.poisoned_after else 1)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "es"])
+def test_a_network_of_ones_own_trains_and_loads(algo, tmp_path):
+    network = Own()
+    before = network.layer.weight.clone()
+    run, loaded = quick(tmp_path, algo=algo, network=network), Own()
+    assert eager(ROOM).rollout(3, load_policy(run, loaded))["action"].max() < 4
+    assert torch.equal(loaded.layer.weight, network.layer.weight) and not torch.equal(
+        before, loaded.layer.weight
+    )
+    with pytest.raises(InputError, match="network of your own"):
+        load_policy(run)
+
+
+def test_a_recurrent_policy_carries_its_memory_through_a_rollout(tmp_path):
+    policy = load_policy(quick(tmp_path, {"train.recurrent": True}))
+    data = eager(ROOM, 2, max_steps=3).rollout(7, policy, break_when_any_done=False)
+    afresh = policy(data.reshape(-1).select("observation"))["memory"].view(2, 7, -1)
+    assert torch.equal(
+        torch.isclose(data["memory"], afresh, atol=1e-6).all(2), data["is_init"][..., 0]
+    )
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
+    with pytest.raises(InputError, match="NaN"):
+        quick(tmp_path, {"train.checkpoint_seconds": 0}, network=Own(poisoned_after=40))
+    assert checkpoint.load(tmp_path)["progress"]["steps"] > 0 and weights(tmp_path).isfinite().all()
+
+
+def test_a_split_reports_both_scores(tmp_path):
+    settings = {
+        "env.split": "train",
+        "env.level_count": 5,
+        "eval.episodes": 100,
+        "eval.videos": 0,
+        "eval.regret": True,
+    }
+    last = read_metrics(quick(tmp_path, settings | {"env.max_steps": 20}, SMALL_DOOR_KEY))[-1]
+    assert (last["eval_train/episodes"], last["eval/episodes"]) == (5, 10)
+    assert last["eval/mean_regret"] == pytest.approx(
+        last["eval/mean_optimal_return"] - last["eval/mean_return"]
+    )
+
+
+def test_an_earlier_run_is_never_overwritten_or_resumed_wrongly(tmp_path):
+    before = {file.name: file.read_bytes() for file in quick(tmp_path).iterdir()}
+    with pytest.raises(InputError, match="already holds a run"):
+        quick(tmp_path)
+    with pytest.raises(InputError, match=r"\[ppo\] gamma was 0.97, and is now 0.5"):
+        quick(tmp_path, {"ppo.gamma": 0.5}, resume=True)
+    with pytest.raises(InputError, match="the run is of GridWorlds-SingleRoom"):
+        quick(tmp_path, env_id=SMALL_DOOR_KEY, resume=True)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+    (tmp_path / "checkpoint.pt").write_bytes(before["checkpoint.pt"][:500])
+    with pytest.raises(InputError, match="cut off"):
+        quick(tmp_path, resume=True)
+    torch.save({"weight": torch.ones(1)}, tmp_path / "checkpoint.pt")
+    with pytest.raises(InputError, match="not a torchgrid checkpoint"):
+        load_policy(tmp_path)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("algo", ["ppo", "es"])
+def test_training_on_cuda(algo, tmp_path):
+    run = quick(
+        tmp_path,
+        {"env.device": "cuda", "env.compile": True, "eval.episodes": 4},
+        SMALL_DOOR_KEY,
+        algo=algo,
+    )
+    assert read_metrics(run)[-1]["eval/episodes"] == 4
