@@ -44,6 +44,7 @@ def rendering() -> str:
         )
         env = torchgrid.make(env_id, seed=0)
         env.reset()
+        env.render()  # which may compile
         actions = random_actions(env.sim)
         ours = [
             _frames_per_second(lambda: env.sim.step(next(actions)), lambda: env.render(view))  # noqa: B023

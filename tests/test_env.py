@@ -5,13 +5,13 @@ from torchrl.collectors import Collector
 from torchrl.envs import Compose, InitTracker, RewardSum, StepCounter, TransformedEnv
 
 import torchgrid
-from tests.helpers import DOOR_KEY, ROOM, SOKOBAN, eager, random_actions
+from tests.helpers import DOOR_KEY, ROOM, SOKOBAN, eager
 from torchgrid import InputError
+from torchgrid.rng import mix
 
 
-def scripted(env, steps):
-    actions = iter(random_actions(env, steps))
-    return lambda td: td.set("action", next(actions))
+def scripted(td):
+    return td.set("action", mix(td["level_id"], td["step_count"][:, 0]) >> 40 & 3)
 
 
 def fresh(env_id=ROOM, rows=16, **options):
@@ -19,10 +19,10 @@ def fresh(env_id=ROOM, rows=16, **options):
 
 
 def test_the_collector_gives_the_rollouts_transitions():
-    expected = fresh().rollout(40, scripted(fresh(), 40), break_when_any_done=False)
+    expected = fresh().rollout(40, scripted, break_when_any_done=False)
     collector = Collector(
         fresh(),
-        scripted(fresh(), 40),
+        scripted,
         frames_per_batch=16 * 20,
         total_frames=16 * 40,
         auto_register_policy_transforms=False,
@@ -33,7 +33,7 @@ def test_the_collector_gives_the_rollouts_transitions():
 
 
 def test_next_holds_the_true_last_observation():
-    data = fresh().rollout(60, scripted(fresh(), 60), break_when_any_done=False)
+    data = fresh().rollout(60, scripted, break_when_any_done=False)
     agent, _, goal = data["next", "observation"].unbind(2)
     assert torch.equal((agent & goal).flatten(2).any(2).bool(), data["next", "success"][..., 0])
     assert torch.equal(data["is_init"][:, 1:], data["next", "done"][:, :-1])
@@ -41,10 +41,12 @@ def test_next_holds_the_true_last_observation():
 
 def test_the_counters_equal_torchrls_transforms():
     transforms = Compose(
-        StepCounter(step_count_key="count"), RewardSum(out_keys=["sum"]), InitTracker("init")
+        StepCounter(step_count_key="count"),
+        RewardSum(["reward"], out_keys=["sum"]),
+        InitTracker("init"),
     )
     env = TransformedEnv(fresh("GridWorlds-CollectGemsUndirected-v0"), transforms)
-    data = env.rollout(40, scripted(env, 40), break_when_any_done=False)
+    data = env.rollout(40, scripted, break_when_any_done=False)
     for part in (data, data["next"]):
         for ours, theirs in (
             ("step_count", "count"),
@@ -75,7 +77,7 @@ def test_a_step_mask_pauses_rows():
 
 def test_rewards_of_a_rollout_to_the_end_add_up_to_the_return():
     data = fresh(max_steps=80).rollout(
-        99, scripted(fresh(), 99), break_when_any_done=False, break_when_all_done=True
+        99, scripted, break_when_any_done=False, break_when_all_done=True
     )
     assert torch.equal(data["next", "reward"].sum(1), data["next", "episode_reward"][:, -1])
     assert data["next", "reward"].sum() > 1

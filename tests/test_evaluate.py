@@ -44,7 +44,7 @@ def test_intervals():
     assert report.interval("success") == pytest.approx((0.963, 1), abs=1e-3)
     lengths = report.per_episode["length"].double()
     assert report.interval("length")[1] == pytest.approx(
-        lengths.mean() + 0.196 * lengths.std(), abs=1e-3
+        float(lengths.mean() + 0.196 * lengths.std()), abs=1e-3
     )
 
 

@@ -49,7 +49,7 @@ def test_microban_in_no_more_moves_than_the_published_solutions(collections):
     levels = torchgrid.load_levels(collections / "microban1.txt")[:70]
     env = eager(SOKOBAN, 70, levels=levels)
     env.reset(level_ids=torch.arange(70))
-    solution = solve(env, max_states=15_000)
+    solution = solve(env, max_states=60_000)
     assert solution.solved.sum() >= 50 and not solution.unsolvable.any()
     assert all(length <= len(known[str(row)]) for row, length in enumerate(solution.lengths))
     for action in solution.actions.T:

@@ -1,5 +1,6 @@
 """The one TorchRL environment, which serves every game."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -108,6 +109,13 @@ class GridEnv(EnvBase):
         for name in _NOT_CARRIED_ON:
             root.pop(name, None)
         return tensordict, self._pack(root)
+
+    def _rollout_stop_early(self, **options: Any) -> list[TensorDictBase]:
+        """TorchRL pads a row that has ended with copies of its last step. Ours pay nothing."""
+        steps = super()._rollout_stop_early(**options)
+        for before, step in itertools.pairwise(steps):
+            step["next", "reward"] = step["next", "reward"].masked_fill(before["next", "done"], 0)
+        return steps
 
     def counters(self) -> Fields:
         """Where each row's episode stands: its endings, step count, reward so far and level."""

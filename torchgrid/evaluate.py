@@ -140,7 +140,7 @@ class Evaluator:
             Viewer(env_id, render_mode, checked_path(self._video_dir / "episode.mp4"))
         elif not wants_window(render_mode):
             self._videos = 0
-        self._filming = {
+        self._filming: dict[str, Any] = {
             name: options.pop(name) for name in ("frame_size", "fps") if name in options
         }
         self._filming |= {"caption": caption, "render_mode": render_mode}
@@ -159,7 +159,7 @@ class Evaluator:
         self._actions = []
         with Actor(policy, self.env, self._mode, self._seed) as actor:
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
-        scores = torch.cat(batches)
+        scores = TensorDict.cat(batches)
         if self._solutions:
             best = torch.cat([solution.returns for solution in self._solutions])[
                 : len(scores)

@@ -50,7 +50,7 @@ def record(
 
 def replay_env(episode: Episode, **options: Any) -> GridEnv:
     """A batch of one that stands at the episode's first state. `options` go to `make`."""
-    env = make(episode.env_id, **(episode.options | options | {"compile": False}))
+    env = make(episode.env_id, compile=False, **(episode.options | options))
     setup = env.sim.setup
     setup = replace(setup, rules=replace(setup.rules, shape=episode.shape))
     return GridEnv(episode.env_id, sim_at(setup, episode.start, episode.level_id), env.viewer)

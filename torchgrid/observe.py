@@ -98,4 +98,6 @@ def _atlas(game: Game, agents: int, size: int) -> Tensor:
         for mark in marks:
             tiles.append(bare.copy())
             tiles[-1].alpha_composite(mark)
-    return torch.from_numpy(np.stack([tile.convert("RGB") for tile in tiles])).view(-1, size * 3)
+    return torch.from_numpy(np.stack([np.asarray(tile.convert("RGB")) for tile in tiles])).view(
+        -1, size * 3
+    )

@@ -63,7 +63,7 @@ class Solution:
             steps.append(env.step(data.set("action", action)))
             data = steps[-1]["next"].exclude("reward")
         taken = torch.arange(len(steps), device=env.device) < self.lengths[:, None]
-        return torch.stack(steps, 1)[taken].set("traj_ids", taken.nonzero()[:, 0])
+        return TensorDict.stack(steps, 1)[taken].set("traj_ids", taken.nonzero()[:, 0])
 
     def _having(self, status: int) -> Tensor:
         return torch.tensor(

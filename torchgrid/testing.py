@@ -22,7 +22,7 @@ def check_game(game: str | Game, compiled: bool = True, **options: Any) -> None:
     """
 
     def maker(num_envs: int = _ROWS, **more: Any) -> GridEnv:
-        defaults = {"seed": 5, "compile": False, "max_steps": _MAX_STEPS}
+        defaults: dict[str, Any] = {"seed": 5, "compile": False, "max_steps": _MAX_STEPS}
         return make(game, num_envs, **(defaults | options | more))
 
     checks = [_on_meta, _specs, _levels_by_id, _snapshots, _results_stay, _ended_rows, _wrapped]

@@ -27,7 +27,7 @@ class EsLearner:
 
     def __init__(self, sim: Sim, network: nn.Module, settings: Es, seed: int) -> None:
         self.network = network
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
         )
         self._sim, self._settings, self._seed = sim, settings, seed

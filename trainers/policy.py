@@ -78,9 +78,9 @@ def policy_from(
         )
     config = checkpoint.config_of(contents)
     if sim is None:
-        sim = make(
-            config.env.id, **(training_options(config) | {"device": "cpu", "compile": False})
-        ).sim
+        options = training_options(config)
+        options.update(device="cpu", compile=False)
+        sim = make(config.env.id, **options).sim
     network = new_network(config, sim) if network is None else network
     checkpoint.load_weights(network, contents)
     return as_policy(network, sim)

@@ -88,10 +88,11 @@ class Population:
                 own = {name: noise[parameter] for name, parameter in layer.named_parameters()}
                 if isinstance(layer, CellLinear):
                     table = _whole_cell_table(layer.weight)
-                    layer.forward = functools.partial(self._cells, layer, own["weight"], table)
+                    forward = functools.partial(self._cells, layer, own["weight"], table)
                 else:
-                    forward = self._linear if type(layer) is nn.Linear else self._one_by_one
-                    layer.forward = functools.partial(forward, layer, own)
+                    method = self._linear if type(layer) is nn.Linear else self._one_by_one
+                    forward = functools.partial(method, layer, own)
+                layer.forward = forward
                 undo.callback(delattr, layer, "forward")
             yield
 

@@ -16,22 +16,15 @@ from torchgrid.trainers.learner import derived_seed, require_finite
 from torchgrid.trainers.networks import Network, act, memory_size, sample
 
 
-def advantages(
-    reward: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    done: Tensor,
-    gamma: float,
-    gae_lambda: float,
-) -> Tensor:
+def advantages(rollout: Fields, gamma: float, gae_lambda: float) -> Tensor:
     """Generalised advantage estimates `[T, N]`.
 
     `next_value` is of the true next observation, so an episode cut by the time limit still counts
     its future, and only one that terminated does not.
     """
-    errors = reward + gamma * next_value * ~terminated - value
-    carried = gamma * gae_lambda * ~done
+    future = gamma * rollout["next_value"] * ~rollout["terminated"]
+    errors = rollout["reward"] + future - rollout["value"]
+    carried = gamma * gae_lambda * ~rollout["done"]
     for t in reversed(range(len(errors) - 1)):
         errors[t] += carried[t] * errors[t + 1]
     return errors
@@ -40,7 +33,9 @@ def advantages(
 class PpoLearner:
     def __init__(self, sim: Sim, network: nn.Module, settings: Ppo, seed: int) -> None:
         self.network = network
-        self.optimizer = torch.optim.Adam(network.parameters(), eps=1e-5, fused=True)
+        self.optimizer: torch.optim.Optimizer = torch.optim.Adam(
+            network.parameters(), eps=1e-5, fused=True
+        )
         self._sim, self._settings = sim, settings
         rows, device = sim.num_envs, sim.device
         self._recurrent = memory_size(network) > 0
@@ -66,11 +61,7 @@ class PpoLearner:
         first_memory = self._memory
 
         rollout = self._roll_out(settings.bonus * left)
-        rollout["advantage"] = advantages(
-            *(rollout[key] for key in ("reward", "value", "next_value", "terminated", "done")),
-            settings.gamma,
-            settings.gae_lambda,
-        )
+        rollout["advantage"] = advantages(rollout, settings.gamma, settings.gae_lambda)
         if isinstance(self._sim.sampler, LevelReplay):
             self._sim.sampler.update(rollout["level_id"], rollout["advantage"].abs())
         losses = self._learn(rollout, first_memory, settings.entropy * left)

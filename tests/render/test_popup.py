@@ -46,7 +46,7 @@ def test_a_window_on_xvfb_shows_the_frame_takes_keys_and_leaves_a_video(capsys):
         xdotool("windowfocus", "--sync", window.handle, "key", "Up", "p")
         assert [env.viewer.popup.next_key() for _ in range(2)] == ["up", "p"]
     assert not server.is_alive() and "DISPLAY" not in os.environ
-    assert "Xvfb" in capsys.readouterr().err and len(decode(f"{ROOM}-1.mp4")) == 1
+    assert "Xvfb" in capsys.readouterr().err and len(decode(env.viewer.video_path)) == 1
 
 
 def test_windows_open_and_close_in_any_order_from_any_thread():
@@ -94,7 +94,7 @@ def test_play_in_a_window(tmp_path):
     ]
     with Display(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as game:
         try:
-            window = xdotool("search", "--sync", "--onlyvisible", "--name", ROOM).split()[0]
+            window = xdotool("search", "--sync", "--onlyvisible", "--pid", game.pid).split()[0]
             xdotool("windowfocus", "--sync", window, "key", "Right", "d", "q")
             assert "You won" in game.communicate(timeout=60)[0]
         finally:

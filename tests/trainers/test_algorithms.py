@@ -36,9 +36,7 @@ def test_advantages_equal_torchrls_gae_on_the_same_play():
     (learner, _), (_, twin) = (learner_for(ROOM, **{"env.num_envs": 64}) for _ in range(2))
     torch.nn.init.normal_(learner.network.head.weight)
     rollout = learner._roll_out(bonus=0)
-    ours = advantages(
-        *(rollout[k] for k in ("reward", "value", "next_value", "terminated", "done")), 0.9, 0.8
-    )
+    ours = advantages(rollout, 0.9, 0.8)
 
     steps = []
     for action in rollout["action"]:
@@ -174,7 +172,7 @@ def test_both_trainers_run_on_every_id(algo, env_id):
 def test_every_observation_has_an_encoder(algo, settings):
     learner, _ = learner_for(
         "MiniGrid-GoToDoor-6x6-v0",
-        **{"train.algo": algo, "es.population": 256, "es.sigma": 1},
+        **{"train.algo": algo, "es.population": 256, "es.sigma": 0.1},
         **settings,
     )
     before = weights(learner.network.encoder)

@@ -203,7 +203,7 @@ def test_a_trained_policy_scores_the_same_in_the_real_minigrid(tmp_path):
     run = train(
         SMALL_DOOR_KEY,
         tmp_path,
-        settings={"train.total_steps": 1.5e5, "eval.episodes": 0, "log.progress": False},
+        settings={"eval.episodes": 0, "log.progress": False},
     )
     policy = load_policy(run)
     assert isinstance(policy, TensorDictModule)

@@ -82,7 +82,7 @@ class _WindowScreen:
 
     def next_key(self) -> str | None:
         popup = self._env.viewer.popup
-        return popup and popup.next_key()
+        return popup.next_key() if popup else None
 
 
 @contextlib.contextmanager
@@ -103,7 +103,8 @@ def _play(arguments: argparse.Namespace) -> None:
     record = arguments.record and Path(arguments.record)
     if record and (record.exists() or not record.parent.is_dir()):
         raise InputError(f"can't record to {record}: name a new file in a folder that exists")
-    options = game_options(arguments) | _screen_options(arguments) | {"compile": False}
+    options = game_options(arguments) | _screen_options(arguments)
+    options["compile"] = False
     env = make(arguments.id, seed=arguments.seed, **options)
     env.reset(level_ids=None if arguments.level is None else [arguments.level])
 

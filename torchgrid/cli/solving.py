@@ -23,9 +23,8 @@ def add_commands(commands: Any) -> None:
 def _solve(arguments: argparse.Namespace) -> None:
     video, view = arguments.video and checked_path(arguments.video), view_of(arguments.view)
     options = game_options(arguments)
-    env = make(
-        arguments.id, seed=arguments.seed, **(options | {"compile": bool(options["compile"])})
-    )
+    options["compile"] = bool(options["compile"])  # one level is solved before it would compile
+    env = make(arguments.id, seed=arguments.seed, **options)
     env.reset(level_ids=None if arguments.level is None else [arguments.level])
     print(f"level {int(env.sim.state['level_id'])}\n{env.state_text()}")
 

@@ -44,7 +44,7 @@ def picture(scene: Scene, spare_lines: int) -> list[str]:
     figures = {agent.position: agent for agent in scene.agents}
 
     def cell(position: int) -> str:
-        things = scene.things[scene.values["board"][position]]
+        things = scene.things[scene.cells.item(position)]
         glyphs = [_GLYPHS.get(thing.kind, thing.kind[:2].ljust(2)) for thing in things]
         colour = things[-1] if things else None
         if agent := figures.get(position):

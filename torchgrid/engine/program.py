@@ -30,6 +30,7 @@ Function = Callable[..., Sequence[Tensor]]
 
 _FORMAT = 1
 _LIKELY_ROWS = 4099  # the batch size that Inductor's heuristics are told to expect
+_MAX_OPERATIONS = 3_000
 _lock = threading.RLock()  # tracing and Inductor keep global state
 _loaded: dict[str, Function] = {}
 
@@ -100,6 +101,11 @@ class Program:
     def compile(self, strict: bool) -> None:
         """Switch `run` to compiled code. Unless `strict`, a failure only warns."""
         with _lock, torch.inference_mode(False), torch.no_grad():
+            if self.operations > _MAX_OPERATIONS and not strict:
+                _warn_eager(
+                    f"{self._name} would take many minutes to compile; compile=True insists"
+                )
+                return
             try:
                 on_cpu = self._example()[0].device.type == "cpu"
                 self.run = self._for_cpu() if on_cpu else self._through_torch_compile()

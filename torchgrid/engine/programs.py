@@ -27,11 +27,14 @@ class Programs:
         name = type(rules.game).__name__
         self.advance = Program(f"the step of {name}", self._advance, self._step_example, threads)
         self.observe = Program(f"the view of {name}", self._observe, self._world_example, threads)
+        self.sight = Program(
+            f"the field of view of {name}", self._sight, self._sight_example, False
+        )
         self.restart = Program(f"the reset of {name}", self._restart, self._reset_example, False)
         self.restart_chosen = Program(
             f"the masked reset of {name}",
             lambda *flat: self._restart(*flat[:-1], chosen=flat[-1]),
-            lambda: [*self._reset_example(), self._zeros((_ENDED, 1), torch.bool)],
+            lambda: [*self._reset_example(), self._zeros((_ENDED,), torch.bool)],
             False,
         )
 
@@ -51,6 +54,11 @@ class Programs:
         world = dict(zip(self._level, flat, strict=True))
         return list(self._observer(State.of(world, self._rules.shape)).values())
 
+    def _sight(self, position: Tensor, *flat: Tensor) -> list[Tensor]:
+        state = State.of(dict(zip(self._level, flat, strict=True)), self._rules.shape)
+        cells, positions, seen = self._rules.game.sight(state, self._observer.window, position)
+        return [torch.where(seen, part.long(), -1).contiguous() for part in (cells, positions)]
+
     def _restart(self, *flat: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
         names = [*self._level, *EPISODE_FIELDS, *STREAM_FIELDS]
         state, supply, (stocked, depth, rows) = _split(flat, names, [*self._level, "level_id"])
@@ -66,6 +74,9 @@ class Programs:
     def _step_example(self) -> list[Tensor]:
         episode = [self._zeros((_ROWS,), dtype) for dtype in EPISODE_FIELDS.values()]
         return [*self._world_example(), *episode, self._zeros((_ROWS,))]
+
+    def _sight_example(self) -> list[Tensor]:
+        return [self._zeros((_ROWS,)), *self._world_example()]
 
     def _reset_example(self) -> list[Tensor]:
         dtypes = (EPISODE_FIELDS | STREAM_FIELDS).values()

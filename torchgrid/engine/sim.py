@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchgrid.engine import snapshot
+from torchgrid.engine.program import Function
 from torchgrid.engine.programs import Programs
 from torchgrid.engine.source import Bank, Generator, Source, true_rows
 from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
@@ -61,7 +63,7 @@ class Sim:
         self.sampler = sampler
 
         _keep_freed_memory()
-        threads = rows >= _THREADS_FROM
+        threads = rows >= _THREADS_FROM and torch.get_num_threads() > 1
         self.source: Source = (
             Generator(self.game, device, setup.compile, threads)
             if setup.levels is None
@@ -129,7 +131,9 @@ class Sim:
         rows = before = None
         if not self._host_is_near and self.sampler is None:
             self._worst_status = torch.minimum(self._worst_status, status)
-            before = self._restart(torch.arange(self.num_envs, device=self.device), results[1])
+            before = self._restart(
+                torch.arange(self.num_envs, device=self.device), results[1].view(-1)
+            )
         elif ended := status.item():
             if ended < 0:
                 raise self._out_of_range(actions)
@@ -139,7 +143,7 @@ class Sim:
         self._last = observed, rows, before
         return dict(zip(RESULTS, results, strict=True), **observed)
 
-    def advance(self, actions: Tensor, mask: Tensor | None = None) -> Fields:
+    def advance(self, actions: Tensor | Sequence[int], mask: Tensor | None = None) -> Fields:
         """Act, and never reset. A row that has ended, or is outside `mask` `[N]`, stays as it is
         with reward 0.
         """
@@ -156,6 +160,19 @@ class Sim:
 
     def observe(self) -> Fields:
         return self._observe(self._world_arguments)
+
+    def sight(self, row: int, position: int) -> Sequence[Tensor]:
+        """For pictures: the cells and positions `[1, rows, columns]` in the window of the agent at
+        `position` in one row, or -1 where it sees nothing.
+        """
+        world = [value[row : row + 1] for value in self._world_arguments]
+        return self._sight(torch.full((1,), position, device=self.device), *world)
+
+    @functools.cached_property
+    def _sight(self) -> Function:
+        if self.compiled and self._host_is_near:
+            self._programs.sight.compile(strict=False)
+        return self._programs.sight.run
 
     def last_observation(self) -> Fields:
         """What each row observed after the latest step, before any reset."""
@@ -255,14 +272,15 @@ class Sim:
             self._state[name][rows] = ids if name == "level_id" else 0
 
     def _checked(self, actions: Any) -> Tensor:
-        self.require_reset()
         if (
-            type(actions) is Tensor
+            self.started
+            and type(actions) is Tensor
             and actions.dtype is torch.int64
             and actions.shape == self._action_shape
             and actions.device == self.device
         ):
             return actions.contiguous()
+        self.require_reset()
         return self._whole_numbers("actions", actions, self.num_envs)
 
     def _checked_ids(self, level_ids: Any, length: int) -> Tensor:

@@ -39,7 +39,9 @@ class _Batch:
         for name, count in sim.game.shown().items():
             many = name == "mission"
             parts[name] = (
-                spaces.MultiDiscrete(sim.game.mission_sizes()) if many else spaces.Discrete(count)
+                spaces.MultiDiscrete([*sim.game.mission_sizes()])
+                if many
+                else spaces.Discrete(count)
             )
         self.observation_space = spaces.Dict(parts)
         self.action_space = spaces.Discrete(len(sim.game.actions))

@@ -90,6 +90,7 @@ def read(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str, st
                 symbol = row[unknown[0]]
                 advice = f"define it in a line such as `{symbol} = red key`"
                 advice = "use spaces or dots for empty cells" if symbol.isspace() else advice
+                advice = "draw the agent as A, or as > < ^ v" if symbol == "@" else advice
                 raise drawing.error(f"unknown symbol {symbol!r}: {advice}", index, unknown[0])
         if not drawing.find(agents):
             raise drawing.error(
@@ -120,7 +121,7 @@ def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str,
             blocks[-1] = blocks[-1]._replace(
                 settings=(*blocks[-1].settings, (name, setting[2], number))
             )
-        elif "=" in text and "#" not in text:
+        elif "#" not in text and ("=" in text or _lacks_equals_sign(text)):
             raise InputError(
                 f"{source}, line {number}: a legend line is like `R = red key`, one to a line"
             )
@@ -131,6 +132,16 @@ def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str,
             blocks[-1].lines.append(number)
             in_map = True
     return blocks, legend
+
+
+def _lacks_equals_sign(text: str) -> bool:
+    """Whether a line is like `K red key`, which must not pass for a title."""
+    symbol, *words = text.split() or [""]
+    return (
+        len(symbol) == 1
+        and bool(words)
+        and words[-1].lower() in words_of(" ".join(LEGEND.values())) - set("123456789")
+    )
 
 
 def _joined(blocks: list[Drawing]) -> Drawing:

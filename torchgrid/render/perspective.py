@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from torchgrid import sprites
 from torchgrid.game import Shape, Thing
@@ -57,7 +57,7 @@ def follow(scene: Scene, frame: Shape) -> np.ndarray:
         c = col + ahead * forward[1] + right * rightward[1]
         if not (rows.start <= r < rows.stop and cols.start <= c < cols.stop):
             continue
-        things = scene.things[scene.values["board"][r * width + c]]
+        things = scene.things[scene.cells.item(r, c)]
         mark = marks.get(r * width + c, Marks())
         flat = tuple(thing for thing in things if thing.kind in sprites.FLAT)
         paths = tuple(
@@ -128,7 +128,7 @@ def _solid(thing: Thing, right: int, ahead: int, frame: Shape) -> _Patch | None:
     elif thing.kind in ("box", "crate", "body"):
         whole = Image.new("RGBA", texture.size, sprites.shade(colour, -0.2))
         whole.alpha_composite(texture)
-        side = whole.crop([round(_TEXTURE * edge) for edge in (0.14, 0.14, 0.86, 0.86)])
+        side = ImageOps.crop(whole, round(_TEXTURE * 0.14))
         half, height = (0.42, 0.3) if thing.kind == "body" else (0.32, 0.6)
         faces = _block(
             half, height, side, _plain(colour, 0.15) if thing.kind == "box" else side, right

@@ -123,6 +123,8 @@ def _connect() -> None:
         _xvfb = display.start()
         print("torchgrid: there is no display, so the window opens on Xvfb", file=sys.stderr)
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # or SDL swallows SIGTERM
+    if os.environ.get("DISPLAY"):  # an OpenGL context would tie each window to one thread
+        os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
     pygame = _pygame()
     pygame.display.init()
     # SDL falls back to this driver in silence when it can't reach the display.

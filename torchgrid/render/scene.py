@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from torchgrid import sprites
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import check_int
-from torchgrid.game import Game, Shape, State, Thing
+from torchgrid.game import Game, Shape, Thing
 
 Heading = tuple[int, int]
 SIDES: tuple[Heading, ...] = ((0, 1), (1, 0), (0, -1), (-1, 0))
@@ -57,8 +56,9 @@ class Scene:
     def __init__(self, sim: Sim, row: int, agent_id: int | None = None) -> None:
         self.game, self.shape = sim.game, sim.shape
         self.observer = sim.setup.observer
-        self.values = {name: value[row].tolist() for name, value in sim.state.items()}
-        self.cells = np.array(self.values["board"]).reshape(self.shape)
+        own = {name: value[row] for name, value in sim.state.items()}
+        self.cells = own.pop("board").numpy(force=True).astype(np.int64).reshape(self.shape)
+        self.values = {name: value.tolist() for name, value in own.items()}
         self.things = things_of(self.game)
 
         agent, direction = self.values["agent"], self.values.get("direction")
@@ -76,12 +76,9 @@ class Scene:
 
     def window(self) -> tuple[np.ndarray, np.ndarray]:
         """The cells that the chosen agent sees, or `UNSEEN`, and their positions, or -1."""
-        names = self._sim.source.fields
-        fields = {name: self._sim.state[name][self._row : self._row + 1].cpu() for name in names}
-        position = torch.tensor([self.focus.position])
-        sight = self.game.sight(State.of(fields, self.shape), self.observer.window, position)
-        cells, positions, seen = (part[0].numpy() for part in sight)
-        return np.where(seen, cells.astype(np.int64), UNSEEN), np.where(seen, positions, -1)
+        seen = self._sim.sight(self._row, self.focus.position)
+        cells, positions = (part.numpy(force=True)[0] for part in seen)
+        return np.where(cells < 0, UNSEEN, cells), positions
 
     def marks(self) -> dict[int, Marks]:
         """By position, every trace, figure and badge."""
@@ -102,7 +99,7 @@ class Scene:
 
     def bounds(self) -> tuple[slice, slice]:
         """The rows and columns of the level itself, without the padding of its batch."""
-        return _bounds(self.game, self.shape, self.cells.tobytes(), self.focus.position)
+        return _bounds(self.game, self.shape, self.cells.tobytes())
 
     def caption(self) -> list[str]:
         values, game = self.values, self.game
@@ -117,13 +114,12 @@ def things_of(game: Game) -> dict[int, tuple[Thing, ...]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _bounds(game: Game, shape: Shape, cells: bytes, agent: int) -> tuple[slice, slice]:
+def _bounds(game: Game, shape: Shape, cells: bytes) -> tuple[slice, slice]:
     board = np.frombuffer(cells, np.int64).reshape(shape)
     things = things_of(game)
-    present = set(board.flat)
+    present = set(board.ravel().tolist())
     if not any(thing.kind == "wall" for cell in present for thing in things[cell]):
         return slice(0, shape[0]), slice(0, shape[1])
     used = np.isin(board, [cell for cell in present if things[cell]])
-    used.flat[agent] = True
     rows, cols = np.flatnonzero(used.any(1)), np.flatnonzero(used.any(0))
     return slice(rows[0], rows[-1] + 1), slice(cols[0], cols[-1] + 1)

@@ -64,11 +64,10 @@ class Video:
         self._format = _FORMATS[path.suffix.lower()]
         self._frames = 0
         self._container = av.open(str(path), "w", options=self._format.container)
-        self._stream: Any = self._container.add_stream(
-            self._format.codec, rate=fps, options=self._format.encoder
-        )
-        self._stream.height, self._stream.width = self._shape[:2]
-        self._stream.pix_fmt = self._format.pixels
+        stream: Any = self._container.add_stream(self._format.codec, fps, self._format.encoder)
+        stream.height, stream.width = self._shape[:2]
+        stream.pix_fmt = self._format.pixels
+        self._stream = stream
         self._finish = weakref.finalize(self, _finish, path, self._container, self._stream)
         self.add(first_frame)
 
@@ -90,8 +89,11 @@ class Video:
         try:
             self._container.mux(self._stream.encode(frame))
         except OSError as error:
+            self._finish.detach()
             with contextlib.suppress(OSError):
-                self.close()
+                self._container.close()
+            if self._frames == 1 and self.path.is_file():  # nothing in it would play
+                self.path.unlink()
             raise OSError(
                 error.errno, f"can't write the video: {error.strerror}", str(self.path)
             ) from None
@@ -110,14 +112,9 @@ def _with_palette(picture: np.ndarray) -> Any:
 
 
 def _finish(path: Path, container: Any, stream: Any) -> None:
-    try:
-        with container:
-            container.mux(stream.encode(None))
-    except OSError:
-        if path.is_file() and path.stat().st_size == 0:
-            path.unlink()
-        raise
-    if path.suffix.lower() == ".mp4":
+    with container:
+        container.mux(stream.encode(None))
+    if path.suffix.lower() == ".mp4" and path.is_file():
         write_atomically(path.resolve(), lambda file: _remux(path, file))
 
 

@@ -20,6 +20,7 @@ from torchgrid.render import compose, perspective, popup, top_down, video
 from torchgrid.render.scene import GHOST, Figure, Scene, Trace
 
 MAX_TILED = 64
+_VIDEO_NUMBERS = itertools.count(1)  # shared, since a video has no file until its first frame
 
 
 class RenderView(IntEnum):
@@ -33,6 +34,8 @@ _PAINTERS = (top_down.whole_state, top_down.observed, perspective.follow)
 
 def view_of(value: Any) -> RenderView:
     """A view from its number or its name, in any letter case."""
+    if isinstance(value, RenderView):
+        return value
     for view in RenderView:
         if str(value).upper().replace("-", "_") in (view.name, str(view.value)):
             return view
@@ -75,7 +78,7 @@ class Viewer:
         if self._windowed:
             popup.check_available()
             if video_path is None and popup.needs_virtual_display():
-                names = (Path(f"{title}-{number}.mp4") for number in itertools.count(1))
+                names = (Path(f"{title}-{number}.mp4") for number in _VIDEO_NUMBERS)
                 video_path = next(name for name in names if not name.exists())
                 print(
                     f"torchgrid: with no display, the video goes to {video_path}", file=sys.stderr

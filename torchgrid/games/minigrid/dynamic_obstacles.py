@@ -1,4 +1,3 @@
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from torchgrid.games.minigrid.empty import Empty
 from torchgrid.games.minigrid.task import ACTIONS, FORWARD, Layout, front_of
 from torchgrid.rng import Rng
 
-_AROUND = tuple(step for step in itertools.product((-1, 0, 1), repeat=2) if step != (0, 0))
+_AROUND = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 
 
 @dataclass(frozen=True)

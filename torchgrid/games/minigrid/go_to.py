@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
+from torchgrid.board import MAX_SIDE, Number
 from torchgrid.errors import check_int
 from torchgrid.game import Shape, State
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, COLOURS, ITEMS, KEY, cell, item
@@ -44,7 +44,9 @@ class GoToDoor(GoTo):
         bottom, right = rng.integers(4, self.size), rng.integers(4, self.size)
         level.walls(0, 0, bottom, right)
 
-        spots = [(row, rng.integers(2, right - 1)) for row in (0, bottom)]
+        spots: list[tuple[Number, Number]] = [
+            (row, rng.integers(2, right - 1)) for row in (0, bottom)
+        ]
         spots += [(rng.integers(2, bottom - 1), col) for col in (0, right)]
         colours = rng.distinct(4, len(COLOURS))
         doors = [

@@ -144,7 +144,7 @@ class RoomGrid(Layout):
 
     def _spots(self, room: Room) -> Tensor:
         """The positions `[N, k]` of a room, with its walls, which may have been removed."""
-        square = itertools.product(range(self._pitch + 1), repeat=2)
+        square = itertools.product(range(self._pitch + 1), range(self._pitch + 1))
         corner = self.board.at(room[1] * self._pitch, room[0] * self._pitch)
         return corner[:, None] + self.board.offsets(*square)
 
