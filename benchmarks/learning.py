@@ -215,8 +215,9 @@ def evaluation_cost() -> str:
         )
         whole, learning = time.process_time() - start, rows[-1]["cpu_seconds"]
     return (
-        f"In a DoorKey-8x8 run of {whole:.0f} CPU-seconds with the default `[eval]`, everything but "
-        f"learning (set-up, evaluation, filming, logging and checkpoints) took {1 - learning / whole:.1%}."
+        f"In a DoorKey-8x8 run of {whole:.0f} CPU-seconds with the default `[eval]`, "
+        "set-up, evaluation, filming, logging and checkpoints together "
+        f"took {1 - learning / whole:.1%}."
     )
 
 

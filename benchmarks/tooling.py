@@ -122,5 +122,7 @@ def levels() -> str:
         ("generate and deduplicate 1,000,000 DoorKey-8x8 levels", *made),
         ("solve 1,024 DoorKey-8x8 levels", *solved),
     ]
-    steps = f"Steps per CPU-second of 8,192 environments: {generated} with generated levels, {stored} from a bank."
+    steps = (
+        f"8,192 environments step at {generated} with generated levels, and {stored} from a bank."
+    )
     return table(("job", "CPU time, added peak memory", "ten times as many"), rows) + f"\n\n{steps}"

@@ -44,7 +44,7 @@ def from_peers_venv(script: str, *arguments: object) -> Any:
 
 
 def peer_rates(peer: str, env_id: str, batches: Iterable[int]) -> dict[int, float] | None:
-    """Steps per CPU-second by batch size: empty if the peer lacks the task, None if it can't run."""
+    """Steps per CPU-second by batch size: empty if it lacks the task, None if it can't run."""
     rates = from_peers_venv("peer.py", peer, env_id, *batches)
     return rates and {int(batch): rate for batch, rate in rates.items()}
 

@@ -92,12 +92,6 @@ class Board:
         """The region of one cell."""
         return _positions(self.cells.device, self.height * self.width) == position.int()[:, None]
 
-    def within_steps(self, position: Tensor, steps: int) -> Tensor:
-        """The region no further from `position` than `steps` straight moves."""
-        rows, cols = self.coordinates()
-        down, across = rows - _column(self.row_of(position)), cols - _column(self.col_of(position))
-        return down.abs() + across.abs() <= steps
-
     def around(self, position: Tensor) -> Tensor:
         """The 3×3 region centred on `position`."""
         row, col = self.row_of(position), self.col_of(position)
@@ -126,7 +120,7 @@ def along(values: Tensor, like: Tensor) -> Tensor:
 
 
 def positions_of(region: Tensor, count: int) -> Tensor:
-    """The `count` positions `[N, count]` of a region in reading order; -1s if it has more or fewer."""
+    """A region's positions `[N, count]` in reading order, or -1s if it has more or fewer."""
     found = region.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
     return torch.where(region.sum(1, keepdim=True) == count, found, -1)
 

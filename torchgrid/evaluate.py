@@ -151,7 +151,7 @@ class Evaluator:
         self._solutions = self._solve() if regret or select == "regret" else []
 
     def run(self, policy: Any = None, name: str = "episode") -> Report:
-        """Score `policy`, or random play if it is None. The videos' file names start with `name`."""
+        """Score `policy`, or random play if it is None. Video file names start with `name`."""
         return self.film(self.score(policy), name)
 
     def score(self, policy: Any = None) -> Report:

@@ -25,7 +25,8 @@ Shape = tuple[int, int]
 class State(SimpleNamespace):
     """A batch of episodes: a `board`, the `agent`'s position, and any other tensors `[N, ...]`.
 
-    A uint8 field holds cells. A step writes to the board through its methods, and assigns new tensors to the other fields.
+    A uint8 field holds cells. A step writes to the board through its methods, and assigns new
+    tensors to the other fields.
     """
 
     board: Board

@@ -16,7 +16,7 @@ from torchgrid.trainers.population import Population
 
 
 def centred_ranks(fitness: Tensor) -> Tensor:
-    """Ranks scaled to -0.5..0.5. Ties share their mean rank, since sparse rewards tie nearly all."""
+    """Ranks scaled to -0.5..0.5. Ties share their mean rank, as sparse rewards tie nearly all."""
     _, group, counts = fitness.unique(return_inverse=True, return_counts=True)
     mean_ranks = counts.cumsum(0) - (counts + 1) / 2
     return mean_ranks[group] / (fitness.numel() - 1) - 0.5

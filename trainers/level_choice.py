@@ -20,14 +20,14 @@ def training_options(config: Config) -> dict[str, Any]:
     if levels is not None and env.level_count is not None:
         if env.level_count > len(levels):
             raise InputError(
-                f"[env] level_count is {env.level_count:,}, but there are only {len(levels):,} levels"
+                f"[env] level_count is {env.level_count:,}, but there are only {len(levels):,}"
             )
         levels = levels[: env.level_count]
     return config.game_options() | {"levels": levels}
 
 
 def evaluation_options(config: Config) -> dict[str, dict[str, Any]]:
-    """By the prefix of their metrics: the evaluation levels, and the training ones if they differ."""
+    """By the prefix of their metrics: the evaluation levels, and other training ones if any."""
     env, settings = config.env, config.eval
     training = training_options(config)
     path, split = settings.levels, settings.split

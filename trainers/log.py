@@ -26,7 +26,7 @@ def reported(what: str) -> Iterator[None]:
 
 
 class Log:
-    """On a resume, rows past the first `kept_bytes` are dropped: the run is about to repeat them."""
+    """On a resume, rows past the first `kept_bytes` are dropped: the run will repeat them."""
 
     def __init__(
         self, folder: Path, config: Config, run_id: str, steps: int, kept_bytes: int

@@ -85,7 +85,9 @@ class Network(nn.Module):
     """An encoder, an optional GRU, hidden layers, and one head for the logits and the value.
 
     `forward(observed)` takes the observed fields `[B, ...]` by name, and returns logits
-    `[B, actions]` and values `[B]`. With a `memory_size`, it is `forward(observed, memory, starts)`:
+    `[B, actions]` and values `[B]`.
+
+    A network with a `memory_size` has `forward(observed, memory, starts)` instead:
     `observed` holds `T` steps of `N` rows as `[T * N, ...]`, `starts` `[T, N]` marks the first step
     of each episode, and the memory `[N, memory_size]` after the last step is returned third.
     """

@@ -117,7 +117,7 @@ class Population:
         return self._moved(type(layer).forward(layer, inputs).contiguous(), change)
 
     def _moved(self, output: Tensor, change: Tensor) -> Tensor:
-        """The shared output, plus the change for the first of each pair and minus for the second."""
+        """The shared output plus the change for the first of a pair, and minus for the second."""
         halves = output.view(change.shape)
         halves[0].add_(change[0], alpha=self._sigma)
         halves[1].sub_(change[1], alpha=self._sigma)
@@ -141,7 +141,7 @@ class Population:
 
 
 def _whole_cell_table(weight: Tensor) -> Tensor:
-    """A row for each place and (type, colour, state), so that a cell takes one look-up, not three."""
+    """A row for each place and (type, colour, state), so a cell takes one look-up, not three."""
     kind, colour, state = weight.unflatten(0, (-1, sum(CELL_CLASSES))).split(list(CELL_CLASSES), 1)
     return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(0, 3)
 

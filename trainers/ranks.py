@@ -1,4 +1,4 @@
-"""The processes of a run under torchrun. Alone, a process is rank 0 of 1 and all of this is free."""
+"""The processes of a run under torchrun. Alone, a process is rank 0 of 1."""
 
 import contextlib
 import os

@@ -141,7 +141,7 @@ class _Run:
     def restore(self, saved: dict[str, Any]) -> None:
         if len(saved["ranks"]) != ranks.count():
             raise InputError(
-                f"can't resume: the run had {len(saved['ranks'])} processes, and this has {ranks.count()}"
+                f"can't resume: the run had {len(saved['ranks'])} processes, not {ranks.count()}"
             )
         if saved["own_network"] and not self._own_network:
             raise InputError("can't resume without the run's own network: pass network=... again")

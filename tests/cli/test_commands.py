@@ -53,7 +53,8 @@ def test_solve(capsys):
 
 
 def test_bench_measures_every_layer(tmp_path, capsys):
-    flags = "--batch 1,8 --layer sim,env,collector,ppo,es --mode eager --seconds 0.01 --repeats 2 --env.max-steps 5"
+    flags = "--batch 1,8 --layer sim,env,collector,ppo,es --mode eager"
+    flags += " --seconds 0.01 --repeats 2 --env.max-steps 5"
     assert main(["bench", ROOM, *flags.split(), "--out", "out"]) == 0
     results = json.loads((tmp_path / "out" / "bench.json").read_text())["results"]
     assert len({(row["layer"], row["batch"]) for row in results}) == 10

@@ -6,7 +6,14 @@ import torch
 from tests.helpers import DOOR_KEY, IDS, ROOM, drawn, eager, play, random_actions
 from torchgrid import InputError, parse_levels
 
-MAP = "#######\n#>R.r.#\n#.Q.#G#\n#######\nR = red key\nr = red locked door\nQ = blue box holding green ball\n"
+MAP = """#######
+#>R.r.#
+#.Q.#G#
+#######
+R = red key
+r = red locked door
+Q = blue box holding green ball
+"""
 
 
 def game_state(env):

@@ -60,7 +60,8 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     print(f"{arguments.id} on {hardware()}\n")
     print(
-        "    batch  layer      mode      device threads    steps/s  (lowest to highest)  set-up  peak memory"
+        "    batch  layer      mode      device threads    steps/s  "
+        "(lowest to highest)  set-up  peak memory"
     )
     rows = []
     # Small batches first, since the peak memory is the process's so far.

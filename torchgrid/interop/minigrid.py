@@ -227,7 +227,8 @@ def _cell(thing: Any, name: str) -> int:
         kind = f"{'open' if thing.is_open else 'locked' if thing.is_locked else 'closed'} door"
     if _is_own(type(thing)) or f"{thing.color} {kind}" not in cells.NAMES:
         raise InputError(
-            f"{name} has an object of its own, a {type(thing).__name__}: only MiniGrid's can be carried over"
+            f"{name} has an object of its own, a {type(thing).__name__}: "
+            "only MiniGrid's can be carried over"
         )
     return cells.NAMES[f"{thing.color} {kind}"]
 

@@ -49,7 +49,7 @@ class Levels:
         return self[first_seen(self._content(), set())]
 
     def split(self, test: int | float = 0.2, seed: int = 0) -> "tuple[Levels, Levels]":
-        """(train, test), shuffled, with no level in both or twice. `test` is a number or a share."""
+        """(train, test), shuffled, with no level twice. `test` is a number or a share."""
         distinct = self.unique()
         count = (
             max(1, round(test * len(distinct)))

@@ -56,7 +56,8 @@ def as_levels(levels: Any) -> Levels:
     if isinstance(levels, str | os.PathLike):
         return load_levels(levels)
     raise InputError(
-        f"levels must be a path, or what load_levels or parse_levels returns, not {type(levels).__name__}"
+        "levels must be a path, or what load_levels or parse_levels returns, "
+        f"not {type(levels).__name__}"
     )
 
 

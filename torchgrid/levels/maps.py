@@ -1,4 +1,4 @@
-"""Maps drawn for any game: rows of symbols, a legend, and settings. docs/levels.md has the format."""
+"""Maps drawn for any game: rows of symbols, a legend, and settings, as in docs/levels.md."""
 
 import os
 import re

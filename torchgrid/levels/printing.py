@@ -21,7 +21,7 @@ _SPARE = [
 def state_text(
     game: Game, level: Fields, shape: Shape, size: Shape, own_legend: Mapping[str, str]
 ) -> str:
-    """`level` has one row. Only `size` of its board is printed, with `own_legend`'s symbols if they fit."""
+    """`level` has one row. `size` of its board is printed, in `own_legend`'s symbols if any fit."""
     names: dict[int, str] = {}
     for name, cell in game.names().items():
         names.setdefault(cell, name)

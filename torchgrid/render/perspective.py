@@ -83,7 +83,7 @@ _ONLY_FLAT = sprites.FLAT - {"open door"}
 
 @functools.lru_cache(maxsize=16)
 def _places(frame: Shape) -> list[tuple[int, int]]:
-    """Each (right, ahead) that can show in the frame, in an order where later ones cover earlier."""
+    """Each (right, ahead) that can show in the frame, ordered so that later ones cover earlier."""
     places = []
     for ahead in range(_AHEAD, -_BEHIND - 1, -1):
         for right in sorted(range(-_ASIDE, _ASIDE + 1), key=abs, reverse=True):

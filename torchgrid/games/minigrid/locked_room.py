@@ -33,7 +33,7 @@ class LockedRoom(SquareTask):
         check_int("size", self.size, 13, MAX_SIDE)
         if self.size % 2 == 0 or self.size % 3 == 0:
             raise InputError(
-                f"size must divide by neither 2 nor 3, or rooms overlap the outer wall; not {self.size}"
+                f"size must divide by neither 2 nor 3, for the rooms to fit; not {self.size}"
             )
 
     def time_limit(self, shape: Shape) -> int:

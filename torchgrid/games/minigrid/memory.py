@@ -13,7 +13,7 @@ from torchgrid.rng import Rng
 
 @dataclass(frozen=True)
 class Memory(SquareTask):
-    """See an object in the first room, then go to its like at the hallway's end. The other loses."""
+    """See an object at the start, then go to its like at the hallway's end. The other loses."""
 
     size: int = 9
     random_length: bool = False

@@ -58,7 +58,7 @@ class MultiRoom(MiniGridTask):
     def generate(self, rng: Rng) -> Layout:
         level = Layout(rng, self.shape, walled=False)
         board = level.board
-        # A chain that gets stuck is begun again with the same length, or short ones would be favoured.
+        # A stuck chain is begun again with the same length, or short ones would be favoured.
         count = rng.across_tries.integers(self.minNumRooms, self.maxNumRooms + 1)
 
         top, left = rng.integers(0, self.width - 2), rng.integers(0, self.width - 2)

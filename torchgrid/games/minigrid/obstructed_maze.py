@@ -16,7 +16,7 @@ _CORNER_COLS, _CORNER_ROWS = (2, 2, 0, 0), (0, 2, 2, 0)
 
 @dataclass(frozen=True)
 class ObstructedMaze(PickUpTask):
-    """Pick up the blue ball behind a locked door. The key may be in a box, and a ball in the way."""
+    """Pick up the blue ball behind a locked door. A box may hide the key, and a ball the door."""
 
     key_in_box: bool = True
     blocked: bool = True
