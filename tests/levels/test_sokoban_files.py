@@ -45,6 +45,7 @@ def test_public_solutions_win_on_their_last_move(collections):
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.rstrip().encode(),
+        CLEAN.replace("\n", "\n \n").encode(),
         CLEAN.replace("\n", "  \t\n").encode(),
         CLEAN.replace(" ", "-").encode(),
         CLEAN.replace(" ", "_").replace("+$_*", "Pb_B").encode(),

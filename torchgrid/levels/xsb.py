@@ -18,6 +18,9 @@ LEGEND = {
     ".": "target",
 }
 
+Block = list[tuple[int, str]]
+"""Rows, each with its line number."""
+
 _USUAL = str.maketrans("pPbB-_", "@+$*  ")
 _PLAIN_ROW = re.compile(r"[#@+$*. ]*")
 ROW = re.compile(r"\s*[#@+$*. pPbB\-_|()0-9]*")
@@ -25,27 +28,52 @@ _STRAY = re.compile(r"[^#@+$*. ]")
 _WORDS = re.compile(r"(?![pPbB]{3})[^\W\d_]{3}|^\s*#+\s*\d+\s*$|^\s*#+ \w+ *$")
 _RUN = re.compile(r"([0-9]*)\(([^()]*)\)|([0-9]+)([^0-9(])")
 _BLOCK_END = re.compile(r"comment[-_ ]?end", re.IGNORECASE)
-_BREAK = "; a blank line or a line of text ends a level"
+_BREAK = "; a line of text ends a level"
 
 
 def read(lines: Iterable[str], source: str) -> Iterator[Drawing]:
-    """Each level in the usual symbols. One that is not valid is an error, never skipped."""
-    for number, block in enumerate(_boards(lines, source), 1):
-        drawing = Drawing(source, number, [row for _, row in block], [line for line, _ in block])
+    """Each level in the usual symbols. One that is not valid is an error, never skipped.
+
+    Blank lines part levels. But pieces that are no level alone, and one together, are that level.
+    """
+    number = 1
+    piece: Block = []
+    failure: InputError | None = None
+    for block, after_blanks in _boards(lines, source):
+        level = _level(block, source, number)
+        if failure is not None:
+            if isinstance(level, Drawing) or not after_blanks or len(piece) > MAX_SIDE:
+                raise failure
+            block = piece + block
+            level = _level(block, source, number)
+        if isinstance(level, Drawing):
+            yield level
+            number, failure = number + 1, None
+        else:
+            piece, failure = block, failure or level
+    if failure is not None:
+        raise failure
+
+
+def _level(block: Block, source: str, number: int) -> Drawing | InputError:
+    drawing = Drawing(source, number, [row for _, row in block], [line for line, _ in block])
+    try:
         if not _PLAIN_ROW.fullmatch("".join(drawing.rows)):
             drawing = _in_usual_symbols(drawing)
         drawing.check_size()
         _check(drawing)
-        yield drawing
+    except InputError as error:
+        return error
+    return drawing
 
 
-def _boards(lines: Iterable[str], source: str) -> Iterator[list[tuple[int, str]]]:
-    """The runs of lines that are meant as boards, with their line numbers."""
-    block: list[tuple[int, str]] = []
-    doubtful: list[tuple[int, str]] = []  # words between walls: a title, unless the board goes on
-    comment_since = 0
-    for number, line in enumerate(lines, 1):
-        line = line.partition(";")[0].rstrip()
+def _boards(lines: Iterable[str], source: str) -> Iterator[tuple[Block, bool]]:
+    """Each run of lines that is meant as a board, and whether only blank lines came before it."""
+    block: Block = []
+    doubtful: Block = []  # words between walls: a title, unless the board goes on
+    comment_since, only_blanks = 0, False
+    for number, typed in enumerate(lines, 1):
+        line = typed.partition(";")[0].rstrip()
         text = line.lstrip()
         if comment_since:
             comment_since = 0 if _BLOCK_END.match(text) else comment_since
@@ -57,13 +85,14 @@ def _boards(lines: Iterable[str], source: str) -> Iterator[list[tuple[int, str]]
             doubtful.append((number, line))
         else:
             if block:
-                yield block
+                yield block, only_blanks
+            only_blanks = (only_blanks or bool(block)) and typed.isspace()
             block, doubtful = [], []
             comment_since = number if text.lower() == "comment:" else 0
     if comment_since:
         raise InputError(f"{source}, line {comment_since}: this Comment: has no Comment-End:")
     if block:
-        yield block
+        yield block, only_blanks
 
 
 def _is_row(text: str) -> bool:
