@@ -160,6 +160,12 @@ class Game(ABC):
     def generate(self, rng: Rng) -> Level:
         """One new level for each row of `rng`."""
 
+    def feasible(self, rng: Rng) -> Tensor | None:
+        """For a generator that rejects most of its levels: which rows `[N]` it would accept with
+        these draws, found without building their boards.
+        """
+        return None
+
     @abstractmethod
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
         """Apply the actions `[N]` to `state`."""

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchgrid.engine.program import Program
+from torchgrid.engine.program import Function, Program
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, Game, Shape
 from torchgrid.rng import Rng, mix
@@ -15,7 +15,7 @@ _LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its ste
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _MAX_TRIES = 20_000
 _WORTH_COMPILING_S = 3.0
-_MAX_OPERATIONS = 1_200  # a longer generator takes minutes to compile
+_MAX_OPERATIONS = 1_400  # a longer generator takes minutes to compile
 
 
 def true_rows(mask: Tensor) -> Tensor:
@@ -77,15 +77,17 @@ class Generator:
     def __init__(self, game: Game, device: torch.device, compile: bool, threads: bool) -> None:
         self.shape = game.shape
         self._game = game
-        self.fields = sorted(game.generate(Rng(torch.arange(1, device=device))).fields())
+        keys = torch.arange(3, device=device)
+        self.fields = sorted(game.generate(Rng(keys)).fields())
         self._may_compile = compile
         self._eager_s = 0.0
-        self._program = Program(
-            f"the generator of {type(game).__name__}",
-            self._generate,
-            lambda: [torch.arange(3, device=device) for _ in range(2)],
-            threads,
-        )
+
+        def program(role: str, function: Function) -> Program:
+            name = f"the {role} of {type(game).__name__}"
+            return Program(name, function, lambda: [keys.clone(), keys.clone()], threads)
+
+        self._builder = program("generator", self._generate)
+        self._prober = None if game.feasible(Rng(keys)) is None else program("retries", self._probe)
 
     def __call__(self, ids: Tensor) -> Fields:
         start = time.perf_counter()
@@ -95,13 +97,14 @@ class Generator:
         if self._may_compile:
             self._eager_s += time.perf_counter() - start
             busy = self._eager_s > _WORTH_COMPILING_S / 10
-            if self._eager_s > _WORTH_COMPILING_S or (busy and self._program.cached()):
+            if self._eager_s > _WORTH_COMPILING_S or (busy and self._builder.cached()):
                 self.compile()
         return dict(zip(self.fields, columns, strict=True))
 
     def compile(self) -> None:
-        if self._may_compile and self._program.operations <= _MAX_OPERATIONS:
-            self._program.compile(strict=False)
+        for program in (self._builder, self._prober):
+            if self._may_compile and program and program.operations <= _MAX_OPERATIONS:
+                program.compile(strict=False)
         self._may_compile = False
 
     def _generate(self, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
@@ -109,11 +112,21 @@ class Generator:
         fields = level.fields()
         return [level.valid(), *(fields[name].clone().contiguous() for name in sorted(fields))]
 
+    def _probe(self, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+        feasible = self._game.feasible(Rng(keys, level_keys))
+        assert feasible is not None
+        return [feasible, keys.clone()]
+
     def _valid_levels(self, ids: Tensor) -> list[Tensor]:
-        """For each id the first valid level among its tries, which is exact rejection sampling."""
-        keys = mix(ids ^ _LEVEL_KEY, 1)
-        valid, *levels = self._program.run(keys, keys)
-        if ids.is_meta:
+        keys = level_keys = mix(ids ^ _LEVEL_KEY, 1)
+        if self._prober is not None:
+            (keys,) = self._first_valid(self._prober, keys, level_keys)
+        return self._first_valid(self._builder, keys, level_keys)
+
+    def _first_valid(self, program: Program, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+        """For each key the result of its first valid try, which is exact rejection sampling."""
+        valid, *levels = program.run(keys, level_keys)
+        if keys.is_meta:
             return levels
         tried, failed = 1, true_rows(~valid)
         while len(failed):
@@ -123,13 +136,13 @@ class Generator:
                     "give it a larger board or fewer things to fit"
                 )
             # A call costs much the same for few rows, so stragglers make many tries at once.
-            tries = max(1, min(4 * tried, 2048 // len(failed)))
-            counter = torch.arange(tried, tried + tries, device=ids.device)
+            tries = max(1, min(tried, 2048 // len(failed)))
+            counter = torch.arange(tried, tried + tries, device=keys.device)
             # Rng counts its own draws up from the key, so the tries count from another.
             retries = mix(mix(keys[failed, None], 0) ^ _LEVEL_KEY, counter).view(-1)
-            valid, *again = self._program.run(retries, keys[failed].repeat_interleave(tries))
+            valid, *again = program.run(retries, level_keys[failed].repeat_interleave(tries))
             found, first = valid.view(-1, tries).max(1)
-            chosen = (torch.arange(len(failed), device=ids.device) * tries + first)[found]
+            chosen = (torch.arange(len(failed), device=keys.device) * tries + first)[found]
             for field, new in zip(levels, again, strict=True):
                 field.index_copy_(0, failed[found], new.index_select(0, chosen))
             tried, failed = tried + tries, failed[~found]

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torchgrid.game import Shape
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, GREEN_GOAL, GREY_WALL, cell
 from torchgrid.games.minigrid.task import Layout, MiniGridTask
 from torchgrid.rng import Rng
-from torchgrid.tables import select
+from torchgrid.tables import select, settled
 
 EAST, SOUTH, WEST, NORTH = range(4)
 _TRIES = 8
@@ -55,27 +56,21 @@ class MultiRoom(MiniGridTask):
     def time_limit(self, shape: Shape) -> int:
         return 20 * self.maxNumRooms
 
+    def feasible(self, rng: Rng) -> Tensor:
+        return self._chain(rng)[2]
+
     def generate(self, rng: Rng) -> Layout:
+        rooms, count, whole = self._chain(rng)
         level = Layout(rng, self.shape, walled=False)
-        board = level.board
-        # A stuck chain is begun again with the same length, or short ones would be favoured.
-        count = rng.across_tries.integers(self.minNumRooms, self.maxNumRooms + 1)
+        level.require(whole)
 
-        top, left = rng.integers(0, self.width - 2), rng.integers(0, self.width - 2)
-        bottom, right = (side + rng.integers(3, self.maxRoomSize) for side in (top, left))
-        rooms = [Room(top, left, bottom, right, board.each(WEST), top, left)]
-        level.require(self._on_board(rooms[0]))
-        level.walls(*rooms[0][:4])
-
-        colour = rng.integers(0, 6)
-        for index in range(1, self.maxNumRooms):
-            room, fits = self._next_room(rng, rooms)
-            rooms.append(room)
-            wanted = index < count
-            level.require(fits | ~wanted)
-            board.fill(GREY_WALL, board.outline(*room[:4]) & wanted[:, None])
+        board, colour = level.board, rng.integers(0, 6)
+        walls = [board.outline(*room[:4]) & (i < count)[:, None] for i, room in enumerate(rooms)]
+        board.fill(GREY_WALL, functools.reduce(torch.logical_or, walls))
+        for index, room in enumerate(rooms[1:], 1):
             colour = (colour + rng.integers(1, 6)) % 6
-            board.put(cell(CLOSED_DOOR, colour), board.at(room.entry_row, room.entry_col), wanted)
+            door = board.at(room.entry_row, room.entry_col)
+            board.put(cell(CLOSED_DOOR, colour), door, where=index < count)
 
         last = Room(*(select(sides, count - 1) for sides in zip(*rooms, strict=True)))
         level.put_agent(*_inside(rng, rooms[0]), direction=rng.integers(0, 4))
@@ -84,6 +79,20 @@ class MultiRoom(MiniGridTask):
         else:  # it may be the agent's room
             level.place(GREEN_GOAL, within=board.rect(*last[:4]))
         return level
+
+    def _chain(self, rng: Rng) -> tuple[list[Room], Tensor, Tensor]:
+        """The rooms, how many of them are wanted, and whether all of those fit."""
+        # A stuck chain is begun again with the same length, or short ones would be favoured.
+        count = rng.across_tries.integers(self.minNumRooms, self.maxNumRooms + 1)
+        top, left = rng.integers(0, self.width - 2), rng.integers(0, self.width - 2)
+        bottom, right = (side + rng.integers(3, self.maxRoomSize) for side in (top, left))
+        rooms = [Room(top, left, bottom, right, torch.full_like(top, WEST), top, left)]
+        whole = self._on_board(rooms[0])
+        for index in range(1, self.maxNumRooms):
+            room, fits = self._next_room(rng, rooms)
+            rooms.append(room)
+            whole = whole & (fits | (index >= count))
+        return rooms, count, whole
 
     def _next_room(self, rng: Rng, rooms: list[Room]) -> tuple[Room, Tensor]:
         """The first of eight random rooms that fits against the last, and whether any does."""
@@ -110,8 +119,9 @@ class MultiRoom(MiniGridTask):
             before = (new.right + 1 < old.left[:, None]) | (new.bottom + 1 < old.top[:, None])
             after = (new.left > old.right[:, None]) | (new.top > old.bottom[:, None])
             fits = fits & (before | after)
-        found, first = fits.max(1, keepdim=True)
-        return Room(*(side.gather(1, first)[:, 0] for side in new)), found[:, 0]
+        first = torch.where(fits, torch.arange(_TRIES, device=rng.device), _TRIES).amin(1)
+        index = first.clamp(max=_TRIES - 1)[:, None]
+        return Room(*(settled(side.gather(1, index)[:, 0]) for side in new)), first < _TRIES
 
     def _on_board(self, room: Room) -> Tensor:
         """As in MiniGrid, the last row stays free."""
