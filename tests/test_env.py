@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector
-from torchrl.envs import Compose, InitTracker, RewardSum, StepCounter, TransformedEnv
+from torchrl.envs import Compose, InitTracker, RewardSum, SerialEnv, StepCounter, TransformedEnv
 
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, SOKOBAN, eager
@@ -81,6 +82,21 @@ def test_rewards_of_a_rollout_to_the_end_add_up_to_the_return():
     )
     assert torch.equal(data["next", "reward"].sum(1), data["next", "episode_reward"][:, -1])
     assert data["next", "reward"].sum() > 1
+
+
+def test_a_serial_env_gives_the_same_trajectories():
+    def stacked(td):
+        return td.set("action", scripted(td[0])["action"][None])
+
+    serial = SerialEnv(1, fresh).rollout(30, stacked, break_when_any_done=False)
+    assert (serial[0] == fresh().rollout(30, scripted, break_when_any_done=False)).all()
+
+
+def test_numpy_numbers_are_parameters_like_any_other():
+    assert (
+        eager(ROOM, height=np.int64(5)).get_state()["game"]
+        == eager(ROOM, height=5).get_state()["game"]
+    )
 
 
 def test_set_seed_starts_the_levels_again():

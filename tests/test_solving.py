@@ -84,7 +84,8 @@ SMALL = [
             "RedBlueDoors-8x8",
             "Unlock",
             "UnlockPickup",
-            "ObstructedMaze-1Dlh",
+            "BlockedUnlockPickup",
+            "ObstructedMaze-1Dlhb",
         ]
     ),
 ]

@@ -1,5 +1,8 @@
 """Grid worlds for reinforcement learning, written as PyTorch tensor programs."""
 
+import importlib
+from types import ModuleType
+
 from torchgrid.episode import Episode
 from torchgrid.errors import InputError
 from torchgrid.evaluate import Evaluator, Report
@@ -34,3 +37,9 @@ __all__ = [
     "samplers",
     "solve",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("trainers", "testing"):
+        raise AttributeError(f"module 'torchgrid' has no attribute {name!r}")
+    return importlib.import_module(f"torchgrid.{name}")

@@ -19,7 +19,6 @@ from torchgrid.episode import Episode
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.factory import make
 from torchgrid.filming import film
-from torchgrid.render.video import checked_path
 from torchgrid.render.viewer import RenderView, Viewer, view_of, wants_window
 from torchgrid.solving import Solution, solve
 
@@ -135,15 +134,18 @@ class Evaluator:
         self._select = select
         self._views = [view_of(v) for v in ([views] if isinstance(views, int | str) else views)]
         self._videos = check_int("videos", videos, 0, 1024)
-        self._video_dir = None if video_dir is None else Path(video_dir)
-        if self._video_dir is not None:
-            Viewer(env_id, render_mode, checked_path(self._video_dir / "episode.mp4"))
-        elif not wants_window(render_mode):
-            self._videos = 0
-        self._filming: dict[str, Any] = {
-            name: options.pop(name) for name in ("frame_size", "fps") if name in options
+        self._filming: dict[str, Any] = {"render_mode": render_mode}
+        self._filming |= {
+            name: options.pop(name) for name in {"frame_size", "fps"} & options.keys()
         }
-        self._filming |= {"caption": caption, "render_mode": render_mode}
+        self._caption = caption
+        self._video_dir = None if video_dir is None else Path(video_dir)
+        if self._video_dir is None and not wants_window(render_mode):
+            self._videos = 0
+        elif self._videos:  # refuse now what would fail at the first film
+            Viewer(
+                env_id, video_path=self._video_dir and self._video_dir / "a.mp4", **self._filming
+            )
 
         self.env = make(env_id, min(episodes, _BATCH), seed=seed, **options)
         self.level_ids = self._choose_levels(episodes)
@@ -177,7 +179,7 @@ class Evaluator:
                 path = self._video_dir and _unused(
                     self._video_dir, f"{name}-{index}-{view.name.lower()}"
                 )
-                film(episode, path, view, beside=expert, **self._filming)
+                film(episode, path, view, caption=self._caption, beside=expert, **self._filming)
                 paths += [path] if path else []
         return Report(report.per_episode, paths, chosen)
 

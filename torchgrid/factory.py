@@ -47,12 +47,12 @@ def make(
     if levels is None and "file" in parameters and configured_game(env_id, {}).default_levels:
         levels = parameters.pop("file")  # GridWorlds.jl's name for it
     game = configured_game(env_id, parameters)
-    env_id = env_id if isinstance(env_id, str) else type(game).__name__
+    env_id = env_id if isinstance(env_id, str) else registry.name_of(game)
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
     device = _checked_device(device)
     check_choice("compile", compile, (None, True, False))
     check_choice("binary_reward", binary_reward, (True, False))
-    observer = Observer.of(game, view, _tupled(view_size), encoding, tile_size)
+    observer = Observer.of(game, view, _plain(view_size), encoding, tile_size)
     viewer = Viewer(env_id, render_mode, video_path, frame_size, fps)
 
     chosen = game.default_levels if levels is None else levels
@@ -80,11 +80,13 @@ def configured_game(env_id: str | Game, parameters: dict[str, Any]) -> Game:
     for name, value in parameters.items():
         if isinstance(known[name], bool):
             check_choice(name, value, (True, False))
-    return dataclasses.replace(game, **{name: _tupled(v) for name, v in parameters.items()})
+    return dataclasses.replace(game, **{name: _plain(v) for name, v in parameters.items()})
 
 
-def _tupled(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and lists as tuples, so that games can be hashed and saved."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _checked_device(device: torch.device | str) -> torch.device:

@@ -39,6 +39,11 @@ def find(env_id: str) -> Game:
     )
 
 
+def name_of(game: Game) -> str:
+    """The game's id if it is registered, or else the name of its class."""
+    return next((env_id for env_id, other in _games.items() if other == game), type(game).__name__)
+
+
 def parameters(game: Game) -> dict[str, Any]:
     """The parameters that `make` may change, with their values."""
     free = (field.name for field in dataclasses.fields(game) if not field.metadata.get("fixed"))

@@ -3,9 +3,10 @@
 import ast
 import contextlib
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from torchgrid.render.viewer import view_of, wants_window
 
@@ -51,6 +52,8 @@ Count = Annotated[Whole, Field(ge=1, le=2**62)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Word = BeforeValidator(_word)
 Split = Annotated[Literal["train", "test"] | None, Word]
+# Absolute, so that a run can be resumed or scored from any folder.
+LevelPath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 ViewName = Annotated[str, BeforeValidator(lambda value: view_of(value).name.lower())]
 ModeName = Annotated[str, BeforeValidator(lambda v: "window" if wants_window(v) else "headless")]
 
@@ -86,7 +89,7 @@ class Env(_Section):
     )
     tile_size: Count = _key(8, "pixels along a cell in the rgb encoding")
     binary_reward: bool = _key(False, "pay 1 for success and nothing else")
-    levels: str | None = _key(None, "a level file, folder or bank; none: generated levels")
+    levels: LevelPath | None = _key(None, "a level file, folder or bank; none: generated levels")
     split: Split = _key(None, "train or test: only that part of the levels")
     test_share: float = _key(0.2, "the share of distinct levels in the test split", gt=0, lt=1)
     level_count: Count | None = _key(None, "train on only the first so many levels")
@@ -141,7 +144,7 @@ class Es(_Section):
 class Eval(_Section):
     episodes: Whole = _key(256, "levels to score; 0: never evaluate", ge=0, le=2**20)
     interval: Count | None = _key(None, "steps between evaluations; none: a third of the run")
-    levels: str | None = _key(None, "a level file, folder or bank; none: those of [env]")
+    levels: LevelPath | None = _key(None, "a level file, folder or bank; none: those of [env]")
     split: Split = _key(None, "train or test; none: test if training uses the train split")
     greedy: bool = _key(False, "take the likeliest action instead of sampling")
     regret: bool = _key(False, "solve each level, report the regret, and film the expert too")

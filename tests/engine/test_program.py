@@ -41,6 +41,27 @@ def test_another_computation_never_gets_a_cached_build():
     assert adding((5, 7))._path == adding((5, 7))._path != adding((5, 8))._path
 
 
+def test_a_read_after_a_point_write_sees_it():
+    """This generator's goal was lost when Inductor fused the loops on either side of its write."""
+    eager_levels, fast = (
+        torchgrid.make("MiniGrid-LavaCrossingS9N1-v0", compile=choice).sim.source
+        for choice in (False, True)
+    )
+    fast.compile()
+    assert fast._builder.compiled
+    torch.testing.assert_close(fast(torch.arange(100)), eager_levels(torch.arange(100)))
+
+
+def test_a_build_that_differs_from_eager_is_not_used():
+    def two_faced(x):
+        return [x + (1 if type(x) is torch.Tensor and isinstance(x.shape[0], int) else 2)]
+
+    wrong = Program("a trick", two_faced, lambda: [torch.arange(3)], threads=False)
+    with pytest.warns(UserWarning, match="a trick is wrong"):
+        wrong.compile(strict=False)
+    assert not wrong.compiled and not wrong.cached()
+
+
 def test_code_that_fixes_the_batch_size_is_refused():
     fixed = Program("", lambda x: [x + torch.arange(len(x))], lambda: [torch.arange(3)], False)
     with pytest.raises(torchgrid.InputError, match="depends on the batch size"):

@@ -94,7 +94,7 @@ def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending
     assert untimed(killed) == untimed(alone)
 
 
-def torchrun(folder, settings):
+def torchrun(*program):
     """Two processes, with the variables that torchrun sets, on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -108,26 +108,35 @@ def torchrun(folder, settings):
     ]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        [sys.executable, *launch, *command(folder, settings)],
+        [sys.executable, *launch, *program],
         env=variables,
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("the run is in") == 1
-    return folder
+    return done.stdout
 
 
 def test_es_on_two_processes_gives_the_update_of_one(tmp_path):
     settings = {"train.algo": "es", "es.population": 64, "train.total_steps": 1500}
-    two, one = torchrun(tmp_path / "two", settings), quick(tmp_path / "one", settings)
+    two, one = tmp_path / "two", quick(tmp_path / "one", settings)
+    assert torchrun(*command(two, settings)).count("the run is in") == 1
     torch.testing.assert_close(weights(two), weights(one))
     assert untimed(two) == untimed(one) and len(untimed(one)) > 2
 
 
-def test_ppo_on_two_processes_plays_other_levels_and_counts_both(tmp_path):
-    two = torchrun(tmp_path / "two", {})
+def test_ppo_on_two_processes_plays_other_levels_and_keeps_one_network(tmp_path):
+    two, script = tmp_path / "two", tmp_path / "script.py"
+    script.write_text(f"""
+import os, torch, torchgrid, torchgrid.trainers as trainers
+torch.manual_seed(int(os.environ["RANK"]))
+network = trainers.Network(torchgrid.make({ROOM!r}, compile=False).sim, [16])
+trainers.train({ROOM!r}, {str(two)!r}, settings={QUICK}, network=network)
+torch.save(network.state_dict(), __file__ + os.environ["RANK"])
+""")
+    torchrun(script)
+    torch.testing.assert_close(*(torch.load(f"{script}{rank}") for rank in (0, 1)), rtol=0, atol=0)
     first, second = (
         rank["learner"]["environments"]["level_id"] for rank in checkpoint.load(two)["ranks"]
     )

@@ -11,9 +11,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchgrid.engine import snapshot
-from torchgrid.engine.program import Function
-from torchgrid.engine.programs import Programs
+from torchgrid.engine.inductor import Function
 from torchgrid.engine.source import Bank, Generator, Source, true_rows
+from torchgrid.engine.stages import Stages
 from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
 from torchgrid.engine.transitions import EPISODE_FIELDS, PAUSED, RESULTS, STREAM_FIELDS, Rules
 from torchgrid.errors import InputError, check_int
@@ -83,7 +83,7 @@ class Sim:
         """The live state, with each board flat. Read it; change it through `set_state`."""
 
         self._supply = Supply(self.source, level | {"level_id": first}, rows)
-        self._programs = Programs(setup.rules, setup.observer, level, threads)
+        self._stages = Stages(setup.rules, setup.observer, level, threads)
         self._world_arguments = list(self._world.values())
         self._step_arguments = [*self._world_arguments, *map(self._state.get, EPISODE_FIELDS)]
         self._observed = ("observation", *self.game.shown())
@@ -127,7 +127,7 @@ class Sim:
         The observation is then the new episode's first; `last_observation` has the old one's
         last. The other results, `level_id` among them, belong to the step just taken.
         """
-        status, *results = self._programs.advance.run(*self._step_arguments, self._checked(actions))
+        status, *results = self._stages.advance.run(*self._step_arguments, self._checked(actions))
         rows = before = None
         if not self._host_is_near and self.sampler is None:
             self._worst_status = torch.minimum(self._worst_status, status)
@@ -150,7 +150,7 @@ class Sim:
         actions, ending = self._checked(actions), self._state["ending"]
         if mask is not None:
             ending |= ~mask.reshape(-1) * torch.full_like(ending, PAUSED)
-        status, *results = self._programs.advance.run(*self._step_arguments, actions)
+        status, *results = self._stages.advance.run(*self._step_arguments, actions)
         if mask is not None:
             ending &= PAUSED - 1
         if not status.is_meta and status.item() < 0:
@@ -171,8 +171,8 @@ class Sim:
     @functools.cached_property
     def _sight(self) -> Function:
         if self.compiled and self._host_is_near:
-            self._programs.sight.compile(strict=False)
-        return self._programs.sight.run
+            self._stages.sight.compile(strict=False)
+        return self._stages.sight.run
 
     def last_observation(self) -> Fields:
         """What each row observed after the latest step, before any reset."""
@@ -188,7 +188,7 @@ class Sim:
 
     def step_states(self, states: Fields, actions: Tensor) -> None:
         """Step any number of other states in place, under this batch's rules."""
-        self._programs.advance.run(*(states[k] for k in (*self._world, *EPISODE_FIELDS)), actions)
+        self._stages.advance.run(*(states[k] for k in (*self._world, *EPISODE_FIELDS)), actions)
 
     def refill(self) -> int:
         """Make the coming levels now, as `step` does when it must. Returns how many a row has."""
@@ -223,7 +223,7 @@ class Sim:
 
     @property
     def compiled(self) -> bool:
-        return self._programs.advance.compiled
+        return self._stages.advance.compiled
 
     def require_reset(self) -> None:
         if not self.started:
@@ -231,11 +231,11 @@ class Sim:
 
     def _start(self) -> None:
         if not self.started and self.setup.compile:
-            self._programs.compile(self.setup.strict, not self._host_is_near)
+            self._stages.compile(self.setup.strict, not self._host_is_near)
         self.started = True
 
     def _observe(self, world: list[Tensor]) -> Fields:
-        return dict(zip(self._observed, self._programs.observe.run(*world), strict=True))
+        return dict(zip(self._observed, self._stages.observe.run(*world), strict=True))
 
     def _empty_supply(self) -> None:
         self._supply.clear()
@@ -256,9 +256,9 @@ class Sim:
         if not self._restarts_left:
             self.refill()
         if chosen is None:
-            ran_out, *old = self._programs.restart.run(*self._restart_arguments, rows)
+            ran_out, *old = self._stages.restart.run(*self._restart_arguments, rows)
         else:
-            _, *old = self._programs.restart_chosen.run(*self._restart_arguments, rows, chosen)
+            _, *old = self._stages.restart_chosen.run(*self._restart_arguments, rows, chosen)
         if not self._host_is_near:
             self._restarts_left -= 1  # at worst, some row has ended at every step
         elif ran_out.item():

@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchgrid.engine.program import Function, Program
+from torchgrid.engine.inductor import Function
+from torchgrid.engine.program import Program
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, Game, Shape
 from torchgrid.rng import Rng, mix

@@ -14,7 +14,7 @@ from torchgrid.observe import Observer
 _ROWS, _ENDED, _DEPTH = 3, 2, 4
 
 
-class Programs:
+class Stages:
     """Step, restart and observe are separate, so that each is compiled only for what it depends
     on, and a step in which nothing ends pays nothing for resets.
     """
