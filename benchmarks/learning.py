@@ -17,7 +17,7 @@ from benchmarks.tools import DOOR_KEY, IMAGES, ROOM, from_peers_venv, one_core, 
 from torchgrid.cli.bench import rate
 from torchgrid.measuring import Case, measure
 from torchgrid.trainers import Network, ini, train
-from torchgrid.trainers.log import read_metrics
+from torchgrid.trainers.log import RecentMeans, read_metrics
 from torchgrid.trainers.networks import sample
 
 SEEDS = (0, 1, 2)
@@ -117,11 +117,9 @@ def results() -> str:
 
 @one_core()
 def against_sb3() -> str:
-    """Both are timed until their training episodes average the return."""
-    ours = [
-        _time_to(_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0})), "mean_return", 0.9)
-        for seed in SEEDS
-    ]
+    """Both are timed until their last 100 training episodes average the return."""
+    runs = [_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0})) for seed in SEEDS]
+    ours = [_time_to(list(map(RecentMeans(100).add, run)), "mean_return", 0.9) for run in runs]
     theirs = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
     rows = [("torchgrid's PPO", _each(ours, 1), "")]
     if None in theirs:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torchgrid.errors import import_extra
 from torchgrid.trainers.config import Config
 
 METRICS, CURVE = "metrics.jsonl", "curve.png"
+_SCORES = ("mean_return", "success_rate")
 
 
 @contextlib.contextmanager
@@ -25,6 +27,31 @@ def reported(what: str) -> Iterator[None]:
         tqdm.write(f"torchgrid: {what} failed, and training goes on: {error}", file=sys.stderr)
 
 
+class RecentMeans:
+    """Means over the latest updates that together ended at least `episodes` episodes.
+
+    One update's own means mislead: until the first time limit, only the successes have ended.
+    """
+
+    def __init__(self, episodes: int) -> None:
+        self._wanted, self._held = episodes, 0
+        self._rows: deque[dict[str, Any]] = deque()
+
+    def add(self, row: dict[str, Any]) -> dict[str, Any]:
+        """`row` with those means in place of its own, or with none if too few have ended."""
+        if row["episodes"]:
+            self._rows.append(row)
+            self._held += row["episodes"]
+        while self._rows and self._held - self._rows[0]["episodes"] >= self._wanted:
+            self._held -= self._rows.popleft()["episodes"]
+        rest = {key: value for key, value in row.items() if key not in _SCORES}
+        if self._held < self._wanted:
+            return rest
+        return rest | {
+            k: sum(r[k] * r["episodes"] for r in self._rows) / self._held for k in _SCORES
+        }
+
+
 class Log:
     """On a resume, rows past the first `kept_bytes` are dropped: the run will repeat them."""
 
@@ -34,6 +61,7 @@ class Log:
         self._folder, self._config = folder, config
         self._file = (folder / METRICS).open("ab", buffering=0)
         self._file.truncate(min(kept_bytes, self._file.tell()))
+        self._recent = RecentMeans(config.env.num_envs)
         self._wandb: Any = None
         if config.log.wandb:
             with reported("starting wandb"):
@@ -51,8 +79,8 @@ class Log:
     def write(self, row: dict[str, Any], videos: Sequence[Path] = ()) -> None:
         with reported(f"writing {METRICS}"):
             self._file.write(json.dumps(row).encode() + b"\n")
-        if "mean_return" in row:
-            scores = f"return {row['mean_return']:.3f}, success {row['success_rate']:.0%}"
+        if "mean_return" in (recent := self._recent.add(row)):
+            scores = f"return {recent['mean_return']:.3f}, success {recent['success_rate']:.0%}"
             self._bar.set_postfix_str(scores, refresh=False)
         self._bar.update(min(row["step"], self._config.train.total_steps) - self._bar.n)
         if self._wandb is not None:
@@ -69,7 +97,7 @@ class Log:
         self._bar.close()
         self._file.close()
         with reported(f"drawing {CURVE}"):
-            _draw_curve(self._folder, f"{self._config.env.id}, {self._config.train.algo.upper()}")
+            _draw_curve(self._folder, self._config)
         if self._wandb is not None:
             with reported("finishing wandb"):
                 self._wandb.finish()
@@ -103,16 +131,17 @@ def _start_wandb(folder: Path, config: Config, run_id: str) -> Any:
     return run
 
 
-def _draw_curve(folder: Path, title: str) -> None:
+def _draw_curve(folder: Path, config: Config) -> None:
     from matplotlib.figure import Figure
 
-    rows, figure = read_metrics(folder), Figure(figsize=(9, 3.4), layout="constrained")
+    rows = list(map(RecentMeans(config.env.num_envs).add, read_metrics(folder)))
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     lines = {
         "": ("training episodes", "-"),
         "eval/": ("evaluation", "o"),
         "eval_train/": ("evaluation on training levels", "s"),
     }
-    for axes, key in zip(figure.subplots(1, 2), ("mean_return", "success_rate"), strict=True):
+    for axes, key in zip(figure.subplots(1, 2), _SCORES, strict=True):
         for prefix, (label, style) in lines.items():
             points = [(row["step"] / 1e6, row[prefix + key]) for row in rows if prefix + key in row]
             if points:
@@ -121,5 +150,5 @@ def _draw_curve(folder: Path, title: str) -> None:
         axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend()
-    figure.suptitle(title)
+    figure.suptitle(f"{config.env.id}, {config.train.algo.upper()}")
     figure.savefig(folder / CURVE, dpi=130)

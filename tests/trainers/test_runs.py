@@ -19,7 +19,7 @@ import torchgrid
 from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
 from torchgrid import InputError
 from torchgrid.trainers import checkpoint, load_policy, train
-from torchgrid.trainers.log import read_metrics
+from torchgrid.trainers.log import RecentMeans, read_metrics
 
 QUICK = {
     "env.compile": False,
@@ -196,6 +196,15 @@ def wandb_history(path):
                     }
                 )
     return rows
+
+
+def test_the_curve_waits_for_enough_episodes_and_weighs_them():
+    recent = RecentMeans(4)
+    rows = [
+        {"episodes": n, "mean_return": mean, "success_rate": mean}
+        for n, mean in ((1, 1), (3, 0), (1, 1), (5, 1))
+    ]
+    assert [recent.add(row).get("mean_return") for row in rows] == [None, 0.25, 0.25, 1]
 
 
 def test_a_failure_in_filming_is_reported_and_training_goes_on(tmp_path, monkeypatch, capsys):
