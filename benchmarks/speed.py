@@ -34,6 +34,9 @@ FAMILIES = (
     "ObstructedMaze-Full-v1 Playground-v0"
 )
 
+_GOOD_BATCHES = {"envpool": (64, 1024), "xland": (2048,), "navix": (64,)}
+"""Near each peer's best on DoorKey."""
+
 JULIA = {
     "SingleRoom": (4.5, 27),
     "GridRooms": (3.6, 26),
@@ -117,7 +120,7 @@ def families() -> str:
     rows, ratios = [], []
     for name in FAMILIES.split():
         env_id = f"MiniGrid-{name}"
-        peers = [peer_rates(peer, env_id, (64, 1024)) for peer in ("envpool", "xland", "navix")]
+        peers = [peer_rates(peer, env_id, sizes) for peer, sizes in _GOOD_BATCHES.items()]
         ours = our_rates(env_id, (4096, 16384), seconds=0.3, repeats=3)
         ratios.append(_fastest(ours) / _fastest(*peers))
         cells = [

@@ -56,6 +56,19 @@ def test_the_path_that_never_waits_for_a_device_gives_the_same(compile):
         blind.sim.refill()
 
 
+def test_a_batch_that_is_observed_in_pieces_gives_the_same():
+    large, small = (
+        eager(ROOM, rows, encoding="rgb", tile_size=32, max_steps=1) for rows in (200, 150)
+    )
+    assert large.sim._piece and not small.sim._piece
+    results = [env.sim.step([0] * env.sim.num_envs)["observation"] for env in (large, small)]
+    assert torch.equal(results[0][:150], results[1])
+    assert torch.equal(
+        large.sim.last_observation()["observation"][:150],
+        small.sim.last_observation()["observation"],
+    )
+
+
 def test_termination_and_truncation_are_distinct():
     level = "#####\n#A.G#\n#####"
     won = play(drawn(ROOM, level, max_steps=3), "right", "right")

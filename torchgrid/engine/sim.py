@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.engine import snapshot
+from torchgrid.engine import memory, snapshot
 from torchgrid.engine.inductor import Function
 from torchgrid.engine.source import Bank, Generator, Source, true_rows
 from torchgrid.engine.stages import Stages
@@ -62,7 +62,7 @@ class Sim:
         self.device = device = setup.device
         self.sampler = sampler
 
-        _keep_freed_memory()
+        memory.keep_freed_memory()
         threads = rows >= _THREADS_FROM and torch.get_num_threads() > 1
         self.source: Source = (
             Generator(self.game, device, setup.compile, threads)
@@ -89,6 +89,8 @@ class Sim:
         self._observed = ("observation", *self.game.shown())
         self._action_shape = torch.Size([rows])
         self._host_is_near = device.type == "cpu"  # whether reading a value costs no wait
+        at_once = memory.REUSED_BYTES // self.sample["observation"].nbytes
+        self._piece = max(1, at_once // 8) if self._host_is_near and rows > at_once else 0
         self._worst_status = first[0]
         self.started = False
         self._last: tuple[Fields, Tensor | None, Fields | None] | None = None
@@ -235,7 +237,9 @@ class Sim:
         self.started = True
 
     def _observe(self, world: list[Tensor]) -> Fields:
-        return dict(zip(self._observed, self._stages.observe.run(*world), strict=True))
+        run = self._stages.observe.run
+        results = memory.in_pieces(run, world, self._piece) if self._piece else run(*world)
+        return dict(zip(self._observed, results, strict=True))
 
     def _empty_supply(self) -> None:
         self._supply.clear()
@@ -316,13 +320,6 @@ class Sim:
                 "a recent step was skipped, as an action was out of range: "
                 f"use 0 to {len(self.game.actions) - 1}"
             )
-
-
-def _keep_freed_memory() -> None:
-    """Free one large untouched block. glibc then keeps blocks up to that size for reuse, where it
-    would hand them back to the system and fault every page in again at the next step.
-    """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def _check_size(rows: int, level: Fields, observed: Fields) -> None:
