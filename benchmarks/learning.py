@@ -134,12 +134,12 @@ def against_sb3() -> str:
 @one_core()
 def es_scaling() -> str:
     rows = []
-    for population in (64, 256, 1024, 4096, 16384):
+    for population in (256, 1024, 4096, 16384):
         cells = [f"{population:,}"]
         for env_id, score, target in ((ROOM, SUCCESS, 0.95), (SMALL_DOOR_KEY, RETURN, 0.9)):
             result = measure(Case(env_id, population, "es"), 0.5, 3)
             settings = {"train.algo": "es", "es.population": population, "eval.episodes": 256}
-            steps = {"train.total_steps": min(15e6, 12_000 * population)}
+            steps = {"train.total_steps": min(1e7, 8000 * population)}
             run = _run((env_id, 0, settings | steps | {"eval.interval": max(2e5, 40 * population)}))
             seconds = _time_to(run, score, target)
             reached = (
@@ -220,7 +220,7 @@ def evaluation_cost() -> str:
 
 
 def study() -> str:
-    counts, figure = (4, 16, 64, 256, 1024), Figure(figsize=(6.5, 4), layout="constrained")
+    counts, figure = (4, 16, 64, 256), Figure(figsize=(6.5, 4), layout="constrained")
     shared = {
         "env.split": "train",
         "train.total_steps": 4e5,

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
+from torchgrid.games.minigrid.cells import AGENT, OPEN_DOOR
 from torchgrid.games.minigrid.task import MiniGridTask
 
 CELL_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
@@ -26,6 +27,15 @@ class CellLinear(nn.Module):
         counts = torch.tensor(CELL_CLASSES).repeat(cells)
         self.register_buffer("starts", (counts.cumsum(0) - counts).int(), persistent=False)
         self.weight = nn.Parameter(torch.randn(int(counts.sum()), width) / math.sqrt(3 * cells))
+
+    @torch.no_grad()
+    def emphasise_objects(self) -> None:
+        """Make doors, keys and the like stand out from the start, partly alike wherever they lie.
+
+        Otherwise one object is a faint part of the features, and too little of it reaches a memory.
+        """
+        objects = self.weight.unflatten(0, (-1, sum(CELL_CLASSES)))[:, OPEN_DOOR:AGENT]
+        objects.normal_(std=0.7).add_(torch.randn_like(objects[0]), alpha=0.7)
 
     def active(self, observation: Tensor) -> Tensor:
         """The indices `[B, 3 * cells]` of the ones in the one-hot input."""
@@ -67,6 +77,9 @@ class Gru(nn.Module):
         super().__init__()
         self.from_input = nn.Linear(width, 3 * width)
         self.from_memory = nn.Linear(width, 3 * width)
+        # The gates start out keeping: at a half, a cue would fade before any reward could teach it.
+        with torch.no_grad():
+            self.from_memory.bias[width : 2 * width] = torch.linspace(0, 4, width)
 
     def forward(self, inputs: Tensor, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         width, outputs = memory.shape[1], []
@@ -106,6 +119,8 @@ class Network(nn.Module):
         extra = sum(sim.sample[name].numel() * count for name, count in self._classes.items())
         self.context = _linear(extra, width) if extra else None
         self.gru = Gru(width) if recurrent else None
+        if recurrent and isinstance(self.encoder, CellLinear):
+            self.encoder.emphasise_objects()
         self.memory_size = width if recurrent else 0
         self.layers = nn.ModuleList(map(_linear, hidden[:-1], hidden[1:]))
         self.head = _linear(hidden[-1], len(sim.game.actions) + 1, gain=0.01)

@@ -16,7 +16,7 @@ _LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its ste
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _MAX_TRIES = 20_000
 _WORTH_COMPILING_S = 3.0
-_MAX_OPERATIONS = 1_400  # a longer generator takes minutes to compile
+_MAX_OPERATIONS = 1_200  # a longer generator takes minutes to compile
 
 
 def true_rows(mask: Tensor) -> Tensor:
