@@ -14,7 +14,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-MAX_STEPS = 200_000
+MAX_STEPS = 100_000  # the published budget
 
 
 def time_to(env_id: str, target: float, seed: int) -> dict[str, float]:
