@@ -209,7 +209,7 @@ def evaluation_cost() -> str:
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         rows = read_metrics(
-            train(DOOR_KEY, folder, settings={"train.total_steps": 1e7, "log.progress": False})
+            train(DOOR_KEY, folder, settings={"train.total_steps": 6e6, "log.progress": False})
         )
         whole, learning = time.process_time() - start, rows[-1]["cpu_seconds"]
     return (
