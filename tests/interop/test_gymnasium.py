@@ -9,8 +9,7 @@ from tests.helpers import DOOR_KEY, IDS, ROOM, eager
 from torchgrid import generate_levels
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.filterwarnings("ignore:.*is out of date")
+@pytest.mark.filterwarnings("error", "ignore:.*is out of date")
 @pytest.mark.parametrize("env_id", IDS)
 def test_every_id_passes_the_checker(env_id):
     check_env(
