@@ -44,6 +44,7 @@ def test_the_path_that_never_waits_for_a_device_gives_the_same(compile):
     env, blind = eager(num_envs=9, max_steps=3), eager(num_envs=9, max_steps=3)
     blind.sim._host_is_near = False
     if compile:
+        eager(compile=True)  # which must leave torch.compile in working order
         program = blind.sim._stages.restart_chosen
         program.run = program._through_torch_compile()
     for each in (env, blind):

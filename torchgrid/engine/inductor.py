@@ -4,8 +4,8 @@ import functools
 import math
 import platform
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ def build(function: Function, example: list[Tensor], threads: bool) -> Build:
         torch._guards.tracing(torch._guards.TracingContext(inputs[0].fake_mode)),
         torch._functorch.config.patch(enable_autograd_cache=False),
         _safe_fusions(),
+        _forgetting_the_isa(),
     ):
         compile_fx(graph, inputs, inner_compile=keep, config_patches=settings(threads))
     return {
@@ -54,6 +55,19 @@ def build(function: Function, example: list[Tensor], threads: bool) -> Build:
         "globals": dict(built[0].constants),
         "constants": constants,
     }
+
+
+@contextmanager
+def _forgetting_the_isa() -> Iterator[None]:
+    """Our settings skip Inductor's slow probe of the CPU, and it would remember "no vectors" for
+    the user's own `torch.compile` too.
+    """
+    from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+
+    try:
+        yield
+    finally:
+        valid_vec_isa_list.cache_clear()
 
 
 def _safe_fusions() -> AbstractContextManager[Any]:
@@ -107,7 +121,7 @@ def load(entry: Build, threads: bool) -> Function:
     from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
 
-    with config.patch(settings(threads)):
+    with config.patch(settings(threads)), _forgetting_the_isa():
         key, path = PyCodeCache.write(entry["source"])
         call = PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call
     constants = entry["constants"]
