@@ -234,7 +234,9 @@ def test_a_trained_policy_scores_the_same_in_the_real_minigrid(tmp_path):
         seen, over = real.reset(seed=seed)[0], False
         while not over:
             data = TensorDict(
-                observation=seen["image"][None], direction=[seen["direction"]], batch_size=[1]
+                observation=seen["image"][None],
+                direction=torch.tensor([seen["direction"]]),
+                batch_size=[1],
             )
             seen, reward, *ends, _ = real.step(int(policy(data)["action"]))
             over = any(ends)
@@ -259,7 +261,7 @@ class Own(nn.Module):
 def test_a_network_of_ones_own_trains_and_loads(algo, tmp_path):
     network = Own()
     before = network.layer.weight.clone()
-    run, loaded = quick(tmp_path, algo=algo, network=network), Own()
+    run, loaded = quick(tmp_path, {"env.view": "full"}, algo=algo, network=network), Own()
     assert eager(ROOM).rollout(3, load_policy(run, loaded))["action"].max() < 4
     assert torch.equal(loaded.layer.weight, network.layer.weight) and not torch.equal(
         before, loaded.layer.weight
