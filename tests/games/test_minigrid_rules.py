@@ -40,7 +40,7 @@ def follow_obstacles(env, positions):
     env.moves_are_legal, env.place_obj = True, place_obj
 
 
-def play_beside(envs, scripts, steps, view=lambda env, seen: seen["image"], **options):
+def play_beside(envs, scripts, steps, shown=lambda env, seen: seen["image"], **options):
     """Compare everything at every step, and return how each episode ended."""
     ours = torchgrid.from_minigrid(envs, compile=False, **options)
     results, ended = dict(ours.reset().items()), {}
@@ -48,7 +48,7 @@ def play_beside(envs, scripts, steps, view=lambda env, seen: seen["image"], **op
     for _ in range(steps):
         missions = ours.mission_text(results)
         for row, (seen, reward, terminated, truncated, _) in theirs.items():
-            assert np.array_equal(results["observation"][row], view(envs[row], seen))
+            assert np.array_equal(results["observation"][row], shown(envs[row], seen))
             assert (results["direction"][row], missions[row]) == (
                 seen["direction"],
                 seen["mission"],
