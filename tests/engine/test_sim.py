@@ -7,6 +7,7 @@ import torch
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, drawn, eager, play, random_actions
 from torchgrid import InputError
+from torchgrid.engine import memory
 
 SHORT = "MiniGrid-GoToDoor-5x5-v0"
 
@@ -165,3 +166,16 @@ def test_it_can_be_made_in_inference_mode_and_stepped_outside():
 def test_a_step_before_any_reset_says_so():
     with pytest.raises(InputError, match=r"call reset\(\) first"):
         torchgrid.make(ROOM, compile=False).sim.step([0])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_large_results_share_memory_only_with_those_let_go(compile, monkeypatch):
+    whole = eager(num_envs=100)
+    monkeypatch.setattr(memory, "REUSED_BYTES", 60 * 147)
+    pieces = eager(num_envs=100, compile=compile)
+    actions = random_actions(whole, 12)
+    kept = [pieces.sim.step(action)["observation"][3:].numpy() for action in actions[:6]]
+    addresses = {pieces.sim.step(action)["observation"].data_ptr() for action in actions[6:]}
+    assert len(addresses) == 2
+    for action, observation in zip(actions[:6], kept, strict=True):
+        assert (whole.sim.step(action)["observation"][3:].numpy() == observation).all()

@@ -117,15 +117,21 @@ def settings(threads: bool) -> dict[str, Any]:
     return chosen
 
 
-def load(entry: Build, threads: bool) -> Function:
-    from torch._inductor import config
-    from torch._inductor.codecache import PyCodeCache
+class Loaded:
+    """A build, ready to call at any batch size."""
 
-    with config.patch(settings(threads)), _forgetting_the_isa():
-        key, path = PyCodeCache.write(entry["source"])
-        call = PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call
-    constants = entry["constants"]
-    return lambda *arguments: call([*constants, *arguments])
+    def __init__(self, entry: Build, threads: bool) -> None:
+        from torch._inductor import config
+        from torch._inductor.codecache import PyCodeCache
+
+        with config.patch(settings(threads)), _forgetting_the_isa():
+            key, path = PyCodeCache.write(entry["source"])
+            self.wrapper = PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call
+        self.constants: list[Tensor] = entry["constants"]
+
+    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = self.wrapper([*self.constants, *arguments])
+        return results
 
 
 def _trace(

@@ -1,15 +1,17 @@
 """Keeping page faults out of a step. On the CPU they can cost more than the step itself."""
 
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgrid.engine.inductor import Function
+from torchgrid.engine.program import Program
 
 REUSED_BYTES = 2**25 - 2**16
 """glibc can be made to reuse blocks up to this size. Larger ones always come fresh."""
+_KEPT_BLOCKS = 2  # a loop holds one step's results while it makes the next
 
 
 def keep_freed_memory() -> None:
@@ -19,14 +21,46 @@ def keep_freed_memory() -> None:
     torch.empty(REUSED_BYTES, dtype=torch.uint8, device="cpu")
 
 
-def in_pieces(function: Function, arguments: Sequence[Tensor], rows: int) -> list[Tensor]:
-    """`function(*arguments)`, `rows` rows at a time, so that its temporaries stay small."""
-    total, results = len(arguments[0]), []
-    for start in range(0, total, rows):
-        parts = function(*(value[start : start + rows] for value in arguments))
-        if not start:  # NumPy asks the system for huge pages, and torch does not
-            shapes = [((total, *part.shape[1:]), part.numpy().dtype) for part in parts]
-            results = [torch.from_numpy(np.empty(*shape)) for shape in shapes]
-        for result, part in zip(results, parts, strict=True):
-            result[start : start + rows] = part
-    return results
+class Blocks:
+    """Memory for tensors of one large size, lent again once nothing refers to it."""
+
+    def __init__(self, row: Tensor) -> None:
+        self._shape, self._dtype = row.shape[1:], row.numpy().dtype
+        self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+
+    def take(self, rows: int) -> Tensor:
+        free = [block for block, user in self._lent if user() is None and len(block) == rows]
+        # NumPy asks the system for huge pages, and torch does not.
+        block = free[0] if free else np.empty((rows, *self._shape), self._dtype)
+        user = block.view()  # which lives just as long as the tensor's storage
+        others = [loan for loan in self._lent if loan[0] is not block]
+        self._lent = [(block, weakref.ref(user)), *others][:_KEPT_BLOCKS]
+        return torch.from_numpy(user)
+
+
+class InPieces:
+    """A program of independent rows, run `rows` at a time so that its temporaries stay small.
+
+    `sample` is what it returns for one row.
+    """
+
+    def __init__(self, program: Program, rows: int, sample: Sequence[Tensor]) -> None:
+        self._program, self._rows = program, rows
+        self._blocks = [Blocks(value) for value in sample]
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        total, plan = len(arguments[0]), None
+        results = [blocks.take(total) for blocks in self._blocks]
+        for start in range(0, total, self._rows):
+            piece, targets = (
+                [value[start : start + self._rows] for value in values]
+                for values in (arguments, results)
+            )
+            if not start or start + self._rows > total:
+                plan = self._program.plan(piece)
+            if plan:
+                plan.fill(targets, piece)
+            else:
+                for target, part in zip(targets, self._program.run(*piece), strict=True):
+                    target.copy_(part)
+        return results

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from torchgrid.engine import inductor
 from torchgrid.engine.inductor import Function
+from torchgrid.engine.plan import Plan, rehearse
 from torchgrid.engine.recording import Recording
 from torchgrid.errors import InputError
 from torchgrid.files import write_atomically
@@ -107,6 +108,12 @@ class Program:
                     raise
                 _warn_eager(f"compiling failed with {str(error).strip().splitlines()[0]!r}")
 
+    def plan(self, arguments: Sequence[Tensor]) -> Plan | None:
+        """A cheaper way to call `run` with arguments of just these sizes, if there is one."""
+        if not isinstance(self.run, inductor.Loaded):
+            return None
+        return rehearse(self.run.wrapper, self.run.constants, arguments)
+
     def _through_torch_compile(self) -> Function:
         _say(f"compiling {self._name} at its first call.\n")
         return inductor.through_torch_compile(self._function, self._example())
@@ -118,14 +125,14 @@ class Program:
                 entry = torch.load(self._path, weights_only=True)
             except Exception:  # missing or damaged: either way it is made again
                 entry = self._build()
-            _loaded[key] = inductor.load(entry, self._threads)
+            _loaded[key] = inductor.Loaded(entry, self._threads)
         return _loaded[key]
 
     def _build(self) -> inductor.Build:
         _say(f"compiling {self._name}, once; it is cached for later runs... ")
         start = time.perf_counter()
         entry = inductor.build(self._function, self._example(), self._threads)
-        self._check(inductor.load(entry, self._threads))
+        self._check(inductor.Loaded(entry, self._threads))
         self._path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._path, lambda file: torch.save(entry, file))
         _say(f"{time.perf_counter() - start:.0f} s\n", prefix="")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
-from torchgrid.engine.source import true_rows
 from torchgrid.engine.transitions import EPISODE_FIELDS, SUCCESS, TRUNCATED
 from torchgrid.game import Fields
 from torchgrid.rng import mix

@@ -4,6 +4,7 @@ import functools
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from torchgrid.engine import memory, snapshot
 from torchgrid.engine.inductor import Function
-from torchgrid.engine.source import Bank, Generator, Source, true_rows
+from torchgrid.engine.rows import true_rows, with_rows
+from torchgrid.engine.source import Bank, Generator, Source
 from torchgrid.engine.stages import Stages
 from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
 from torchgrid.engine.transitions import EPISODE_FIELDS, PAUSED, RESULTS, STREAM_FIELDS, Rules
@@ -85,15 +87,18 @@ class Sim:
         self._supply = Supply(self.source, level | {"level_id": first}, rows)
         self._stages = Stages(setup.rules, setup.observer, level, threads)
         self._world_arguments = list(self._world.values())
-        self._step_arguments = [*self._world_arguments, *map(self._state.get, EPISODE_FIELDS)]
+        self._step_arguments = [*self._world_arguments, *(self._state[k] for k in EPISODE_FIELDS)]
         self._observed = ("observation", *self.game.shown())
+        self._returned = (*RESULTS, *self._observed)
         self._action_shape = torch.Size([rows])
         self._host_is_near = device.type == "cpu"  # whether reading a value costs no wait
         at_once = memory.REUSED_BYTES // self.sample["observation"].nbytes
         self._piece = max(1, at_once // 8) if self._host_is_near and rows > at_once else 0
         self._worst_status = first[0]
+        self._choose_calls()
         self.started = False
-        self._last: tuple[Fields, Tensor | None, Fields | None] | None = None
+        self._last: tuple[Sequence[Tensor], Tensor | None, Sequence[Tensor] | None] | None
+        self._last = None
         self.seed(seed)
 
     def seed(self, seed: int | None) -> None:
@@ -129,7 +134,7 @@ class Sim:
         The observation is then the new episode's first; `last_observation` has the old one's
         last. The other results, `level_id` among them, belong to the step just taken.
         """
-        status, *results = self._stages.advance.run(*self._step_arguments, self._checked(actions))
+        status, *results = self._advance(*self._step_arguments, self._checked(actions))
         rows = before = None
         if not self._host_is_near and self.sampler is None:
             self._worst_status = torch.minimum(self._worst_status, status)
@@ -141,9 +146,10 @@ class Sim:
                 raise self._out_of_range(actions)
             rows = true_rows(results[1].view(-1))
             before = self._restart(rows)
-        observed = self.observe()
+        observed = self._observe_all(*self._world_arguments)
         self._last = observed, rows, before
-        return dict(zip(RESULTS, results, strict=True), **observed)
+        results += observed
+        return dict(zip(self._returned, results))  # noqa: B905 - `strict` costs 2% of a small step
 
     def advance(self, actions: Tensor | Sequence[int], mask: Tensor | None = None) -> Fields:
         """Act, and never reset. A row that has ended, or is outside `mask` `[N]`, stays as it is
@@ -152,16 +158,17 @@ class Sim:
         actions, ending = self._checked(actions), self._state["ending"]
         if mask is not None:
             ending |= ~mask.reshape(-1) * torch.full_like(ending, PAUSED)
-        status, *results = self._stages.advance.run(*self._step_arguments, actions)
+        status, *results = self._advance(*self._step_arguments, actions)
         if mask is not None:
             ending &= PAUSED - 1
         if not status.is_meta and status.item() < 0:
             raise self._out_of_range(actions)
         self._last = None
-        return dict(zip(RESULTS, results, strict=True), **self.observe())
+        results += self._observe_all(*self._world_arguments)
+        return dict(zip(self._returned, results, strict=True))
 
     def observe(self) -> Fields:
-        return self._observe(self._world_arguments)
+        return dict(zip(self._observed, self._observe_all(*self._world_arguments), strict=True))
 
     def sight(self, row: int, position: int) -> Sequence[Tensor]:
         """For pictures: the cells and positions `[1, rows, columns]` in the window of the agent at
@@ -181,12 +188,10 @@ class Sim:
         if self._last is None:
             return self.observe()
         observed, rows, before = self._last
-        if before is None:
-            return dict(observed)
-        ended = self._observe([before[name] for name in self._world])
-        if rows is None:
-            return ended
-        return {name: observed[name].index_put((rows,), ended[name]) for name in observed}
+        if before is not None:
+            ended = self._observe_some(*before)
+            observed = ended if rows is None else [*map(with_rows, observed, repeat(rows), ended)]
+        return dict(zip(self._observed, observed, strict=True))
 
     def step_states(self, states: Fields, actions: Tensor) -> None:
         """Step any number of other states in place, under this batch's rules."""
@@ -234,12 +239,23 @@ class Sim:
     def _start(self) -> None:
         if not self.started and self.setup.compile:
             self._stages.compile(self.setup.strict, not self._host_is_near)
+            self._choose_calls()
         self.started = True
 
-    def _observe(self, world: list[Tensor]) -> Fields:
-        run = self._stages.observe.run
-        results = memory.in_pieces(run, world, self._piece) if self._piece else run(*world)
-        return dict(zip(self._observed, results, strict=True))
+    def _choose_calls(self) -> None:
+        """The cheapest way to run each stage at this batch size."""
+        advance, observe = self._stages.advance, self._stages.observe
+        action = self._state["step_count"]  # any int64 `[N]` does for a plan
+        self._advance: Function = advance.plan([*self._step_arguments, action]) or advance.run
+        self._observe_all: Function
+        self._observe_some: Function
+        if self._piece:
+            self._observe_all, self._observe_some = (
+                memory.InPieces(observe, self._piece, [*self.sample.values()]) for _ in range(2)
+            )
+        else:
+            self._observe_all = observe.plan(self._world_arguments) or observe.run
+            self._observe_some = observe.run
 
     def _empty_supply(self) -> None:
         self._supply.clear()
@@ -251,10 +267,10 @@ class Sim:
         depth = torch.full((), supply.depth, device=self.device)
         return [*self._state.values(), *supply.levels.values(), supply.stocked, depth]
 
-    def _restart(self, rows: Tensor, chosen: Tensor | None = None) -> Fields:
+    def _restart(self, rows: Tensor, chosen: Tensor | None = None) -> Sequence[Tensor]:
         """Give `rows`, or the `chosen` among them, their next level. Returns their old state."""
         if self.sampler is not None:
-            before = {name: value[rows] for name, value in self._world.items()}
+            before = [value[rows] for value in self._world_arguments]
             self._load(rows, self._checked_ids(self.sampler.sample(rows), len(rows)))
             return before
         if not self._restarts_left:
@@ -267,7 +283,7 @@ class Sim:
             self._restarts_left -= 1  # at worst, some row has ended at every step
         elif ran_out.item():
             self._restarts_left = 0
-        return dict(zip(self._world, old, strict=True))
+        return old
 
     def _load(self, rows: Tensor, ids: Tensor) -> None:
         for name, value in self.source(ids).items():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchgrid.engine.inductor import Function
 from torchgrid.engine.program import Program
+from torchgrid.engine.rows import true_rows
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, Game, Shape
 from torchgrid.rng import Rng, mix
@@ -17,13 +18,6 @@ _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _MAX_TRIES = 20_000
 _WORTH_COMPILING_S = 3.0
 _MAX_OPERATIONS = 1_200  # a longer generator takes minutes to compile
-
-
-def true_rows(mask: Tensor) -> Tensor:
-    """The indices where `mask` `[N]` holds. The meta device has no values, so it gives all."""
-    if mask.is_meta:
-        return torch.arange(mask.shape[0], device=mask.device)
-    return mask.nonzero().view(-1)
 
 
 class Source(Protocol):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchgrid.engine.source import Source, true_rows
+from torchgrid.engine.rows import copy_rows, true_rows
+from torchgrid.engine.source import Source
 from torchgrid.game import Fields
 from torchgrid.rng import mix
 
@@ -60,13 +61,6 @@ class Supply:
             ids = level_ids(stream.index_select(0, rows), episodes, self._source.count)
             slots = rows * self.depth + (episodes & (self.depth - 1))
             for name, value in {**self._source(ids), "level_id": ids}.items():
-                _copy_rows(self.levels[name], slots, value)
+                copy_rows(self.levels[name], slots, value)
         torch.add(episode, ahead, out=self.stocked)
         return ahead
-
-
-def _copy_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
-    """`target[rows] = values`. Torch copies element by element, so bytes go eight at a time."""
-    if target.dtype == torch.uint8 and target.dim() == 2 and target.shape[1] % 8 == 0:
-        target, values = target.view(torch.int64), values.view(torch.int64)
-    target.index_copy_(0, rows, values)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from tests.helpers import eager
+from torchgrid.engine.plan import Plan
+from torchgrid.engine.program import Program
+from torchgrid.tables import lookup, settled
+
+
+def compiled(function):
+    program = Program("a test", function, lambda: [torch.arange(3), torch.arange(3)], False)
+    program.compile(strict=True)
+    return program
+
+
+def stacking(total, index):
+    """It has a constant, a temporary, a changed argument, and a result written in two parts."""
+    total += settled(lookup((5, 7, 9), index)).flip(0)
+    return [torch.stack([total, index], 1)]
+
+
+def test_a_plan_gives_new_results_from_the_arguments_of_each_call():
+    total = torch.zeros(2).long()
+    plan = compiled(stacking).plan([total, total])
+    assert not total.any()
+    (first,), (second,) = (plan(total, torch.tensor(index)) for index in ([0, 1], [2, 2]))
+    assert first.tolist() == [[7, 0], [5, 1]]
+    assert second.tolist() == [[16, 2], [14, 2]]
+    assert total.tolist() == [16, 14]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: [(x + y).sort().values + 1], lambda x, y: [x + y, y]]
+)
+def test_there_is_no_plan_for_more_than_a_kernel_with_results_of_its_own(function):
+    assert compiled(function).plan([torch.arange(4), torch.arange(4)]) is None
+
+
+def test_a_compiled_step_uses_plans():
+    sim = eager(compile=True).sim
+    assert isinstance(sim._advance, Plan) and isinstance(sim._observe_all, Plan)

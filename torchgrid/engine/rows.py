@@ -1,0 +1,28 @@
+"""Finding and replacing rows of a batch, where torch's own ops are slow on the CPU."""
+
+import torch
+from torch import Tensor
+
+
+def true_rows(mask: Tensor) -> Tensor:
+    """The indices where `mask` `[N]` holds. The meta device has no values, so it gives all."""
+    if mask.is_cpu:  # NumPy skips false entries many at a time
+        return torch.from_numpy(mask.numpy().nonzero()[0])
+    if mask.is_meta:
+        return torch.arange(mask.shape[0], device=mask.device)
+    return mask.nonzero().view(-1)
+
+
+def copy_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`target[rows] = values`. NumPy copies whole rows, and torch one element at a time."""
+    if target.is_cpu:
+        target.numpy()[rows.numpy()] = values.numpy()
+    else:
+        target.index_copy_(0, rows, values)
+
+
+def with_rows(whole: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """A copy of `whole` with `values` in `rows`."""
+    copy = whole.clone()
+    copy_rows(copy, rows, values)
+    return copy
