@@ -8,7 +8,9 @@ import sys
 import time
 
 import gymnasium
+import numpy as np
 import torch
+from gymnasium.wrappers import DtypeObservation
 from minigrid.wrappers import FlatObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -17,10 +19,17 @@ from stable_baselines3.common.vec_env import VecNormalize
 MAX_STEPS = 100_000  # the published budget
 
 
+def _flat(env_id: str) -> gymnasium.Env:
+    """As floats: the rollout buffer takes the space's dtype, and bytes would wreck the normalised
+    observations, so that nothing is learned.
+    """
+    return DtypeObservation(FlatObsWrapper(gymnasium.make(env_id)), np.float32)
+
+
 def time_to(env_id: str, target: float, seed: int) -> dict[str, float]:
     """CPU-seconds until the last 100 training episodes average `target`; empty if they never do."""
     torch.set_num_threads(1)
-    envs = VecNormalize(make_vec_env(lambda: FlatObsWrapper(gymnasium.make(env_id)), 8, seed))
+    envs = VecNormalize(make_vec_env(lambda: _flat(env_id), 8, seed))
     model = PPO(
         "MlpPolicy",
         envs,
