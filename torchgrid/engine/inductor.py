@@ -71,10 +71,10 @@ def _forgetting_the_isa() -> Iterator[None]:
 
 
 def _safe_fusions() -> AbstractContextManager[Any]:
-    """Never fuse loops of different shapes around a buffer that is changed in place.
+    """Never fuse loops of different shapes.
 
-    To fuse them, Inductor 2.13 rebuilds one loop's dependencies and forgets the change, so the
-    loop can run before the write that it should see.
+    To fuse them, Inductor 2.13 rebuilds one loop's dependencies and forgets any change in place, so
+    the loop can run before the write that it should see.
     """
     from torch._inductor.choices import InductorChoices
     from torch._inductor.virtualized import V
@@ -82,12 +82,8 @@ def _safe_fusions() -> AbstractContextManager[Any]:
     class Choices(InductorChoices):
         @staticmethod
         def can_fuse(scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
-            nodes = [*node1.get_nodes(), *node2.get_nodes()]
-            ordered = any(
-                node.mutation_renames or node.has_aliasing_or_mutation() for node in nodes
-            )
             first, second = node1.group[1][0], node2.group[1][0]
-            if ordered and first != second and math.prod(first) == math.prod(second):
+            if first != second and math.prod(first) == math.prod(second):
                 return False
             return InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
 
@@ -104,6 +100,7 @@ def settings(threads: bool) -> dict[str, Any]:
         "assert_indirect_indexing": False,
         "size_asserts": False,
         "alignment_asserts": False,
+        "loop_reindexing_after_fusion": False,
         "pattern_matcher": False,
         "use_joint_graph_passes": False,
         "fx_graph_cache": False,

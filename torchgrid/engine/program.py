@@ -26,7 +26,7 @@ from torchgrid.engine.recording import Recording
 from torchgrid.errors import InputError
 from torchgrid.files import write_atomically
 
-_FORMAT = 2  # of a cached build; raise it when the way of building changes
+_FORMAT = 3  # of a cached build; raise it when the way of building changes
 _MAX_OPERATIONS = 3_000
 _lock = threading.RLock()  # tracing and Inductor keep global state
 _loaded: dict[str, Function] = {}

@@ -26,3 +26,19 @@ def with_rows(whole: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     copy = whole.clone()
     copy_rows(copy, rows, values)
     return copy
+
+
+def as_words(rows: Tensor) -> Tensor:
+    """The same memory in the widest integers that fill a row. Compiled code copies a row one
+    element at a time.
+    """
+    if rows.dtype == torch.uint8 and rows.dim() == 2:
+        for word in (torch.int64, torch.int32, torch.int16):
+            if rows.shape[1] and rows.shape[1] % word.itemsize == 0:
+                return rows.view(word)
+    return rows
+
+
+def like(words: Tensor, original: Tensor) -> Tensor:
+    """Undo `as_words`."""
+    return words if words.dtype == original.dtype else words.view(original.dtype)

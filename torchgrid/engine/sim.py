@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchgrid.engine import memory, snapshot
 from torchgrid.engine.inductor import Function
-from torchgrid.engine.rows import true_rows, with_rows
+from torchgrid.engine.rows import as_words, like, true_rows, with_rows
 from torchgrid.engine.source import Bank, Generator, Source
 from torchgrid.engine.stages import Stages
 from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
@@ -189,7 +189,7 @@ class Sim:
             return self.observe()
         observed, rows, before = self._last
         if before is not None:
-            ended = self._observe_some(*before)
+            ended = self._observe_some(*map(like, before, self._world_arguments))
             observed = ended if rows is None else [*map(with_rows, observed, repeat(rows), ended)]
         return dict(zip(self._observed, observed, strict=True))
 
@@ -265,7 +265,8 @@ class Sim:
     def _restart_arguments(self) -> list[Tensor]:
         supply = self._supply
         depth = torch.full((), supply.depth, device=self.device)
-        return [*self._state.values(), *supply.levels.values(), supply.stocked, depth]
+        words = map(as_words, [*self._state.values(), *supply.levels.values()])
+        return [*words, supply.stocked, depth]
 
     def _restart(self, rows: Tensor, chosen: Tensor | None = None) -> Sequence[Tensor]:
         """Give `rows`, or the `chosen` among them, their next level. Returns their old state."""

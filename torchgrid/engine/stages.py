@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.engine.program import Program
+from torchgrid.engine.rows import as_words
 from torchgrid.engine.transitions import EPISODE_FIELDS, STREAM_FIELDS, Rules, restart
 from torchgrid.game import Fields, State
 from torchgrid.observe import Observer
@@ -83,7 +84,8 @@ class Stages:
         state = [*self._world_example(), *(self._zeros((_ROWS,), dtype) for dtype in dtypes)]
         supply = [*self._world_example(_ROWS * _DEPTH), self._zeros((_ROWS * _DEPTH,))]
         rows = torch.arange(_ENDED, device=self._device)
-        return [*state, *supply, self._zeros((_ROWS,)), self._zeros(()) + _DEPTH, rows]
+        words = map(as_words, [*state, *supply])
+        return [*words, self._zeros((_ROWS,)), self._zeros(()) + _DEPTH, rows]
 
 
 def _split(
