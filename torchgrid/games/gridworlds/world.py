@@ -10,7 +10,7 @@ from torchgrid.board import MAX_SIDE, Board
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Game, Level, Shape, Sight, State, Thing
 from torchgrid.rng import Rng
-from torchgrid.tables import constant, lookup
+from torchgrid.tables import constant, lookup, settled
 from torchgrid.window import Axis, pose_of, window
 
 HEADINGS = ((0, 1), (-1, 0), (0, -1), (1, 0))
@@ -124,9 +124,15 @@ class GridWorld(Game):
             planes[rows, torch.arange(count, device=device), own] = planes.new_ones(())
             return planes.unflatten(2, (board.height, board.width))
         sight = self.sight(state, size, self.acting(state))
-        planes = (sight.cells.flatten(1)[:, None] & bits[count:]) != 0
-        here = sight.positions.flatten(1)[:, None] == agents[:, :, None]
-        return torch.cat([here, planes], 1).to(torch.uint8).unflatten(2, size)
+        planes = ((settled(sight.cells).flatten(1)[:, None] & bits) != 0).to(torch.uint8)
+        if count == 1:
+            planes[:, 0, self._own_place(size)] = 1
+        else:
+            planes[:, :count] = sight.positions.flatten(1)[:, None] == agents[:, :, None]
+        return planes.unflatten(2, size)
+
+    def _own_place(self, size: Shape) -> int:
+        return (0 if self.directed else size[0] // 2) * size[1] + size[1] // 2
 
     def observation_high(self, one_hot: bool) -> int:
         return 1
