@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.supply import level_ids, streams
 from torchgrid.game import Fields
+from torchgrid.rng import mix
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config import Es
 from torchgrid.trainers.learner import derived_seed, require_finite
-from torchgrid.trainers.networks import act, memory_size, sample
-from torchgrid.trainers.population import Population
+from torchgrid.trainers.players import Players
+from torchgrid.trainers.population import Generation, Population
 
 
 def centred_ranks(fitness: Tensor) -> Tensor:
@@ -34,9 +35,8 @@ class EsLearner:
         self._pairs = settings.population // 2
         share = sim.num_envs // 2
         self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
-        self._population = Population(
-            network, self._pairs, settings.rank, settings.sigma, sim.setup.compile
-        )
+        self._population = Population(network, self._pairs, settings.rank, settings.sigma)
+        self._players = Players(network, self._population, sim)
         self._generation = 0
 
     @torch.no_grad()
@@ -44,9 +44,9 @@ class EsLearner:
         # Every rank draws the whole generation from one seed, so only scores cross the network.
         seed = derived_seed(self._seed, self._generation)
         random = torch.Generator(self._sim.device).manual_seed(seed)
-        noise = self._population.draw(random)
-        with self._population.perturbed({p: n.of(self._own) for p, n in noise.items()}):
-            last = self._play(seed, random)
+        noise = self._population.draw(random, self._pairs)
+        own = {parameter: drawn.of(self._own) for parameter, drawn in noise.items()}
+        last = self._play(self._population.generation(own), seed)
 
         scores = torch.stack(
             [last[key].view(2, -1).float() for key in ("episode_reward", "success", "step_count")]
@@ -66,21 +66,16 @@ class EsLearner:
             "mean_length": length.mean().item(),
         }
 
-    def _play(self, seed: int, random: torch.Generator) -> Fields:
+    def _play(self, generation: Generation, seed: int) -> Fields:
         """One episode for each member. The two of a pair share their level and their dice."""
         sim, device = self._sim, self._sim.device
         stream = streams(seed, self._pairs, device)[self._own]
         out = sim.reset(
             level_ids=level_ids(stream, torch.zeros_like(stream), sim.source.count).repeat(2)
         )
-        memory = torch.zeros(sim.num_envs, memory_size(self.network), device=device)
-        starts = torch.zeros(1, sim.num_envs, dtype=torch.bool, device=device)
+        policy = self._players.start(generation, mix(stream, -1))
         for _ in range(self._settings.horizon or sim.setup.rules.max_steps):
-            logits, _, memory = act(
-                self.network, {name: out[name] for name in sim.sample}, memory, starts
-            )
-            uniform = torch.rand(self._pairs, generator=random, device=device)[self._own]
-            out = sim.advance(sample(logits, uniform.repeat(2)))
+            out = sim.advance(policy(out))
             if out["done"].all():
                 break
         return out

@@ -9,42 +9,73 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from torchgrid.engine.program import Program
 from torchgrid.errors import InputError
+from torchgrid.tables import constant, settled
 from torchgrid.trainers.networks import CELL_CLASSES, CellLinear
 
 MAX_NOISE_BYTES = 2**33
+_CELL_ROWS = sum(CELL_CLASSES)
+_VALUES = math.prod(CELL_CLASSES)
+_PAIRS_AT_ONCE = 256  # so that unpacked signs stay in cache
 
 
 class Noise(NamedTuple):
     """The noise on one parameter, for each pair."""
 
     left: Tensor
-    """`[pairs, *shape]`, or with low rank `A/√r`, as `[pairs, rows, r]`."""
+    """`[pairs, *shape]`, or with low rank `A`, as `[pairs, rows, r]`. For a `CellLinear` its
+    entries are signs, and those of one cell's rows are the bits of an int32: `[pairs, r, cells]`.
+    """
     right: Tensor | None = None
-    """With low rank, `B` as `[pairs, columns, r]`."""
+    """With low rank, `B/√r` as `[pairs, columns, r]`."""
 
     def of(self, pairs: slice) -> "Noise":
         return Noise(self.left[pairs], None if self.right is None else self.right[pairs])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The sum over pairs of `weights` `[pairs]` times the noise."""
+        parts = (
+            slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(weights), _PAIRS_AT_ONCE)
+        )
+        return functools.reduce(
+            Tensor.add_, (self.of(part)._summed(weights[part]) for part in parts)
+        )
+
+    def _summed(self, weights: Tensor) -> Tensor:
+        left = self.left
+        if not left.is_floating_point():
+            bits = torch.arange(_CELL_ROWS, dtype=left.dtype, device=left.device)
+            left = (left[..., None] >> bits).bitwise_and_(1).flatten(2).float().mul_(2).sub_(1).mT
         if self.right is None:
-            return torch.tensordot(weights, self.left, 1)
+            return torch.tensordot(weights, left, 1)
         right = self.right * weights[:, None, None]
-        return torch.tensordot(self.left, right, ([0, 2], [0, 2]))
+        return (right.mT.flatten(0, 1).T @ left.mT.flatten(0, 1)).T.contiguous()
+
+
+class Generation(NamedTuple):
+    """Every tensor that a perturbed pass reads. The dicts go by the network's parameters."""
+
+    sigma: Tensor
+    """`[σ, -σ]`"""
+    centre: dict[nn.Parameter, Tensor]
+    """The weights, in the form that their layer reads fastest."""
+    noise: dict[nn.Parameter, Noise]
+
+    def moved(self, output: Tensor, change: Tensor) -> Tensor:
+        """The shared output plus the change for the first of a pair, and minus for the second."""
+        sigma = self.sigma[:, None, None, None]
+        return settled(output.reshape(change.shape).addcmul(sigma, change)).view(output.shape)
 
 
 class Population:
-    def __init__(
-        self, network: nn.Module, pairs: int, rank: int, sigma: float, compile: bool = False
-    ) -> None:
-        self._pairs, self._rank, self._sigma = pairs, rank, sigma
+    def __init__(self, network: nn.Module, pairs: int, rank: int, sigma: float) -> None:
+        self._rank, self._sigma = rank, sigma
         self._layers = [m for m in network.modules() if next(m.parameters(False), None) is not None]
         for layer in self._layers:
             if next(layer.children(), None) is not None:
@@ -52,128 +83,116 @@ class Population:
                     f"ES perturbs layer by layer, and {type(layer).__name__} has both layers and "
                     "parameters of its own: move those parameters into a layer"
                 )
+        self._signed = {layer.weight for layer in self._layers if type(layer) is CellLinear}
         self._shapes = {
             parameter: self._noise_shapes(layer, parameter)
             for layer in self._layers
             for parameter in layer.parameters()
         }
-        size = 4 * sum(math.prod(shape) for shapes in self._shapes.values() for shape in shapes)
+        size = (
+            4
+            * pairs
+            * sum(math.prod(shape) for shapes in self._shapes.values() for shape in shapes)
+        )
         if size > MAX_NOISE_BYTES:
             raise InputError(
                 f"the population's noise needs {size / 2**30:.0f} GiB, and the limit is "
                 f"{MAX_NOISE_BYTES // 2**30}: lower [es] population, or use a low [es] rank"
             )
 
-        self._readers = {
-            layer: _cell_reader(layer, self._shapes[layer.weight][0], compile)
-            for layer in self._layers
-            if isinstance(layer, CellLinear)
-        }
+    @property
+    def all_linear(self) -> bool:
+        return all(type(layer) in (nn.Linear, CellLinear) for layer in self._layers)
 
-    def draw(self, random: torch.Generator) -> dict[nn.Parameter, Noise]:
-        """Noise of unit variance for every pair. The same seed gives the same on every rank."""
-        noise = {}
-        for parameter, shapes in self._shapes.items():
-            left, *right = (torch.randn(s, generator=random, device=random.device) for s in shapes)
-            noise[parameter] = (
-                Noise(left.div_(math.sqrt(self._rank)), *right) if right else Noise(left)
-            )
+    def draw(self, random: torch.Generator, pairs: int) -> dict[nn.Parameter, Noise]:
+        """Noise of unit variance. The same seed gives the same on every rank."""
+        noise, device = {}, random.device
+        for parameter, (first, *second) in self._shapes.items():
+            if parameter in self._signed:
+                left = torch.empty(pairs, *first, dtype=torch.int32, device=device)
+                left.random_(2**_CELL_ROWS, generator=random)
+            else:
+                left = torch.randn(pairs, *first, generator=random, device=device)
+            right = [torch.randn(pairs, *s, generator=random, device=device) for s in second]
+            noise[parameter] = Noise(left, *(r.div_(math.sqrt(self._rank)) for r in right))
         return noise
 
+    def generation(self, noise: dict[nn.Parameter, Noise]) -> Generation:
+        centre = {p: _whole_cell_table(p.data) if p in self._signed else p.data for p in noise}
+        device = next(iter(noise)).device
+        return Generation(torch.tensor([self._sigma, -self._sigma], device=device), centre, noise)
+
     @contextlib.contextmanager
-    def perturbed(self, noise: dict[nn.Parameter, Noise]) -> Iterator[None]:
+    def perturbed(self, generation: Generation) -> Iterator[None]:
         """Within this, each row of the network's batch is another member."""
         with contextlib.ExitStack() as undo:
             for layer in self._layers:
-                own = {name: noise[parameter] for name, parameter in layer.named_parameters()}
-                if isinstance(layer, CellLinear):
-                    table = _whole_cell_table(layer.weight)
-                    forward = functools.partial(self._cells, layer, own["weight"], table)
-                else:
-                    method = self._linear if type(layer) is nn.Linear else self._one_by_one
-                    forward = functools.partial(method, layer, own)
-                layer.forward = forward
+                method = {nn.Linear: _linear, CellLinear: _cells}.get(type(layer), _one_by_one)
+                layer.forward = functools.partial(method, layer, generation)
                 undo.callback(delattr, layer, "forward")
             yield
 
     def _noise_shapes(self, layer: nn.Module, parameter: Tensor) -> list[tuple[int, ...]]:
-        if self._rank and type(layer) in (nn.Linear, CellLinear) and parameter.dim() == 2:
-            return [(self._pairs, side, self._rank) for side in parameter.shape]
-        return [(self._pairs, *parameter.shape)]
+        if parameter in self._signed:
+            cells, width = len(parameter) // _CELL_ROWS, parameter.shape[1]
+            return [(self._rank, cells), (width, self._rank)] if self._rank else [(width, cells)]
+        if self._rank and type(layer) is nn.Linear and parameter.dim() == 2:
+            return [(side, self._rank) for side in parameter.shape]
+        return [tuple(parameter.shape)]
 
-    def _cells(self, layer: CellLinear, noise: Noise, table: Tensor, observation: Tensor) -> Tensor:
-        plus, minus = observation.reshape(2, len(noise.left), -1, 3)
-        cells, change = self._readers[layer].run(plus, minus, noise.left)
-        output = nn.functional.embedding_bag(cells.flatten(0, 1), table, mode="sum")
-        change = change[:, :, None]
-        return self._moved(output, change if noise.right is None else _times(change, noise.right))
 
-    def _linear(self, layer: nn.Module, noise: dict[str, Noise], inputs: Tensor) -> Tensor:
-        left, right = noise["weight"]
-        given = inputs.reshape(2, len(left), -1, inputs.shape[-1])
-        change = _times(given, left) if right is None else _times(_times(given, right.mT), left)
-        if "bias" in noise:
-            change += noise["bias"].left[:, None]
-        return self._moved(type(layer).forward(layer, inputs).contiguous(), change)
+def _cells(layer: Any, generation: Generation, observation: Tensor) -> Tensor:
+    signs, right = generation.noise[layer.weight]
+    kinds, colours, states = CELL_CLASSES
+    pairs, _, cells = signs.shape
+    # One flat loop over the bytes, which the C++ compiler vectorises: the masks free it of checks.
+    kind, colour, state = (observation.reshape(-1, 3).int() & 15).unbind(1)
+    value = (kind * colours + colour) * states + state
+    codes = settled(value << 16 | kind | colour << 4 | state << 8).view(2, pairs, 1, cells)
 
-    def _moved(self, output: Tensor, change: Tensor) -> Tensor:
-        """The shared output plus the change for the first of a pair, and minus for the second."""
-        halves = output.view(change.shape)
-        halves[0].add_(change[0], alpha=self._sigma)
-        halves[1].sub_(change[1], alpha=self._sigma)
-        return output
+    first = constant(signs.device, tuple(range(0, cells * _VALUES, _VALUES)), torch.int32)
+    rows = settled((codes >> 16) + first).view(-1, cells)
+    output = functional.embedding_bag(rows, generation.centre[layer.weight], mode="sum")
+    a, b, c = (
+        (signs >> start >> (codes >> 4 * part & 15)) & 1
+        for part, start in enumerate((0, kinds, kinds + colours))
+    )
+    change = (2 * (a + b + c).sum(3, dtype=torch.int32) - 3 * cells).float()[:, :, None]
+    return generation.moved(output, change if right is None else _times(change, right))
 
-    def _one_by_one(self, layer: nn.Module, noise: dict[str, Noise], *inputs: Tensor) -> Tensor:
-        """Any other layer runs under `vmap`, with each member's weights built in full."""
-        members = {
-            name: parameter + self._sigma * torch.cat([noise[name].left, -noise[name].left])
-            for name, parameter in layer.named_parameters()
-        }
 
-        def member(weights: dict[str, Tensor], *own: Tensor) -> Tensor:
-            return torch.func.functional_call(layer, weights, tuple(x[None] for x in own))[0]
+def _linear(layer: Any, generation: Generation, inputs: Tensor) -> Tensor:
+    left, right = generation.noise[layer.weight]
+    given = inputs.reshape(2, left.shape[0], -1, inputs.shape[-1])
+    change = _times(given, left) if right is None else _times(_times(given, right.mT), left)
+    if layer.bias is not None:
+        change = change + generation.noise[layer.bias].left[:, None]
+    weight, bias = generation.centre[layer.weight], generation.centre.get(layer.bias)
+    return generation.moved(functional.linear(inputs, weight, bias), change)
 
-        perturbing = vars(layer).pop("forward")
-        try:
-            return torch.vmap(member)(members, *inputs)
-        finally:
-            layer.forward = perturbing
+
+def _one_by_one(layer: Any, generation: Generation, *inputs: Tensor) -> Tensor:
+    """Any other layer runs under `vmap`, with each member's weights built in full."""
+    members = {
+        name: parameter
+        + torch.cat([generation.noise[parameter].left * s for s in generation.sigma])
+        for name, parameter in layer.named_parameters()
+    }
+
+    def member(weights: dict[str, Tensor], *own: Tensor) -> Tensor:
+        return torch.func.functional_call(layer, weights, tuple(x[None] for x in own))[0]
+
+    perturbing = vars(layer).pop("forward")
+    try:
+        return torch.vmap(member)(members, *inputs)
+    finally:
+        layer.forward = perturbing
 
 
 def _whole_cell_table(weight: Tensor) -> Tensor:
     """A row for each place and (type, colour, state), so a cell takes one look-up, not three."""
-    kind, colour, state = weight.unflatten(0, (-1, sum(CELL_CLASSES))).split(list(CELL_CLASSES), 1)
+    kind, colour, state = weight.unflatten(0, (-1, _CELL_ROWS)).split(list(CELL_CLASSES), 1)
     return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(0, 3)
-
-
-def _cell_reader(layer: CellLinear, noise_shape: tuple[int, ...], compile: bool) -> Program:
-    """From both members' cells `[pairs, cells, 3]` and their pair's noise: each cell's row in the
-    table, and the one-hot input times the noise. Eager, this would be most of a step.
-    """
-    count, device = len(layer.weight) // sum(CELL_CLASSES), layer.weight.device
-    kinds, colours, states = CELL_CLASSES
-
-    def read(plus: Tensor, minus: Tensor, noise: Tensor) -> list[Tensor]:
-        pair = torch.arange(noise.shape[0], device=device)[:, None]
-        place = torch.arange(count, device=device)
-        first = place * sum(CELL_CLASSES)
-        rows, products = [], []
-        for cells in (plus, minus):
-            kind, colour, state = cells.long().unbind(2)
-            rows.append((((place * kinds + kind) * colours + colour) * states + state).int())
-            ones = (first + kind, first + kinds + colour, first + kinds + colours + state)
-            a, b, c = (noise[pair, index] for index in ones)
-            products.append((a + b + c).sum(1))
-        return [torch.stack(rows), torch.stack(products)]
-
-    def example() -> list[Tensor]:
-        cells = [torch.zeros(3, count, 3, dtype=torch.uint8, device=device) for _ in range(2)]
-        return [*cells, torch.zeros(3, *noise_shape[1:], device=device)]
-
-    program = Program("the population's first layer", read, example, threads=False)
-    if compile:
-        program.compile(strict=False)
-    return program
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:

@@ -109,35 +109,61 @@ def test_ties_share_their_rank():
 
 
 @pytest.mark.parametrize(
-    ("env_id", "options", "rank", "compile"),
+    ("env_id", "options", "rank"),
     [
-        (DOOR_KEY, {}, 1, True),
-        *((DOOR_KEY, {"recurrent": True}, rank, False) for rank in (0, 1, 3)),
-        (ROOM, {}, 1, False),
-        (ROOM, {"encoder": "conv"}, 2, False),
+        (DOOR_KEY, {}, 1),
+        *((DOOR_KEY, {"recurrent": True}, rank) for rank in (0, 1, 3)),
+        (ROOM, {}, 1),
+        (ROOM, {"encoder": "conv"}, 2),
     ],
 )
 @torch.no_grad()
-def test_the_population_equals_explicitly_perturbed_networks(env_id, options, rank, compile):
+def test_the_population_equals_explicitly_perturbed_networks(env_id, options, rank):
+    """Each member is built from the very noise that the update would add for it."""
     sim, sigma = eager(env_id, 6).sim, 0.3
     network, observed = Network(sim, (8, 5), **options), sim.observe()
     memory, starts = torch.randn(6, 8), torch.zeros(1, 6, dtype=torch.bool)
-    population = Population(network, 3, rank, sigma, compile)
-    noise = population.draw(torch.Generator().manual_seed(0))
-    with population.perturbed(noise):
+    population = Population(network, 3, rank, sigma)
+    noise = population.draw(torch.Generator().manual_seed(0), 3)
+    with population.perturbed(population.generation(noise)):
         together = act(network, observed, memory, starts)[0]
 
     for member in range(6):
         alone = copy.deepcopy(network)
         for own, parameter in zip(alone.parameters(), network.parameters(), strict=True):
-            left, right = noise[parameter]
-            change = left[member % 3] if right is None else left[member % 3] @ right[member % 3].T
-            torch.testing.assert_close(
-                noise[parameter].weighted_sum(torch.eye(3)[member % 3]), change
-            )
+            change = noise[parameter].weighted_sum(torch.eye(3)[member % 3])
             own += sigma * change * (1 if member < 3 else -1)
         expected = act(alone, observed, memory, starts)[0][member]
         torch.testing.assert_close(together[member], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_the_noise_on_every_weight_has_mean_zero_and_variance_one(rank):
+    network, pairs = Network(eager().sim, (8,)), 1000
+    noise = Population(network, pairs, rank, 0.1).draw(torch.Generator().manual_seed(0), pairs)
+    for drawn in noise.values():
+        each = torch.stack(
+            [drawn.of(slice(i, i + 1)).weighted_sum(torch.ones(1)) for i in range(pairs)]
+        )
+        assert each.mean(0).abs().max() < 0.2 and (each.std(0) - 1).abs().max() < 0.2
+        total = drawn.weighted_sum(torch.ones(pairs))
+        torch.testing.assert_close(total, each.sum(0), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"train.recurrent": True, "es.rank": 2}])
+def test_the_compiled_population_plays_and_learns_as_the_eager_one(settings):
+    settings = settings | {"train.algo": "es", "es.population": 64, "env.max_steps": 20}
+    (slow, slow_sim), (fast, fast_sim) = (
+        learner_for("MiniGrid-Empty-Random-5x5-v0", **settings, **{"env.compile": choice})
+        for choice in (False, True)
+    )
+    assert fast._players._program.compiled
+    before = weights(slow.network)
+    for _ in range(2):
+        assert fast.update(0) == slow.update(0)
+        assert (fast_sim.state == slow_sim.state).all()
+    torch.testing.assert_close(weights(fast.network), weights(slow.network))
+    assert not torch.equal(weights(fast.network), before)
 
 
 def test_a_pair_plays_the_same_level_with_the_same_dice():
