@@ -18,6 +18,7 @@ from torchgrid.engine.supply import level_ids, streams
 from torchgrid.episode import Episode
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.factory import make
+from torchgrid.files import unused_path
 from torchgrid.filming import film
 from torchgrid.render.viewer import RenderView, Viewer, view_of, wants_window
 from torchgrid.solving import Solution, solve
@@ -28,6 +29,7 @@ Selection = Callable[[TensorDict], Sequence[int] | Tensor]
 SELECTIONS = ("first", "random", "best", "worst", "failed", "regret")
 MAX_EPISODES = 2**20
 _BATCH = 4096
+_BUILT_IN = {"level_id", "return", "success", "length", "optimal_return", "regret"}
 _OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a training run
 _Z = 1.959964  # of a 95% interval
 
@@ -120,14 +122,7 @@ class Evaluator:
         self._seed = check_int("seed", seed, 0, 2**63 - 1)
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         self._metrics = dict(metrics or {})
-        for name in self._metrics.keys() & {
-            "level_id",
-            "return",
-            "success",
-            "length",
-            "optimal_return",
-            "regret",
-        }:
+        for name in self._metrics.keys() & _BUILT_IN:
             raise InputError(f"the metric {name!r} is built in: give yours another name")
         if not callable(select):
             check_choice("select", select, SELECTIONS)
@@ -262,8 +257,4 @@ class Evaluator:
 
 
 def _unused(folder: Path, stem: str) -> Path:
-    path, copy = folder / f"{stem}.mp4", 1
-    while path.exists():
-        copy += 1
-        path = folder / f"{stem}-{copy}.mp4"
-    return path
+    return unused_path(lambda n: folder / (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4"))

@@ -1,5 +1,6 @@
 """Files that a crash leaves either old or new, and versioned ones that run no code."""
 
+import itertools
 import os
 import uuid
 from collections.abc import Callable, Iterable
@@ -9,6 +10,11 @@ from typing import Any, BinaryIO
 import torch
 
 from torchgrid.errors import InputError
+
+
+def unused_path(name: Callable[[int], Path], numbers: Iterable[int] | None = None) -> Path:
+    """The first of `name(1)`, `name(2)` and so on that does not exist."""
+    return next(path for path in map(name, numbers or itertools.count(1)) if not path.exists())
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:

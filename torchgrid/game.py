@@ -4,6 +4,7 @@ A game is a frozen dataclass of its parameters. It knows nothing of TorchRL, res
 compiling or pixels. It never reads a tensor's value on the host and never loops over rows.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -225,6 +226,11 @@ class Game(ABC):
     def mission_text(self, mission: list[int]) -> str:
         """One row's mission in words."""
         return ""
+
+    def missions_by_text(self) -> dict[str, list[int]]:
+        """The inverse of `mission_text`."""
+        every = map(list, itertools.product(*map(range, self.mission_sizes())))
+        return {self.mission_text(mission): mission for mission in every}
 
     def goal_text(self, row: dict[str, Any]) -> str:
         """What a caption says that the agent must do, given one row's fields."""

@@ -1,9 +1,9 @@
 """A run's folder: choosing it, never overwriting an earlier run, and checking a resume."""
 
-import itertools
 from pathlib import Path
 
 from torchgrid.errors import InputError
+from torchgrid.files import unused_path
 from torchgrid.trainers import checkpoint, ini
 from torchgrid.trainers.config import Config
 from torchgrid.trainers.log import CURVE, METRICS
@@ -17,8 +17,7 @@ _FREE_KEYS = (("env", "render_mode"), ("train", "checkpoint_seconds"))
 
 
 def unused(config: Config) -> Path:
-    names = (Path("runs", f"{config.env.id}-{config.train.algo}-{n}") for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
+    return unused_path(lambda n: Path("runs", f"{config.env.id}-{config.train.algo}-{n}"))
 
 
 def require_no_run(folder: Path) -> None:

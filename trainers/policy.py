@@ -13,7 +13,7 @@ from torchgrid.errors import InputError
 from torchgrid.factory import make
 from torchgrid.trainers import checkpoint
 from torchgrid.trainers.config import Config
-from torchgrid.trainers.level_choice import training_options
+from torchgrid.trainers.level_choice import LevelChoice
 from torchgrid.trainers.networks import Network, act, memory_size, sample
 
 
@@ -78,7 +78,7 @@ def policy_from(
         )
     config = checkpoint.config_of(contents)
     if sim is None:
-        options = training_options(config)
+        options = LevelChoice(config).training
         options.update(device="cpu", compile=False)
         sim = make(config.env.id, **options).sim
     network = new_network(config, sim) if network is None else network

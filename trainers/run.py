@@ -22,7 +22,7 @@ from torchgrid.trainers import checkpoint, folder, ini, ranks
 from torchgrid.trainers.config import Config
 from torchgrid.trainers.es import EsLearner
 from torchgrid.trainers.learner import Learner, derived_seed, require_finite
-from torchgrid.trainers.level_choice import training_options
+from torchgrid.trainers.level_choice import LevelChoice
 from torchgrid.trainers.log import Log, reported
 from torchgrid.trainers.policy import as_policy, new_network
 from torchgrid.trainers.ppo import PpoLearner
@@ -89,16 +89,17 @@ def _plan(
     return folder.resumed_config(checkpoint.config_of(saved), given), run, saved
 
 
-def new_learner(config: Config, network: nn.Module | None = None) -> tuple[Learner, Sim]:
+def new_learner(
+    config: Config, network: nn.Module | None = None, levels: LevelChoice | None = None
+) -> tuple[Learner, Sim]:
     """This rank's learner, and the environments that it plays, which are not yet reset."""
     train, rows = config.train, config.env.num_envs
     if train.algo == "es":
         rows, spare = divmod(config.es.population, ranks.count())
         if spare or rows % 2:
             raise InputError(f"[es] population must be a multiple of {2 * ranks.count()} here")
-    sim = make(
-        config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **training_options(config)
-    ).sim
+    options = (levels or LevelChoice(config)).training
+    sim = make(config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **options).sim
     if train.algo == "ppo" and config.ppo.level_replay:
         if sim.source.count is None:
             raise InputError("[ppo] level_replay needs stored levels: set [env] levels or split")
@@ -131,8 +132,9 @@ class _Run:
         self._first = ranks.rank() == 0
         if config.log.wandb:
             import_extra("wandb", "wandb")
-        self._learner, self._sim = new_learner(config, network)
-        self._evaluators = evaluators(config, run_folder / folder.VIDEOS) if self._first else {}
+        levels, videos = LevelChoice(config), run_folder / folder.VIDEOS
+        self._learner, self._sim = new_learner(config, network, levels)
+        self._evaluators = evaluators(config, videos, levels) if self._first else {}
         self._policy = as_policy(self._learner.network, self._sim)
         self._progress = _Progress()
         self._log: Log | None = None

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from torchgrid.evaluate import Evaluator
 from torchgrid.trainers.config import Config
-from torchgrid.trainers.level_choice import evaluation_options
+from torchgrid.trainers.level_choice import LevelChoice
 
 
-def evaluators(config: Config, video_dir: Path | None) -> dict[str, Evaluator]:
+def evaluators(
+    config: Config, video_dir: Path | None, levels: LevelChoice | None = None
+) -> dict[str, Evaluator]:
     """Each by the prefix of its metrics. Only `eval` films."""
     settings = config.eval
     if not settings.episodes:
@@ -26,5 +28,5 @@ def evaluators(config: Config, video_dir: Path | None) -> dict[str, Evaluator]:
             render_mode=config.env.render_mode,
             **options,
         )
-        for prefix, options in evaluation_options(config).items()
+        for prefix, options in (levels or LevelChoice(config)).evaluation().items()
     }

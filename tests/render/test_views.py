@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import torchgrid
-from tests.helpers import DOOR_KEY, IDS, ROOM, SOKOBAN, drawn, eager, play
+from tests.helpers import DOOR_KEY, IDS, ROOM, SOKOBAN, drawn, eager, play, random_actions
 from torchgrid import InputError, RenderView, sprites
+from torchgrid.render import tiles
 
 FULL, OBSERVED, PERSPECTIVE = RenderView
 MULTI = "GridWorlds-CollectGemsMultiAgentUndirected-v0"
@@ -147,3 +148,14 @@ def test_a_very_large_map_gets_small_tiles():
 def test_bad_arguments_are_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         eager(MULTI, 2).render(**options)
+
+
+def test_frames_stay_the_same_when_the_atlas_starts_again(monkeypatch):
+    def frames():
+        tiles.atlas_of.cache_clear()
+        env = eager(frame_size=96)
+        return [(env.sim.step(action), env.render())[1] for action in random_actions(env, 40)]
+
+    roomy = frames()
+    monkeypatch.setattr(tiles, "_SPARE_TILES", 3)
+    assert np.array_equal(frames(), roomy)

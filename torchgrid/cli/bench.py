@@ -11,6 +11,7 @@ import torch
 
 from torchgrid import registry
 from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.files import unused_path
 from torchgrid.measuring import LAYERS, Case, measure
 from torchgrid.trainers.config import literal
 
@@ -54,8 +55,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.seconds <= 3600:
         raise InputError(f"--seconds must be above 0 and at most 3600, not {arguments.seconds}")
     options = {name[4:].replace("-", "_"): literal(v) for name, v in arguments.settings.items()}
-    unused = (path for n in itertools.count(1) if not (path := Path("bench", str(n))).exists())
-    folder = Path(arguments.out or next(unused))
+    folder = Path(arguments.out or unused_path(lambda n: Path("bench", str(n))))
     folder.mkdir(parents=True, exist_ok=True)
 
     print(f"{arguments.id} on {hardware()}\n")

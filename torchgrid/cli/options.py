@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from torchgrid.trainers import ini
-from torchgrid.trainers.level_choice import training_options
+from torchgrid.trainers.level_choice import LevelChoice
 
 
 def add_game_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +23,4 @@ def game_options(arguments: argparse.Namespace) -> dict[str, Any]:
     flags = arguments.settings | {"env.id": arguments.id}
     if arguments.levels is not None:
         flags["env.levels"] = arguments.levels
-    return training_options(ini.resolve(ini.read_flags(flags)))
+    return LevelChoice(ini.resolve(ini.read_flags(flags))).training

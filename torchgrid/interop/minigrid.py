@@ -1,6 +1,5 @@
 """`from_minigrid`: the layouts and goals of real MiniGrid environments, as one batch."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -117,9 +116,7 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     shape = first.height, first.width
     boxes = any(thing and thing.contains for env in envs for thing in env.grid.grid)
     states = blank_state(game, len(envs), shape, optional=boxes)
-    missions = {
-        game.mission_text(list(m)): m for m in itertools.product(*map(range, game.mission_sizes()))
-    }
+    missions = game.missions_by_text()
     for index, env in enumerate(envs):
         name = f"environment {index} ({type(env).__name__})"
         if "mission" in states and env.mission not in missions:

@@ -1,6 +1,5 @@
 """From drawn levels to the first states of one game."""
 
-import itertools
 import re
 from typing import Any
 
@@ -157,10 +156,7 @@ class Binder:
     def _values(self, name: str, text: str, field: Tensor) -> list[int]:
         game, (height, width) = self._game, self.shape
         if name == "mission":
-            choices = itertools.product(*map(range, game.mission_sizes()))
-            return {game.mission_text(list(c)): list(c) for c in choices}[
-                " ".join(text.lower().split())
-            ]
+            return game.missions_by_text()[" ".join(text.lower().split())]
         if field.dtype == torch.bool:
             return [{"yes": 1, "true": 1, "1": 1, "no": 0, "false": 0, "0": 0}[text.lower()]]
         if field.dtype == torch.uint8 and field.dim() == 1:

@@ -16,7 +16,8 @@ from PIL import Image, ImageOps
 from torchgrid import sprites
 from torchgrid.game import Shape, Thing
 from torchgrid.render.scene import SIDES, Heading, Marks, Scene
-from torchgrid.render.top_down import draw_tile, turned
+from torchgrid.render.tiles import draw_tile
+from torchgrid.render.top_down import turned
 
 Point = tuple[float, float, float]
 

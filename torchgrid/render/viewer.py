@@ -15,6 +15,7 @@ from torchgrid.engine.replay import sim_at
 from torchgrid.engine.sim import Sim
 from torchgrid.episode import Episode
 from torchgrid.errors import InputError, check_int
+from torchgrid.files import unused_path
 from torchgrid.game import Shape
 from torchgrid.render import compose, perspective, popup, top_down, video
 from torchgrid.render.scene import GHOST, Figure, Scene, Trace
@@ -78,8 +79,7 @@ class Viewer:
         if self._windowed:
             popup.check_available()
             if video_path is None and popup.needs_virtual_display():
-                names = (Path(f"{title}-{number}.mp4") for number in _VIDEO_NUMBERS)
-                video_path = next(name for name in names if not name.exists())
+                video_path = unused_path(lambda n: Path(f"{title}-{n}.mp4"), _VIDEO_NUMBERS)
                 print(
                     f"torchgrid: with no display, the video goes to {video_path}", file=sys.stderr
                 )
