@@ -45,8 +45,7 @@ class EsLearner:
         seed = derived_seed(self._seed, self._generation)
         random = torch.Generator(self._sim.device).manual_seed(seed)
         noise = self._population.draw(random, self._pairs)
-        own = {parameter: drawn.of(self._own) for parameter, drawn in noise.items()}
-        last = self._play(self._population.generation(own), seed)
+        last = self._play(self._population.generation(noise).of(self._own), seed)
 
         scores = torch.stack(
             [last[key].view(2, -1).float() for key in ("episode_reward", "success", "step_count")]
@@ -68,17 +67,12 @@ class EsLearner:
 
     def _play(self, generation: Generation, seed: int) -> Fields:
         """One episode for each member. The two of a pair share their level and their dice."""
-        sim, device = self._sim, self._sim.device
-        stream = streams(seed, self._pairs, device)[self._own]
-        out = sim.reset(
-            level_ids=level_ids(stream, torch.zeros_like(stream), sim.source.count).repeat(2)
-        )
-        policy = self._players.start(generation, mix(stream, -1))
-        for _ in range(self._settings.horizon or sim.setup.rules.max_steps):
-            out = sim.advance(policy(out))
-            if out["done"].all():
-                break
-        return out
+        sim = self._sim
+        stream = streams(seed, self._pairs, sim.device)[self._own]
+        ids = level_ids(stream, torch.zeros_like(stream), sim.source.count)
+        steps = self._settings.horizon or sim.setup.rules.max_steps
+        first = sim.reset(level_ids=ids.repeat(2))
+        return self._players.play(generation, mix(stream, -1), first, steps)
 
     def own_state(self) -> dict[str, Any]:
         return {"generation": self._generation}

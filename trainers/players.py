@@ -1,11 +1,10 @@
-"""One move of every member of an ES population, from observations to actions."""
-
-from collections.abc import Callable
+"""An episode for every member of an ES population."""
 
 import torch
 from torch import Tensor, nn
 
 from torchgrid.engine.program import Program
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.rng import Rng, mix
@@ -13,39 +12,53 @@ from torchgrid.trainers.networks import Network, act, memory_size, sample
 from torchgrid.trainers.population import Generation, Noise, Population
 
 _EXAMPLE_PAIRS = 3
+_WORTH_SHRINKING = 0.7
 _DICE = 2**24  # sides; a float32 holds each exactly
 
 
 class Players:
-    """The move is one compiled program for the built-in network, as its few dozen small ops would
+    """A move is one compiled program for the built-in network, whose few dozen small ops would
     otherwise be most of a step. Other networks may keep state, so they stay eager.
     """
 
     def __init__(self, network: nn.Module, population: Population, sim: Sim) -> None:
-        self._network, self._population, self._sample = network, population, sim.sample
+        self._network, self._population, self._sim = network, population, sim
         random = torch.Generator(sim.device).manual_seed(0)
         self._layout = population.generation(population.draw(random, _EXAMPLE_PAIRS))
         self._program = Program("the population's move", self._move, self._example, threads=False)
         if sim.setup.compile and type(network) is Network and population.all_linear:
             self._program.compile(strict=False)
 
-    def start(self, generation: Generation, keys: Tensor) -> Callable[[Fields], Tensor]:
-        """The policy for one episode. The two of a pair share the dice of its key in `keys`."""
-        fixed = [keys, *_flat(generation)]
+    def play(self, generation: Generation, keys: Tensor, out: Fields, steps: int) -> Fields:
+        """Go on from `out` until all have ended, or for `steps`, and return the last results.
+
+        The two of a pair share the dice of its key in `keys` `[pairs]`.
+        """
+        sim, turn = self._sim, keys.new_zeros(())
         memory = keys.new_zeros((len(keys), 2, memory_size(self._network)), dtype=torch.float32)
-        turn = keys.new_zeros(())
-
-        def policy(observed: Fields) -> Tensor:
-            nonlocal memory
-            seen = [_in_twos(observed[name]) for name in self._sample]
+        fixed, rows = [keys, *_flat(generation)], None
+        actions = keys.new_zeros(sim.num_envs)
+        for _ in range(steps):
+            seen = [_in_twos(_chosen(out[name], rows)) for name in sim.sample]
             logits, dice, memory = self._program.run(turn.add_(1), memory, *seen, *fixed)
-            return sample(logits.T, dice)  # torch's own softmax is several times the faster
+            moves = sample(logits.T, dice)  # torch's own softmax is several times the faster
+            out = sim.advance(moves if rows is None else actions.index_copy_(0, rows, moves))
 
-        return policy
+            ended = _chosen(out["done"], rows).view(2, -1)
+            live = true_rows(~(ended[0] & ended[1]))
+            if not len(live):
+                break
+            if len(live) <= _WORTH_SHRINKING * len(keys):  # the network skips pairs that have ended
+                both = torch.cat([live, live + len(keys)])
+                rows, keys = both if rows is None else rows[both], keys[live]
+                memory = _in_twos(memory.flatten(0, 1)[both])
+                generation = generation.of(live)
+                fixed = [keys, *_flat(generation)]
+        return out
 
     def _move(self, turn: Tensor, memory: Tensor, *flat: Tensor) -> list[Tensor]:
         rest = iter(flat)
-        observed = {name: next(rest).flatten(0, 1) for name in self._sample}
+        observed = {name: next(rest).flatten(0, 1) for name in self._sim.sample}
         keys, sigma = next(rest), next(rest)[0]
         centre = {parameter: next(rest)[0] for parameter in self._layout.centre}
         noise = {
@@ -66,13 +79,19 @@ class Players:
         sigma = self._layout.sigma
         keys = torch.arange(_EXAMPLE_PAIRS, device=sigma.device)
         memory = sigma.new_zeros(_EXAMPLE_PAIRS, 2, memory_size(self._network))
-        seen = [_in_twos(torch.cat([row] * 2 * _EXAMPLE_PAIRS)) for row in self._sample.values()]
+        seen = [
+            _in_twos(torch.cat([row] * 2 * _EXAMPLE_PAIRS)) for row in self._sim.sample.values()
+        ]
         return [keys.new_ones(()), memory, *seen, keys, *_flat(self._layout)]
+
+
+def _chosen(values: Tensor, rows: Tensor | None) -> Tensor:
+    return values if rows is None else values.index_select(0, rows)
 
 
 def _in_twos(rows: Tensor) -> Tensor:
     """The same memory, with a length that tells a `Program` the number of pairs."""
-    return rows.view(-1, 2, *rows.shape[1:])
+    return rows.view(len(rows) // 2, 2, *rows.shape[1:])
 
 
 def _flat(generation: Generation) -> list[Tensor]:

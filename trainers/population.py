@@ -35,7 +35,7 @@ class Noise(NamedTuple):
     right: Tensor | None = None
     """With low rank, `B/√r` as `[pairs, columns, r]`."""
 
-    def of(self, pairs: slice) -> "Noise":
+    def of(self, pairs: slice | Tensor) -> "Noise":
         return Noise(self.left[pairs], None if self.right is None else self.right[pairs])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
@@ -66,6 +66,9 @@ class Generation(NamedTuple):
     centre: dict[nn.Parameter, Tensor]
     """The weights, in the form that their layer reads fastest."""
     noise: dict[nn.Parameter, Noise]
+
+    def of(self, pairs: slice | Tensor) -> "Generation":
+        return self._replace(noise={key: drawn.of(pairs) for key, drawn in self.noise.items()})
 
     def moved(self, output: Tensor, change: Tensor) -> Tensor:
         """The shared output plus the change for the first of a pair, and minus for the second."""

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torchrl.objectives.value import GAE
 
 from tests.helpers import DOOR_KEY, IDS, ROOM, eager
-from torchgrid.trainers import Network, ini
+from torchgrid.trainers import Network, ini, players
 from torchgrid.trainers.es import centred_ranks
 from torchgrid.trainers.networks import act, sample
 from torchgrid.trainers.population import Population
@@ -164,6 +164,18 @@ def test_the_compiled_population_plays_and_learns_as_the_eager_one(settings):
         assert (fast_sim.state == slow_sim.state).all()
     torch.testing.assert_close(weights(fast.network), weights(slow.network))
     assert not torch.equal(weights(fast.network), before)
+
+
+def test_skipping_pairs_that_have_ended_changes_no_episode(monkeypatch):
+    settings = {"train.algo": "es", "es.population": 64, "env.max_steps": 60}
+    states = []
+    for share in (0.99, 0):
+        monkeypatch.setattr(players, "_WORTH_SHRINKING", share)
+        learner, sim = learner_for(ROOM, **settings, **{"train.recurrent": True, "es.sigma": 0.3})
+        learner.update(0)
+        states.append(sim.state)
+    assert len(states[0]["step_count"].view(2, -1).amax(0).unique()) > 3
+    assert (states[0] == states[1]).all()
 
 
 def test_a_pair_plays_the_same_level_with_the_same_dice():
