@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import catalogue, learning, speed, tooling
+from benchmarks import batching, catalogue, evolution, learning, speed, tooling
 from benchmarks.tools import publish
 from torchgrid.cli.bench import hardware
 
@@ -14,10 +14,10 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
         speed.headline,
         speed.families,
         speed.gridworlds,
-        speed.scaling,
-        speed.non_batch,
-        speed.costs,
-        learning.es_scaling,
+        batching.scaling,
+        batching.non_batch,
+        batching.costs,
+        evolution.es_scaling,
         learning.against_sb3,
         learning.evaluation_cost,
         tooling.rendering,

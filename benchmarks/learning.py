@@ -1,5 +1,6 @@
 """What the trainers reach, and how soon."""
 
+import math
 import multiprocessing
 import os
 import statistics
@@ -8,17 +9,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
 import torchgrid
-from benchmarks.plain_room import PlainRoom
 from benchmarks.tools import DOOR_KEY, IMAGES, ROOM, from_peers_venv, one_core, table
-from torchgrid.cli.bench import rate
-from torchgrid.measuring import Case, measure
-from torchgrid.trainers import Network, ini, train
+from torchgrid.trainers import ini, train
 from torchgrid.trainers.log import RecentMeans, read_metrics
-from torchgrid.trainers.networks import sample
 
 SEEDS = (0, 1, 2)
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
@@ -69,7 +65,7 @@ def _time_to(rows: Rows, score: str, target: float) -> float:
     return next((r["cpu_seconds"] for r in rows if r.get(score, -1) >= target), float("inf"))
 
 
-def _each(values: list[float], digits: int) -> str:
+def median_and_each(values: list[float], digits: int) -> str:
     """The median, then every seed."""
     median, *each = (
         f"{v:.{digits}f}".replace("inf", "never") for v in (statistics.median(values), *values)
@@ -95,9 +91,11 @@ def results() -> str:
                 env_id,
                 what,
                 f"{random:.3f}",
-                _each([run[-1][score] for run in runs], 3),
+                median_and_each([run[-1][score] for run in runs], 3),
                 target or "",
-                _each([_time_to(run, score, target) for run in runs], 1) if target else "",
+                median_and_each([_time_to(run, score, target) for run in runs], 1)
+                if target
+                else "",
                 f"{statistics.median(run[-1]['cpu_seconds'] for run in runs):.0f}",
             )
         )
@@ -118,89 +116,18 @@ def results() -> str:
 @one_core()
 def against_sb3() -> str:
     """Both are timed until their last 100 training episodes average the return."""
-    runs = [_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0})) for seed in SEEDS]
-    ours = [_time_to(list(map(RecentMeans(100).add, run)), "mean_return", 0.9) for run in runs]
-    theirs = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
-    rows = [("torchgrid's PPO", _each(ours, 1), "")]
-    if None in theirs:
-        rows.append(("Stable-Baselines3's PPO on MiniGrid", "missing", ""))
-    else:
-        seconds = [result.get("cpu_seconds", float("inf")) for result in theirs]
-        ratio = statistics.median(seconds) / statistics.median(ours)
-        rows.append(("Stable-Baselines3's PPO on MiniGrid", _each(seconds, 1), f"{ratio:.0f}×"))
-    return table(("DoorKey-5x5", "CPU-seconds to a return of 0.9", "÷ torchgrid"), rows)
-
-
-@one_core()
-def es_scaling() -> str:
-    rows = []
-    for population in (256, 1024, 4096, 16384):
-        cells = [f"{population:,}"]
-        for env_id, score, target in ((ROOM, SUCCESS, 0.95), (SMALL_DOOR_KEY, RETURN, 0.9)):
-            result = measure(Case(env_id, population, "es"), 0.5, 3)
-            settings = {"train.algo": "es", "es.population": population, "eval.episodes": 256}
-            steps = {"train.total_steps": min(1e7, 8000 * population)}
-            run = _run((env_id, 0, settings | steps | {"eval.interval": max(2e5, 40 * population)}))
-            seconds = _time_to(run, score, target)
-            reached = (
-                f"{seconds:.1f}"
-                if seconds < float("inf")
-                else f"not in {run[-1]['cpu_seconds']:.0f}"
-            )
-            cells += [rate(result["steps_per_cpu_second"]), reached]
-        rows.append([*cells, f"{result['peak_mib']:,.0f} MiB"])
-    rows.append(
-        [
-            "a loop over single environments",
-            rate(_looped(ROOM)),
-            "",
-            rate(_looped(SMALL_DOOR_KEY)),
-            "",
-            "",
-        ]
-    )
-    header = (
-        "population",
-        "SingleRoom: steps",
-        "to 95% success",
-        "DoorKey-5x5: steps",
-        "to a return of 0.9",
-    )
-    return table((*header, "peak memory"), rows)
-
-
-@torch.no_grad()
-def _looped(env_id: str, seconds: float = 2.0) -> float:
-    """The scoring of the same ES without batches: each member's weights are built, and it plays
-    the plain-Python room or the real MiniGrid.
-    """
-    import gymnasium
-    import minigrid  # noqa: F401
-
-    network = Network(torchgrid.make(env_id, compile=False).sim, hidden=(32,))
-    centre = [parameter.clone() for parameter in network.parameters()]
-    env: Any = PlainRoom() if env_id == ROOM else gymnasium.make(env_id).unwrapped
-
-    def observed(seen: Any) -> dict[str, torch.Tensor]:
-        if env_id == ROOM:
-            return {"observation": torch.frombuffer(seen, dtype=torch.uint8).view(1, 3, 8, 8)}
-        return {
-            "observation": torch.from_numpy(seen["image"])[None],
-            "direction": torch.tensor([seen["direction"]]),
-        }
-
-    steps, start = 0, time.process_time()
-    while time.process_time() - start < seconds:
-        for parameter, mean in zip(network.parameters(), centre, strict=True):
-            sides = [torch.randn(side) for side in mean.shape]
-            parameter.copy_(mean + 0.1 * (torch.outer(*sides) if len(sides) == 2 else sides[0]))
-        seen = env.reset() if env_id == ROOM else env.reset()[0]
-        for _ in range(40):
-            seen, _, over, *_ = env.step(int(sample(network(observed(seen))[0], torch.rand(1))))
-            steps += 1
-            if over:
-                break
-    return steps / (time.process_time() - start)
+    times = {}
+    for name, more in (("its preset", {}), ("no exploration bonus", {"ppo.bonus": 0.0})):
+        runs = [_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0} | more)) for seed in SEEDS]
+        recent = [list(map(RecentMeans(100).add, run)) for run in runs]
+        times[f"torchgrid, {name}"] = [_time_to(run, "mean_return", 0.9) for run in recent]
+    results = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
+    theirs = [math.nan if r is None else r.get("cpu_seconds", math.inf) for r in results]
+    rows = [("Stable-Baselines3", "missing" if None in results else median_and_each(theirs, 1), "")]
+    for name, ours in times.items():
+        sooner = statistics.median(theirs) / statistics.median(ours)
+        rows.append((name, median_and_each(ours, 1), f"{sooner:.0f}×" if sooner > 0 else ""))
+    return table(("PPO on DoorKey-5x5", "CPU-seconds to a return of 0.9", "sooner by"), rows)
 
 
 @one_core()
@@ -242,7 +169,7 @@ def study() -> str:
             axes.semilogx(
                 counts, medians, style, color=f"C{index}", label=f"{label}, {name} levels"
             )
-            columns.append([_each(seeds, 2) for seeds in scores])
+            columns.append([median_and_each(seeds, 2) for seeds in scores])
         axes.fill_between(
             counts, list(map(min, scores)), list(map(max, scores)), color=f"C{index}", alpha=0.15
         )

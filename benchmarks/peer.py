@@ -1,11 +1,10 @@
-"""Measure one other library on one task. It runs in the peers' own venv, and prints JSON.
+"""Time one other library on one task. It runs in the peers' own venv.
 
-Usage: python peer.py PEER MINIGRID_ID BATCH [BATCH ...]
+Usage: python peer.py PEER MINIGRID_ID. For each batch size on its input, it prints a line that ends
+in the steps per CPU-second of one short run, or in 0 if the library lacks the task.
 """
 
 import itertools
-import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from typing import Any
 import numpy as np
 
 Work = Callable[[], int]
+ANSWER = "steps per CPU-second:"
+SECONDS = 0.2  # of each timed run
 _SCAN = 64
 
 
@@ -108,23 +109,25 @@ def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
     return work
 
 
-def steps_per_cpu_second(work: Work, seconds: float = 0.3, repeats: int = 3) -> float:
-    work()
-    rates = []
-    for _ in range(repeats):
-        steps, start = 0, time.process_time()
-        while time.process_time() - start < seconds:
-            steps += work()
-        rates.append(steps / (time.process_time() - start))
-    return statistics.median(rates)
+def steps_per_cpu_second(work: Work) -> float:
+    steps, start = 0, time.process_time()
+    while time.process_time() - start < SECONDS:
+        steps += work()
+    return steps / (time.process_time() - start)
+
+
+def _serve(peer: Callable[[str, int], Work], env_id: str) -> None:
+    works: dict[int, Work] = {}
+    for batch in map(int, sys.stdin):
+        if batch not in works:
+            try:
+                works[batch] = peer(env_id, batch)
+            except LookupError:
+                print(ANSWER, 0, flush=True)
+                continue
+            works[batch]()
+        print(ANSWER, steps_per_cpu_second(works[batch]), flush=True)
 
 
 if __name__ == "__main__":
-    peer = {f.__name__: f for f in (minigrid, envpool, xland, navix)}[sys.argv[1]]
-    try:
-        rates = {
-            batch: steps_per_cpu_second(peer(sys.argv[2], int(batch))) for batch in sys.argv[3:]
-        }
-    except LookupError:
-        rates = {}
-    print(json.dumps(rates))
+    _serve({f.__name__: f for f in (minigrid, envpool, xland, navix)}[sys.argv[1]], sys.argv[2])

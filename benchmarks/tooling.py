@@ -9,55 +9,54 @@ from pathlib import Path
 from typing import Any
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, in_new_process, one_core, our_rates, table
+from benchmarks.tools import DOOR_KEY, Run, in_new_process, in_turns, one_core, our_run, table
 from torchgrid.cli.bench import rate
-from torchgrid.measuring import random_actions
+from torchgrid.measuring import Case, random_actions
 
 
-def _frames_per_second(
-    step: Callable[[], object], draw: Callable[[], object], frames: int = 2000
-) -> float:
-    """Over a stretch of random play, from cold caches. Only the drawing is timed."""
-    spent = 0.0
-    for _ in range(frames):
-        step()
-        start = time.process_time()
-        draw()
-        spent += time.process_time() - start
-    return frames / spent
+def _frames_per_second(step: Callable[[], object], draw: Callable[[], object]) -> Run:
+    """Each run goes on with the same random play. Only the drawing is timed."""
+
+    def run(frames: int = 200) -> float:
+        spent = 0.0
+        for _ in range(frames):
+            step()
+            start = time.process_time()
+            draw()
+            spent += time.process_time() - start
+        return frames / spent
+
+    return run
+
+
+def _minigrid_frames(env_id: str, tile: int) -> Run:
+    import gymnasium
+    import minigrid  # noqa: F401
+
+    real: Any = gymnasium.make(env_id, render_mode="rgb_array", tile_size=tile)
+    real.reset(seed=0)
+    moves = itertools.cycle(random.Random(0).choices(range(7), k=4096))
+    return _frames_per_second(
+        lambda: any(real.step(next(moves))[2:4]) and real.reset(), real.render
+    )
+
+
+def _our_frames(env_id: str, view: torchgrid.RenderView) -> Run:
+    env = torchgrid.make(env_id, seed=0)
+    env.reset()
+    actions = random_actions(env.sim)
+    return _frames_per_second(lambda: env.sim.step(next(actions)), lambda: env.render(view))
 
 
 @one_core()
 def rendering() -> str:
-    import gymnasium
-    import minigrid  # noqa: F401
-
     rows = []
     for env_id, tile in ((DOOR_KEY, 64), ("MiniGrid-MultiRoom-N6-v0", 20)):
-        real: Any = gymnasium.make(env_id, render_mode="rgb_array", tile_size=tile)
-        real.reset(seed=0)
-        real.render()
-        moves = itertools.cycle(random.Random(0).choices(range(7), k=4096))
-        theirs = _frames_per_second(
-            lambda real=real, moves=moves: any(real.step(next(moves))[2:4]) and real.reset(),  # type: ignore[misc]
-            real.render,
-        )
-        env = torchgrid.make(env_id, seed=0)
-        env.reset()
-        env.render()  # which may compile
-        actions = random_actions(env.sim)
-        ours = [
-            _frames_per_second(lambda: env.sim.step(next(actions)), lambda: env.render(view))  # noqa: B023
-            for view in torchgrid.RenderView
-        ]
-        rows.append(
-            (
-                env_id,
-                f"{theirs:,.0f}",
-                f"{ours[0]:,.0f} ({ours[0] / theirs:.1f}×)",
-                *(f"{fps:,.0f}" for fps in ours[1:]),
-            )
-        )
+        runs = {"real": _minigrid_frames(env_id, tile)}
+        runs |= {view.name: _our_frames(env_id, view) for view in torchgrid.RenderView}
+        theirs, whole, *others = in_turns(runs, rounds=11).values()
+        ahead = f"{whole:,.0f} ({whole / theirs:.1f}×)"
+        rows.append((env_id, f"{theirs:,.0f}", ahead, *(f"{fps:,.0f}" for fps in others)))
     return table(
         (
             "frames a second",
@@ -113,10 +112,9 @@ def levels() -> str:
         )
         for n in (1024, 10240)
     ]
-    generated, stored = (
-        rate(our_rates(DOOR_KEY, (8192,), levels=bank)[8192])
-        for bank in (None, torchgrid.generate_levels(DOOR_KEY, 4000))
-    )
+    banks = {"generated": None, "stored": torchgrid.generate_levels(DOOR_KEY, 4000)}
+    runs = {name: our_run(Case(DOOR_KEY, 8192), levels=bank) for name, bank in banks.items()}
+    generated, stored = map(rate, in_turns(runs).values())
     rows = [
         ("load 100,000 Sokoban levels of Boxoban's size", *loads),
         ("generate and deduplicate 1,000,000 DoorKey-8x8 levels", *made),

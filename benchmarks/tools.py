@@ -1,16 +1,26 @@
 """What the suites share: running peers and fresh processes, and writing a table into the docs."""
 
 import contextlib
+import functools
 import json
+import math
 import os
 import re
+import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from torchgrid.measuring import Case, measure
+from benchmarks.peer import ANSWER, SECONDS
+from torchgrid.measuring import Case, Timer
+
+Key = TypeVar("Key")
+Run = Callable[[], float]
+"""One short timed run, which returns its steps a second."""
+Rates = dict[int, float]
+"""Steps a second by batch size."""
 
 ROOT = Path(__file__).parents[1]
 IMAGES = ROOT / "docs" / "images"
@@ -43,16 +53,46 @@ def from_peers_venv(script: str, *arguments: object) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def peer_rates(peer: str, env_id: str, batches: Iterable[int]) -> dict[int, float] | None:
-    """Steps per CPU-second by batch size: empty if it lacks the task, None if it can't run."""
-    rates = from_peers_venv("peer.py", peer, env_id, *batches)
-    return rates and {int(batch): rate for batch, rate in rates.items()}
+@contextlib.contextmanager
+def peer_runs(peer: str, env_id: str, batches: Iterable[int]) -> Iterator[dict[int, Run]]:
+    """A peer in a process of its own. A run gives 0 if it lacks the task, and NaN if it fails."""
+    if not PEER_PYTHON.exists():
+        yield dict.fromkeys(batches, lambda: math.nan)
+        return
+    command = [str(PEER_PYTHON), "-W", "ignore", str(ROOT / "benchmarks" / "peer.py"), peer, env_id]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as process:
+
+        def run(batch: int) -> float:
+            assert process.stdin and process.stdout
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(b"%d\n" % batch)
+            answers = (line for line in process.stdout if line.startswith(ANSWER.encode()))
+            return float(next(answers, b"nan").split()[-1])
+
+        yield {batch: functools.partial(run, batch) for batch in batches}
 
 
-def our_rates(
-    env_id: str, batches: Iterable[int], layer: str = "sim", **options: Any
-) -> dict[int, float]:
-    return {b: measure(Case(env_id, b, layer), **options)["steps_per_cpu_second"] for b in batches}
+def our_run(case: Case, by_clock: bool = False, **options: Any) -> Run:
+    timer = Timer(case, **options)
+    return lambda: timer.run(SECONDS)[not by_clock]
+
+
+def our_runs(env_id: str, batches: Iterable[int], layer: str = "sim") -> dict[int, Run]:
+    return {batch: our_run(Case(env_id, batch, layer)) for batch in batches}
+
+
+def in_turns(runs: Mapping[Key, Run], rounds: int = 7) -> dict[Key, float]:
+    """The median of each. They take turns, so that a slow spell of the machine falls on all."""
+    results = [[run() for run in runs.values()] for _ in range(rounds)]
+    return dict(zip(runs, map(statistics.median, zip(*results, strict=True)), strict=True))
+
+
+def by_batch(systems: Mapping[str, Mapping[int, Run]], rounds: int = 7) -> dict[str, Rates]:
+    """`in_turns` for systems that each run at several batch sizes."""
+    flat = {(name, batch): run for name, runs in systems.items() for batch, run in runs.items()}
+    rates = in_turns(flat, rounds)
+    return {name: {batch: rates[name, batch] for batch in runs} for name, runs in systems.items()}
 
 
 def in_new_process(code: str, **variables: str) -> Any:

@@ -34,26 +34,44 @@ class Case:
     device: str = "cpu"
 
 
-def measure(case: Case, seconds: float = 0.4, repeats: int = 5, **options: Any) -> dict[str, Any]:
-    """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each.
+class Timer:
+    """A case that is set up and warm. `options` go to `make`.
 
     Episodes start at staggered times, and each run ends by making again every level that it used,
-    so resets are paid for in full. `options` go to `make`.
+    so resets are paid for in full.
     """
-    with using_threads(case.threads):
-        start = time.perf_counter()
-        sim, work = _prepared(case, options)
-        setup_s = time.perf_counter() - start
-        _timed(sim, work, seconds / 2, case.layer)
-        runs = [_timed(sim, work, seconds, case.layer) for _ in range(repeats)]
-    clock, cpu = zip(*runs, strict=True)
+
+    def __init__(self, case: Case, **options: Any) -> None:
+        self._case, start = case, time.perf_counter()
+        with using_threads(case.threads):
+            self.sim, self._work = _prepared(case, options)
+        self.setup_seconds = time.perf_counter() - start
+        self.run(0.1)
+
+    def run(self, seconds: float) -> tuple[float, float]:
+        """Steps a second by the clock, and by CPU time."""
+        with using_threads(self._case.threads):
+            steps, clock, cpu = 0, time.perf_counter(), time.process_time()
+            while not steps or time.perf_counter() - clock < seconds:
+                steps += self._work()
+            if self._case.layer != "es":  # which makes each level as it starts
+                self.sim.refill()
+            if self.sim.device.type == "cuda":
+                torch.cuda.synchronize(self.sim.device)
+            return steps / (time.perf_counter() - clock), steps / (time.process_time() - cpu)
+
+
+def measure(case: Case, seconds: float = 0.4, repeats: int = 5, **options: Any) -> dict[str, Any]:
+    """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each."""
+    timer = Timer(case, **options)
+    clock, cpu = zip(*(timer.run(seconds) for _ in range(repeats)), strict=True)
     return vars(case) | {
         "steps_per_second": statistics.median(clock),
         "lowest": min(clock),
         "highest": max(clock),
         "steps_per_cpu_second": statistics.median(cpu),
-        "setup_seconds": setup_s,
-        "peak_mib": peak_bytes(sim.device) / 2**20,
+        "setup_seconds": timer.setup_seconds,
+        "peak_mib": peak_bytes(timer.sim.device) / 2**20,
     }
 
 
@@ -75,18 +93,6 @@ def random_actions(sim: Sim) -> Iterator[Tensor]:
     pool = torch.randint(len(sim.game.actions), (sim.num_envs + 2**16,), generator=random)
     pool, starts = pool.to(sim.device), torch.randint(2**16, (4096,), generator=random).tolist()
     return itertools.cycle([pool[start : start + sim.num_envs] for start in starts])
-
-
-def _timed(sim: Sim, work: Work, seconds: float, layer: str) -> tuple[float, float]:
-    """Steps by the clock, and by CPU time."""
-    steps, clock, cpu = 0, time.perf_counter(), time.process_time()
-    while not steps or time.perf_counter() - clock < seconds:
-        steps += work()
-    if layer != "es":  # which makes each level as it starts
-        sim.refill()
-    if sim.device.type == "cuda":
-        torch.cuda.synchronize(sim.device)
-    return steps / (time.perf_counter() - clock), steps / (time.process_time() - cpu)
 
 
 def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
