@@ -14,7 +14,8 @@ class InputError(ValueError):
 
 def check_int(name: str, value: Any, low: int, high: int, why: str = "") -> int:
     """Return `value` as an int if it is a whole number in `low..high`, both included."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not whole or not low <= int(value) <= high:
         reason = f" ({why})" if why else ""
         raise InputError(
             f"{name} must be a whole number from {low:,} to {high:,}{reason}, not {value!r}"

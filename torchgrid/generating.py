@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torchgrid.engine.sim import MAX_BYTES, MAX_SEED
+from torchgrid.engine.checks import MAX_BYTES
+from torchgrid.engine.sim import MAX_SEED
 from torchgrid.engine.source import Generator
 from torchgrid.engine.supply import level_ids, streams
 from torchgrid.errors import InputError, check_int

@@ -91,7 +91,7 @@ def random_actions(sim: Sim) -> Iterator[Tensor]:
     """Drawn ahead, so that drawing them is not timed."""
     random = torch.Generator().manual_seed(0)
     pool = torch.randint(len(sim.game.actions), (sim.num_envs + 2**16,), generator=random)
-    pool, starts = pool.to(sim.device), torch.randint(2**16, (4096,), generator=random).tolist()
+    pool, starts = pool.to(sim.device), torch.randint(2**16, (1021,), generator=random).tolist()
     return itertools.cycle([pool[start : start + sim.num_envs] for start in starts])
 
 

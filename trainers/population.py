@@ -40,12 +40,10 @@ class Noise(NamedTuple):
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The sum over pairs of `weights` `[pairs]` times the noise."""
-        parts = (
-            slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(weights), _PAIRS_AT_ONCE)
-        )
-        return functools.reduce(
-            Tensor.add_, (self.of(part)._summed(weights[part]) for part in parts)
-        )
+        starts = range(0, len(weights), _PAIRS_AT_ONCE)
+        parts = (slice(start, start + _PAIRS_AT_ONCE) for start in starts)
+        sums = (self.of(part)._summed(weights[part]) for part in parts)
+        return functools.reduce(Tensor.add_, sums)
 
     def _summed(self, weights: Tensor) -> Tensor:
         left = self.left
@@ -92,11 +90,8 @@ class Population:
             for layer in self._layers
             for parameter in layer.parameters()
         }
-        size = (
-            4
-            * pairs
-            * sum(math.prod(shape) for shapes in self._shapes.values() for shape in shapes)
-        )
+        each = sum(math.prod(shape) for shapes in self._shapes.values() for shape in shapes)
+        size = 4 * pairs * each
         if size > MAX_NOISE_BYTES:
             raise InputError(
                 f"the population's noise needs {size / 2**30:.0f} GiB, and the limit is "
@@ -145,6 +140,7 @@ class Population:
 
 
 def _cells(layer: Any, generation: Generation, observation: Tensor) -> Tensor:
+    """A cell has three ones in the one-hot input, so its noise is three bits of its signs."""
     signs, right = generation.noise[layer.weight]
     kinds, colours, states = CELL_CLASSES
     pairs, _, cells = signs.shape
@@ -176,9 +172,9 @@ def _linear(layer: Any, generation: Generation, inputs: Tensor) -> Tensor:
 
 def _one_by_one(layer: Any, generation: Generation, *inputs: Tensor) -> Tensor:
     """Any other layer runs under `vmap`, with each member's weights built in full."""
+    noise, sigmas = generation.noise, generation.sigma
     members = {
-        name: parameter
-        + torch.cat([generation.noise[parameter].left * s for s in generation.sigma])
+        name: parameter + torch.cat([noise[parameter].left * sigma for sigma in sigmas])
         for name, parameter in layer.named_parameters()
     }
 

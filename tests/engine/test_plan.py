@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from tests.helpers import eager
-from torchgrid.engine.plan import Plan
 from torchgrid.engine.program import Program
 from torchgrid.tables import lookup, settled
 
@@ -21,7 +20,7 @@ def stacking(total, index):
 
 def test_a_plan_gives_new_results_from_the_arguments_of_each_call():
     total = torch.zeros(2).long()
-    plan = compiled(stacking).plan([total, total])
+    plan = compiled(stacking).plan([total, total]).function()
     assert not total.any()
     (first,), (second,) = (plan(total, torch.tensor(index)) for index in ([0, 1], [2, 2]))
     assert first.tolist() == [[7, 0], [5, 1]]
@@ -38,4 +37,5 @@ def test_there_is_no_plan_for_more_than_a_kernel_with_results_of_its_own(functio
 
 def test_a_compiled_step_uses_plans():
     sim = eager(compile=True).sim
-    assert isinstance(sim._advance, Plan) and isinstance(sim._observe_all, Plan)
+    assert sim._advance is not sim._stages.advance.run
+    assert sim._observe_all is not sim._stages.observe.run

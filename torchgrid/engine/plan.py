@@ -4,14 +4,16 @@ Inductor's wrapper allocates every temporary at every call, which is half of a s
 can only write into tensors of its own.
 """
 
-import itertools
 import operator
 import types
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchgrid.engine.inductor import Function
 
 _guards: Any = torch._C._dynamo.guards
 _allocate, _shifted = _guards._empty_strided_cpu, _guards._reinterpret_tensor
@@ -49,17 +51,27 @@ class Plan:
             order.append(slot)
         self._pick = operator.itemgetter(*order)
 
-    def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        results = [*itertools.starmap(_allocate, self._layouts)]
-        self.fill(results, arguments)
-        return results
-
     def fill(self, results: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
         """Write into contiguous `results` of the right sizes, which nothing checks."""
         values = [*results, *arguments, *self._kept]
         for slot, offset in self._offsets:
             values.append(_shifted(values[slot], (), (), offset))
         self._kernel(*self._pick(values))
+
+    def function(self, reused: int = 0) -> Function:
+        """It returns new tensors, except that each call overwrites the first `reused`."""
+        old, layouts = [*starmap(_allocate, self._layouts[:reused])], self._layouts[reused:]
+        kernel, pick, kept, offsets = self._kernel, self._pick, self._kept, self._offsets
+
+        def call(*arguments: Tensor) -> list[Tensor]:
+            results = [*old, *starmap(_allocate, layouts)]
+            if offsets:
+                self.fill(results, arguments)
+            else:  # the same, without the cost of a call
+                kernel(*pick([*results, *arguments, *kept]))
+            return results
+
+        return call
 
 
 def rehearse(wrapper: Any, constants: list[Tensor], arguments: Sequence[Tensor]) -> Plan | None:

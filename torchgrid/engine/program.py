@@ -114,6 +114,11 @@ class Program:
             return None
         return rehearse(self.run.wrapper, self.run.constants, arguments)
 
+    def sized(self, arguments: Sequence[Tensor], reused: int = 0) -> Function:
+        """`run`, through a plan if there is one. It may overwrite its first `reused` results."""
+        plan = self.plan(arguments)
+        return plan.function(reused) if plan else self.run
+
     def _through_torch_compile(self) -> Function:
         _say(f"compiling {self._name} at its first call.\n")
         return inductor.through_torch_compile(self._function, self._example())

@@ -11,12 +11,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.engine import memory, snapshot
+from torchgrid.engine import checks, memory, snapshot
+from torchgrid.engine.close_up import CloseUp
 from torchgrid.engine.inductor import Function
 from torchgrid.engine.rows import as_words, like, true_rows, with_rows
 from torchgrid.engine.source import Bank, Generator, Source
 from torchgrid.engine.stages import Stages
-from torchgrid.engine.supply import MIN_DEPTH, Supply, streams
+from torchgrid.engine.supply import Supply, streams
 from torchgrid.engine.transitions import EPISODE_FIELDS, PAUSED, RESULTS, STREAM_FIELDS, Rules
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields, State
@@ -24,7 +25,7 @@ from torchgrid.observe import Observer
 
 MAX_SEED = 2**63 - 1
 MAX_ENVS = 2**22
-MAX_BYTES = 2**34
+_CLOSE_UPS = 256
 _THREADS_FROM = 1024  # rows; below that, starting threads costs more than they save
 
 
@@ -75,7 +76,7 @@ class Sim:
         level = self.source(first)
         self.sample = setup.observer(State.of(level, self.shape))
         """One row's observation, for its shapes and types."""
-        _check_size(rows, level, self.sample)
+        checks.check_size(rows, level, self.sample)
         self._world = {name: v.new_zeros((rows, *v.shape[1:])) for name, v in level.items()}
         self._state = self._world | {
             name: torch.zeros(rows, dtype=dtype, device=device)
@@ -96,6 +97,7 @@ class Sim:
         self._piece = max(1, at_once // 8) if self._host_is_near and rows > at_once else 0
         self._worst_status = first[0]
         self._choose_calls()
+        self._close_ups: dict[int, CloseUp] = {}
         self.started = False
         self._last: tuple[Sequence[Tensor], Tensor | None, Sequence[Tensor] | None] | None
         self._last = None
@@ -143,7 +145,7 @@ class Sim:
             )
         elif ended := status.item():
             if ended < 0:
-                raise self._out_of_range(actions)
+                raise checks.out_of_range(self._checked(actions), len(self.game.actions))
             rows = true_rows(results[1].view(-1))
             before = self._restart(rows)
         observed = self._observe_all(*self._world_arguments)
@@ -162,7 +164,7 @@ class Sim:
         if mask is not None:
             ending &= PAUSED - 1
         if not status.is_meta and status.item() < 0:
-            raise self._out_of_range(actions)
+            raise checks.out_of_range(actions, len(self.game.actions))
         self._last = None
         results += self._observe_all(*self._world_arguments)
         return dict(zip(self._returned, results, strict=True))
@@ -170,18 +172,14 @@ class Sim:
     def observe(self) -> Fields:
         return dict(zip(self._observed, self._observe_all(*self._world_arguments), strict=True))
 
-    def sight(self, row: int, position: int) -> Sequence[Tensor]:
-        """For pictures: the cells and positions `[1, rows, columns]` in the window of the agent at
-        `position` in one row, or -1 where it sees nothing.
-        """
-        world = [value[row : row + 1] for value in self._world_arguments]
-        return self._sight(torch.full((1,), position, device=self.device), *world)
-
-    @functools.cached_property
-    def _sight(self) -> Function:
-        if self.compiled and self._host_is_near:
-            self._stages.sight.compile(strict=False)
-        return self._stages.sight.run
+    def close_up(self, row: int) -> CloseUp:
+        if row not in self._close_ups:
+            if len(self._close_ups) >= _CLOSE_UPS:
+                self._close_ups.clear()
+            compile = self.compiled and self._host_is_near
+            sight = self._stages.sight
+            self._close_ups[row] = CloseUp(self._state, [*self._world], row, sight, compile)
+        return self._close_ups[row]
 
     def last_observation(self) -> Fields:
         """What each row observed after the latest step, before any reset."""
@@ -246,7 +244,7 @@ class Sim:
         """The cheapest way to run each stage at this batch size."""
         advance, observe = self._stages.advance, self._stages.observe
         action = self._state["step_count"]  # any int64 `[N]` does for a plan
-        self._advance: Function = advance.plan([*self._step_arguments, action]) or advance.run
+        self._advance = advance.sized([*self._step_arguments, action], reused=1)  # the status
         self._observe_all: Function
         self._observe_some: Function
         if self._piece:
@@ -254,7 +252,7 @@ class Sim:
                 memory.InPieces(observe, self._piece, [*self.sample.values()]) for _ in range(2)
             )
         else:
-            self._observe_all = observe.plan(self._world_arguments) or observe.run
+            self._observe_all = observe.sized(self._world_arguments)
             self._observe_some = observe.run
 
     def _empty_supply(self) -> None:
@@ -302,32 +300,10 @@ class Sim:
         ):
             return actions.contiguous()
         self.require_reset()
-        return self._whole_numbers("actions", actions, self.num_envs)
+        return checks.whole_numbers("actions", actions, self.num_envs, self.device)
 
     def _checked_ids(self, level_ids: Any, length: int) -> Tensor:
-        ids = self._whole_numbers("level ids", level_ids, length)
-        last = (self.source.count or 2**63) - 1
-        if not ids.is_meta and (outside := ids[(ids < 0) | (ids > last)]).numel():
-            raise InputError(f"level id {outside[0].item()} is outside 0 to {last}")
-        return ids
-
-    def _whole_numbers(self, name: str, values: Any, length: int) -> Tensor:
-        try:
-            tensor = torch.as_tensor(values, device=self.device)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"{name} must be a tensor of integers: {error}") from error
-        if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-            raise InputError(f"{name} must be of an integer dtype, not {tensor.dtype}")
-        if tensor.shape != (length,):
-            raise InputError(f"{name} must have shape [{length}], not {list(tensor.shape)}")
-        return tensor.long().contiguous()
-
-    def _out_of_range(self, actions: Any) -> InputError:
-        actions, count = self._checked(actions), len(self.game.actions)
-        row = int(((actions < 0) | (actions >= count)).nonzero()[0])
-        return InputError(
-            f"action {int(actions[row])} in row {row} is out of range: use 0 to {count - 1}"
-        )
+        return checks.checked_ids(level_ids, length, self.device, self.source.count)
 
     def _raise_late_errors(self) -> None:
         """Where `step` does not wait for the device, this reports what it could not."""
@@ -337,16 +313,6 @@ class Sim:
                 "a recent step was skipped, as an action was out of range: "
                 f"use 0 to {len(self.game.actions) - 1}"
             )
-
-
-def _check_size(rows: int, level: Fields, observed: Fields) -> None:
-    each = sum(v.nbytes for v in observed.values())
-    each += (1 + MIN_DEPTH) * sum(v.nbytes for v in level.values())
-    if rows * each > MAX_BYTES:
-        raise InputError(
-            f"num_envs={rows:,} needs {rows * each / 2**30:,.0f} GiB, and the limit is "
-            f"{MAX_BYTES // 2**30} GiB: with these options at most {MAX_BYTES // each:,} fit"
-        )
 
 
 def _rebuild(setup: Setup, sampler: Sampler | None, state: Fields, started: bool) -> Sim:

@@ -51,14 +51,12 @@ class Trace:
 
 
 class Scene:
-    """Only this row leaves the device."""
-
     def __init__(self, sim: Sim, row: int, agent_id: int | None = None) -> None:
         self.game, self.shape = sim.game, sim.shape
         self.observer = sim.setup.observer
-        own = {name: value[row] for name, value in sim.state.items()}
-        self.cells = own.pop("board").numpy(force=True).astype(np.int64).reshape(self.shape)
-        self.values = {name: value.tolist() for name, value in own.items()}
+        self._row = sim.close_up(row)
+        self.cells = self._row.board.cpu().numpy().astype(np.int64).reshape(self.shape)
+        self.values = self._row.values()
         self.things = things_of(self.game)
 
         agent, direction = self.values["agent"], self.values.get("direction")
@@ -68,17 +66,21 @@ class Scene:
             for index, position in enumerate(agent if isinstance(agent, list) else [agent])
         ]
         chosen = self.values.get("current_agent", 0) if agent_id is None else agent_id
-        self.focus = self.agents[check_int("agent_id", chosen, 0, len(self.agents) - 1)]
+        self._chosen = check_int("agent_id", chosen, 0, len(self.agents) - 1)
+        self.focus = self.agents[self._chosen]
         self.ghosts: list[Figure] = []
         self.traces: list[tuple[str, Trace]] = []
         self.own_trace = Trace()
-        self._sim, self._row = sim, row
 
     def window(self) -> tuple[np.ndarray, np.ndarray]:
         """The cells that the chosen agent sees, or `UNSEEN`, and their positions, or -1."""
-        seen = self._sim.sight(self._row, self.focus.position)
-        cells, positions = (part.numpy(force=True)[0] for part in seen)
+        cells, positions = (part.cpu().numpy()[0] for part in self._row.sight(self._chosen))
         return np.where(cells < 0, UNSEEN, cells), positions
+
+    def in_view(self) -> np.ndarray:
+        """The positions that the chosen agent sees."""
+        positions = self._row.sight(self._chosen)[1].cpu().numpy()
+        return positions[positions >= 0]
 
     def marks(self) -> dict[int, Marks]:
         """By position, every trace, figure and badge."""
@@ -89,7 +91,7 @@ class Scene:
                 marks[position] = Marks((*earlier, (colour, sides)))
         for position, heading, colour in self.ghosts + self.agents:
             old = marks.get(position, Marks())
-            marks[position] = old._replace(figures=(*old.figures, (colour, heading)))
+            marks[position] = Marks(old.paths, (*old.figures, (colour, heading)))
         badges = self.game.concealed(self.values)
         for thing in self.game.carried(self.values):
             badges[self.focus.position] = thing

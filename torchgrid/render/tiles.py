@@ -17,23 +17,23 @@ _SPARE_BYTES, _SPARE_TILES = 2**25, 4096  # what an atlas keeps beyond the needs
 
 class Atlas:
     """The tiles of one game at one size, each drawn when it is first needed. They lie in one
-    array, so that a picture of `count` cells is one copy of lines.
+    array, so that the picture of a board of `shape` is one copy of lines.
     """
 
-    def __init__(self, game: Game, size: int, count: int) -> None:
+    def __init__(self, game: Game, size: int, shape: Shape) -> None:
         self._things, self._size = things_of(game), size
         self._spare = min(_SPARE_BYTES // (3 * size * size), _SPARE_TILES)
-        self._tiles = np.empty((self._spare + 2 * count, size, size * 3), np.uint8)
+        self._tiles = np.empty((self._spare + 2 * shape[0] * shape[1], size, size * 3), np.uint8)
         self._slots: dict[tuple[int, Marks], int] = {}
         self._bare = np.full(2 * SHADED, -1)
-        self._lines = np.arange(size)[:, None]
+        self._lines = np.tile(np.arange(size)[:, None], shape)
 
     def paint(self, cells: np.ndarray, marks: dict[Shape, Marks]) -> np.ndarray:
         if len(self._slots) > self._spare:
             self._slots.clear()
             self._bare.fill(-1)
         slots = self._bare[cells]
-        if slots.min() < 0:
+        if slots.item(slots.argmin()) < 0:
             for cell in np.unique(cells).tolist():
                 self._bare[cell] = self._slot(cell, Marks())
             slots = self._bare[cells]
@@ -41,7 +41,7 @@ class Atlas:
         for (row, col), mark in marks.items():
             if 0 <= row < height and 0 <= col < width:
                 slots[row, col] = self._slot(cells.item(row, col), mark)
-        lines = slots[:, None, :] * size + self._lines
+        lines = (slots * size).repeat(size, 0) + self._lines
         pixels = self._tiles.reshape(-1, size * 3).take(lines, axis=0, mode="clip")
         return pixels.reshape(height * size, -1, 3)
 

@@ -13,8 +13,7 @@ from torchgrid.render.tiles import SHADED, atlas_of
 def whole_state(scene: Scene, frame: Shape) -> np.ndarray:
     cells = scene.cells.copy()
     if not scene.observer.full:
-        positions = scene.window()[1]
-        cells.flat[positions[positions >= 0]] += SHADED
+        cells.ravel()[scene.in_view()] += SHADED
     return _board(scene, cells, scene.marks(), frame)
 
 
@@ -74,7 +73,7 @@ def _paint(
     """Tiles as large as fit, centred in the frame."""
     height, width = cells.shape
     size = max(1, min(frame[0] // height, frame[1] // width))
-    picture = atlas_of(game, size, cells.size).paint(cells, marks)
+    picture = atlas_of(game, size, cells.shape).paint(cells, marks)
     if picture.shape[:2] == frame:
         return picture
     canvas = _blank(frame, margin).copy()
