@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 import torch
 
 import torchgrid
-from tests.helpers import ROOM, eager, random_actions
-from torchgrid.engine import program
+from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
+from tests.test_contract import one_of_each_game
+from torchgrid.engine import inductor, program
 from torchgrid.engine.program import Program
 from torchgrid.tables import lookup
 
@@ -93,3 +96,51 @@ def test_with_no_compiler_it_warns_once_and_runs_eager(monkeypatch):
     assert not envs[0].sim.compiled and envs[0].sim.step([0])["step_count"] == 1
     with pytest.raises(torchgrid.InputError, match="no-such-compiler"):
         torchgrid.make(ROOM, compile=True)
+
+
+def test_a_failure_inside_torch_compile_falls_back_and_changes_nothing_twice(monkeypatch):
+    def failing(constant, total, index):
+        total += 100
+        raise RuntimeError("no backend for this device")
+
+    monkeypatch.setattr(torch, "compile", lambda graph, **options: failing)
+    lenient, total = adding((5, 7)), torch.zeros(2).long()
+    lenient.run = lenient._through_torch_compile(strict=False)
+    with pytest.warns(UserWarning, match="no backend"):
+        assert lenient.run(total, torch.tensor([0, 1]))[0].tolist() == [10, 14]
+    assert not lenient.compiled
+    with pytest.raises(RuntimeError, match="no backend"):
+        adding((5, 7))._through_torch_compile(strict=True)(total, torch.tensor([0, 1]))
+    assert total.tolist() == [5, 7]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [
+        *((env_id, {}) for env_id in sorted(one_of_each_game())),
+        (DOOR_KEY, {"view": "full", "encoding": "one_hot"}),
+        (DOOR_KEY, {"view_size": 9, "encoding": "rgb", "tile_size": 2}),
+        ("GridWorlds-DoorKeyDirected-v0", {"view": "agent"}),
+    ],
+)
+def test_torch_compile_captures_every_game_whole(env_id, options, monkeypatch):
+    """A GPU's way of compiling, short of generating its code. Only that code keeps the traced
+    strides, so values are not compared here.
+    """
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    stages = eager(env_id, **options).sim._stages
+    for each in (stages.advance, stages.observe):
+        captured = inductor.through_torch_compile(each.run, each._example())
+        ours, theirs = (function(*each._example()) for function in (captured, each.run))
+        assert [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in theirs]
+
+
+def test_a_generator_is_compiled_once_it_has_cost_as_much_as_compiling_would(monkeypatch):
+    monkeypatch.setattr(Program, "cached", lambda self: False)
+    source = torchgrid.make(ROOM, compile=True).sim.source
+    source._eager_s = 0.5
+    source(torch.arange(4))
+    assert not source._builder.compiled
+    source._eager_s = 60
+    source(torch.arange(4))
+    assert source._builder.compiled

@@ -46,8 +46,10 @@ def test_the_path_that_never_waits_for_a_device_gives_the_same(compile):
     blind.sim._host_is_near = False
     if compile:
         eager(compile=True)  # which must leave torch.compile in working order
-        program = blind.sim._stages.restart_chosen
-        program.run = program._through_torch_compile()
+        stages = blind.sim._stages
+        for program in (stages.advance, stages.observe, stages.restart_chosen):
+            program.run = program._through_torch_compile(strict=True)
+        blind.sim._choose_calls()
     for each in (env, blind):
         each.sim.state["step_count"][::2] = 1
     for action in random_actions(env, 30):

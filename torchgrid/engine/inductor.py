@@ -30,6 +30,10 @@ def cache_folder() -> Path:
 
 def through_torch_compile(function: Function, example: list[Tensor]) -> Function:
     graph, _, constants = _trace(function, example)
+    # Tracing wrote `numel()` as an op that torch.compile refuses.
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_numel.default):
+        node.op, node.target = "call_method", "numel"
+    graph.recompile()
     return functools.partial(torch.compile(graph, fullgraph=True), *constants)
 
 

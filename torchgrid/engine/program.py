@@ -5,6 +5,7 @@ called directly. That leaves out the guards and wrappers of `torch.compile`, whi
 times as much as a step of a small batch. Other devices go through `torch.compile` itself.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -50,6 +51,16 @@ def should_compile(choice: bool | None, device: torch.device) -> bool:
 @functools.cache
 def _warn_eager(cause: str) -> None:
     warnings.warn(f"torchgrid runs eager, which is much slower: {cause}", stacklevel=2)
+
+
+@contextlib.contextmanager
+def _eager_on_failure(strict: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if strict:
+            raise
+        _warn_eager(f"compiling failed with {str(error).strip().splitlines()[0]!r}")
 
 
 class Program:
@@ -100,13 +111,9 @@ class Program:
                     f"{self._name} would take many minutes to compile; compile=True insists"
                 )
                 return
-            try:
+            with _eager_on_failure(strict):
                 on_cpu = self._example()[0].device.type == "cpu"
-                self.run = self._for_cpu() if on_cpu else self._through_torch_compile()
-            except Exception as error:
-                if strict:
-                    raise
-                _warn_eager(f"compiling failed with {str(error).strip().splitlines()[0]!r}")
+                self.run = self._for_cpu() if on_cpu else self._through_torch_compile(strict)
 
     def plan(self, arguments: Sequence[Tensor]) -> Plan | None:
         """A cheaper way to call `run` with arguments of just these sizes, if there is one."""
@@ -119,9 +126,22 @@ class Program:
         plan = self.plan(arguments)
         return plan.function(reused) if plan else self.run
 
-    def _through_torch_compile(self) -> Function:
-        _say(f"compiling {self._name} at its first call.\n")
-        return inductor.through_torch_compile(self._function, self._example())
+    def _through_torch_compile(self, strict: bool) -> Function:
+        """It compiles for the sizes of its first call, so that is where it is checked."""
+        compiled = inductor.through_torch_compile(self._function, self._example())
+        chosen: Function | None = None
+
+        def run(*arguments: Tensor) -> Sequence[Tensor]:
+            nonlocal chosen
+            if chosen is None:
+                _say(f"compiling {self._name}.\n")
+                with _eager_on_failure(strict):
+                    self._check(compiled, lambda: [value.clone() for value in arguments])
+                    chosen = compiled
+                self.run = chosen = self._function if chosen is None else chosen
+            return chosen(*arguments)
+
+        return run
 
     def _for_cpu(self) -> Function:
         key = self._path.name
@@ -137,15 +157,15 @@ class Program:
         _say(f"compiling {self._name}, once; it is cached for later runs... ")
         start = time.perf_counter()
         entry = inductor.build(self._function, self._example(), self._threads)
-        self._check(inductor.Loaded(entry, self._threads))
+        self._check(inductor.Loaded(entry, self._threads), self._example)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._path, lambda file: torch.save(entry, file))
         _say(f"{time.perf_counter() - start:.0f} s\n", prefix="")
         return entry
 
-    def _check(self, compiled: Function) -> None:
-        """Refuse a build that differs from eager on the example."""
-        ours, theirs = self._example(), self._example()
+    def _check(self, compiled: Function, example: Callable[[], list[Tensor]]) -> None:
+        """Refuse a build that differs from eager on an example."""
+        ours, theirs = example(), example()
         torch.testing.assert_close(
             [*compiled(*ours), *ours],
             [*self._function(*theirs), *theirs],

@@ -16,7 +16,8 @@ from torchgrid.rng import Rng, mix
 _LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its steps
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _MAX_TRIES = 20_000
-_WORTH_COMPILING_S = 3.0
+_BUSY_S = 0.3
+_COMPILING_S = 0.03  # for each operation, roughly
 _MAX_OPERATIONS = 1_200  # a longer generator takes minutes to compile
 
 
@@ -89,18 +90,20 @@ class Generator:
         at_once = len(ids) if ids.is_cuda else _CELLS_AT_ONCE // (self.shape[0] * self.shape[1])
         parts = [self._valid_levels(part) for part in ids.split(max(at_once, 1024))]
         columns = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        if self._may_compile:
-            self._eager_s += time.perf_counter() - start
-            busy = self._eager_s > _WORTH_COMPILING_S / 10
-            if self._eager_s > _WORTH_COMPILING_S or (busy and self._builder.cached()):
+        self._eager_s += time.perf_counter() - start
+        if self._may_compile and self._eager_s > _BUSY_S:
+            wanted = sum(p.operations for p in self._compilable() if not p.cached())
+            if self._eager_s > wanted * _COMPILING_S:
                 self.compile()
         return dict(zip(self.fields, columns, strict=True))
 
     def compile(self) -> None:
-        for program in (self._builder, self._prober):
-            if self._may_compile and program and program.operations <= _MAX_OPERATIONS:
-                program.compile(strict=False)
+        for program in self._compilable() if self._may_compile else ():
+            program.compile(strict=False)
         self._may_compile = False
+
+    def _compilable(self) -> list[Program]:
+        return [p for p in (self._builder, self._prober) if p and p.operations <= _MAX_OPERATIONS]
 
     def _generate(self, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
         level = self._game.generate(Rng(keys, level_keys))
