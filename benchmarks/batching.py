@@ -175,7 +175,7 @@ def costs() -> str:
             in_new_process(_FIRST_STEP.format(env_id=env_id), TORCHINDUCTOR_CACHE_DIR=cache)
             for env_id in (DOOR_KEY, DOOR_KEY, "MiniGrid-Dynamic-Obstacles-16x16-v0")
         )
-        code = _GENERATOR.format(env_id="MiniGrid-MultiRoom-N6-v0")
+        code = _GENERATOR.format(env_id="MiniGrid-MultiRoom-N4-S5-v1")
         generator = in_new_process(code, TORCHINDUCTOR_CACHE_DIR=cache)
     (small,), (large,) = (
         in_new_process(_MEMORY.format(env_id=DOOR_KEY, rows=rows, stages=[4 * rows]))
@@ -191,7 +191,7 @@ def costs() -> str:
                 "the same for a second game, Dynamic-Obstacles-16x16, whose step is the longest",
                 f"{other:.0f} s",
             ),
-            ("compiling the longest generator, MultiRoom-N6's, later on", f"{generator:.0f} s"),
+            ("in a long run, compiling the generator of MultiRoom-N4-S5-v1", f"{generator:.0f} s"),
             ("from `make` to the first step, in a second process", f"{second:.1f} s"),
             (
                 "peak memory for each further environment",

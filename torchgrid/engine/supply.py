@@ -53,10 +53,11 @@ class Supply:
         """Top up every row, and return how many levels each now has."""
         ahead = self._ahead
         self._ahead = min(self.depth, 2 * ahead)
-        upcoming = episode[:, None] + torch.arange(ahead, device=episode.device)
-        missing = true_rows((upcoming >= self.stocked[:, None]).view(-1))
+        short = true_rows(self.stocked < episode + ahead)
+        upcoming = episode[short, None] + torch.arange(ahead, device=episode.device)
+        missing = true_rows((upcoming >= self.stocked[short, None]).view(-1))
         for part in missing.split(2**16):
-            rows = part // ahead
+            rows = short.index_select(0, part // ahead)
             episodes = upcoming.view(-1).index_select(0, part)
             ids = level_ids(stream.index_select(0, rows), episodes, self._source.count)
             slots = rows * self.depth + (episodes & (self.depth - 1))
