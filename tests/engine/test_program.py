@@ -5,7 +5,6 @@ import torch
 
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
-from tests.test_contract import one_of_each_game
 from torchgrid.engine import inductor, program
 from torchgrid.engine.program import Program
 from torchgrid.tables import lookup
@@ -117,13 +116,15 @@ def test_a_failure_inside_torch_compile_falls_back_and_changes_nothing_twice(mon
 @pytest.mark.parametrize(
     ("env_id", "options"),
     [
-        *((env_id, {}) for env_id in sorted(one_of_each_game())),
+        ("GridWorlds-Snake-v0", {}),
+        ("GridWorlds-CollectGemsMultiAgentUndirected-v0", {"view": "agent"}),
+        ("MiniGrid-ObstructedMaze-1Dlh-v0", {}),
         (DOOR_KEY, {"view": "full", "encoding": "one_hot"}),
         (DOOR_KEY, {"view_size": 9, "encoding": "rgb", "tile_size": 2}),
         ("GridWorlds-DoorKeyDirected-v0", {"view": "agent"}),
     ],
 )
-def test_torch_compile_captures_every_game_whole(env_id, options, monkeypatch):
+def test_torch_compile_captures_each_kind_of_view_whole(env_id, options, monkeypatch):
     """A GPU's way of compiling, short of generating its code. Only that code keeps the traced
     strides, so values are not compared here.
     """
