@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.search import BUDGET, OPEN, SOLVED, UNSOLVABLE, Found, Search
 from torchgrid.engine.transitions import SUCCESS, TRUNCATED
 from torchgrid.env import GridEnv
@@ -92,7 +93,7 @@ def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) ->
     status = torch.where(ending == 0, OPEN, torch.where(ending == TRUNCATED, BUDGET, UNSOLVABLE))
     status[(ending & SUCCESS) != 0] = SOLVED
     found = Found(status, torch.where(status == SOLVED, sim.state["episode_reward"], torch.nan))
-    groups = list((status == OPEN).nonzero().view(-1).split(_ROWS_AT_ONCE))
+    groups = list(true_rows(status == OPEN).split(_ROWS_AT_ONCE))
     while groups:
         if len(rows := groups.pop()):
             Search(sim, rows, found, max_states).run(max_memory)

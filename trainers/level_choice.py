@@ -14,11 +14,12 @@ GENERATED_BANK = 20_000
 
 
 class LevelChoice:
-    """Each bank is read or generated once, however many parts of a run use it."""
+    """Each bank is read or generated once and split once, however many parts of a run use it."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._bank = functools.cache(self._read)
+        self._halves = functools.cache(lambda path: self._bank(path).split(config.env.test_share))
 
     @functools.cached_property
     def training(self) -> dict[str, Any]:
@@ -47,8 +48,7 @@ class LevelChoice:
     def _chosen(self, path: str | None, split: str | None, wanted: bool = False) -> Levels | None:
         if path is None and split is None and not wanted:
             return None
-        levels, share = self._bank(path), self._config.env.test_share
-        return levels if split is None else levels.split(share)[split == "test"]
+        return self._bank(path) if split is None else self._halves(path)[split == "test"]
 
     def _read(self, path: str | None) -> Levels:
         if path is not None:

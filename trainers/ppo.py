@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, State
@@ -100,7 +101,7 @@ class PpoLearner:
 
     def _value_at_limit(self, cut: Tensor) -> Tensor:
         """The value `[N]` of the last observation in the rows whose time ran out."""
-        value, rows = cut.float(), cut.nonzero().view(-1)
+        value, rows = cut.float(), true_rows(cut)
         if len(rows):
             last = {name: field[rows] for name, field in self._sim.last_observation().items()}
             value[rows] = act(self.network, last, self._memory[rows], ~cut[None, rows])[1]
@@ -111,7 +112,7 @@ class PpoLearner:
         return sim.game.acting(State.of(dict(sim.state.items()), sim.shape))[:, None]
 
     def _visit(self, starts: Tensor) -> None:
-        self._visited.index_fill_(0, starts.nonzero().view(-1), False)
+        self._visited.index_fill_(0, true_rows(starts), False)
         self._visited.scatter_(1, self._position(), True)
 
     def _unvisited(self) -> Tensor:

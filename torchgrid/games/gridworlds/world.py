@@ -126,27 +126,29 @@ class GridWorld(Game):
         sight = self.sight(state, size, self.acting(state))
         planes = ((settled(sight.cells).flatten(1)[:, None] & bits) != 0).to(torch.uint8)
         if count == 1:
-            planes[:, 0, self._own_place(size)] = 1
+            row, col = self._own_place(size)
+            planes[:, 0, row * size[1] + col] = 1
         else:
             planes[:, :count] = sight.positions.flatten(1)[:, None] == agents[:, :, None]
         return planes.unflatten(2, size)
 
-    def _own_place(self, size: Shape) -> int:
-        return (0 if self.directed else size[0] // 2) * size[1] + size[1] // 2
+    def _own_place(self, size: Shape) -> Shape:
+        """The agent's row and column in its window."""
+        return 0 if self.directed else size[0] // 2, size[1] // 2
 
     def observation_high(self, one_hot: bool) -> int:
         return 1
 
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
-        rows, columns = size
+        (rows, columns), (row, col) = size, self._own_place(size)
         if self.directed:
             pose = pose_of(state.board, position, state.direction)
-            first = Axis(HEADINGS, rows, 0)
-            second = Axis((*HEADINGS[1:], HEADINGS[0]), columns, columns // 2)
+            first = Axis(HEADINGS, rows, row)
+            second = Axis((*HEADINGS[1:], HEADINGS[0]), columns, col)
         else:
             pose = pose_of(state.board, position, 0)
-            first = Axis(((1, 0),) * 4, rows, rows // 2)
-            second = Axis(((0, 1),) * 4, columns, columns // 2)
+            first = Axis(((1, 0),) * 4, rows, row)
+            second = Axis(((0, 1),) * 4, columns, col)
         positions, inside = window(state.board, pose, first, second)
         return Sight(state.board[positions] * inside, torch.where(inside, positions, -1), inside)
 
