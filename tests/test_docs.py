@@ -17,15 +17,21 @@ from torchgrid.trainers import ini
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted((ROOT / "tests" / "release" / "examples").glob("*.md"))
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+def distinct(language):
+    """Today's pages, and the release's examples where they have since been rewritten."""
+    pages = {tuple(blocks(page, language)): page for page in [*RELEASED, *PAGES]}
+    named = [(page, f"{page.parent.name}/{page.name}") for code, page in pages.items() if code]
+    return [pytest.param(page, id=name) for page, name in named]
+
+
+@pytest.mark.parametrize("page", distinct("python"))
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_games", dict(registry._games))
@@ -34,13 +40,17 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(code, page.name, "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", distinct("sh"))
+def test_a_pages_commands_parse(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("torchgrid "):
             arguments = cli.parse(shlex.split(line, comments=True)[1:])
             if getattr(arguments, "id", None):
                 ini.resolve(ini.read_flags(arguments.settings | {"env.id": arguments.id}))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
 
