@@ -25,8 +25,8 @@ from benchmarks.tools import (
     table,
 )
 from torchgrid.cli.bench import plot, rate
-from torchgrid.measuring import Case, measure
-from torchgrid.trainers.networks import Network, sample
+from torchgrid.cli.measuring import Case, measure
+from torchgrid.trainers.networks.network import Network, sample
 
 SIZES = [4**power for power in range(11)]
 
@@ -156,7 +156,7 @@ print(time.perf_counter() - start)
 
 _MEMORY = """
 import json, torch, torchgrid
-from torchgrid.measuring import peak_bytes, random_actions
+from torchgrid.cli.measuring import peak_bytes, random_actions
 torch.set_num_threads(1)
 sim = torchgrid.make({env_id!r}, {rows}).sim
 sim.reset()

@@ -7,10 +7,10 @@ from PIL import Image
 
 import torchgrid
 from benchmarks.tools import DOOR_KEY, IMAGES, table
-from torchgrid import registry
 from torchgrid.game import Game
-from torchgrid.trainers import ini
-from torchgrid.trainers.config import SECTIONS
+from torchgrid.games import registry
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.schema import SECTIONS
 
 
 def games(draw: bool = True) -> str:

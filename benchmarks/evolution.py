@@ -15,11 +15,12 @@ from benchmarks.peer import steps_per_cpu_second
 from benchmarks.plain_room import PlainRoom
 from benchmarks.tools import IMAGES, ROOM, Run, by_batch, in_new_process, one_core, our_run, table
 from torchgrid.cli.bench import rate
-from torchgrid.measuring import Case
-from torchgrid.trainers import Network, ini
-from torchgrid.trainers.networks import sample
-from torchgrid.trainers.policy import as_policy
-from torchgrid.trainers.run import new_learner
+from torchgrid.cli.measuring import Case
+from torchgrid.trainers import Network
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.networks.network import sample
+from torchgrid.trainers.run.policy import as_policy
+from torchgrid.trainers.run.training import new_learner
 
 POPULATIONS = (256, 1024, 4096, 16384)
 LIMIT_S = 90
@@ -27,7 +28,7 @@ TARGETS = {ROOM: ("success_rate", 0.97), SMALL_DOOR_KEY: ("mean_return", 0.9)}
 """The room's lies above what random play gets."""
 
 _PEAK = """
-from torchgrid.measuring import Case, measure
+from torchgrid.cli.measuring import Case, measure
 print(measure(Case({env_id!r}, {population}, "es"), repeats=1)["peak_mib"])
 """
 

@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 import torchgrid
 from benchmarks.tools import DOOR_KEY, IMAGES, ROOM, from_peers_venv, one_core, table
-from torchgrid.trainers import ini, train
-from torchgrid.trainers.log import RecentMeans, read_metrics
+from torchgrid.trainers import train
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run.log import RecentMeans, read_metrics
 
 SEEDS = (0, 1, 2)
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"

@@ -11,7 +11,7 @@ from typing import Any
 import torchgrid
 from benchmarks.tools import DOOR_KEY, Run, in_new_process, in_turns, one_core, our_run, table
 from torchgrid.cli.bench import rate
-from torchgrid.measuring import Case, random_actions
+from torchgrid.cli.measuring import Case, random_actions
 
 
 def _frames_per_second(step: Callable[[], object], draw: Callable[[], object]) -> Run:
@@ -69,7 +69,7 @@ def rendering() -> str:
 
 _JOB = """
 import json, time, torch, torchgrid
-from torchgrid.measuring import peak_bytes
+from torchgrid.cli.measuring import peak_bytes
 torch.set_num_threads(1)
 {setup}
 before, start = peak_bytes(torch.device("cpu")), time.process_time()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.peer import ANSWER, SECONDS
-from torchgrid.measuring import Case, Timer
+from torchgrid.cli.measuring import Case, Timer
 
 Key = TypeVar("Key")
 Run = Callable[[], float]

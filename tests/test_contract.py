@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import DOOR_KEY, IDS, eager, random_actions
-from torchgrid import registry
+from torchgrid.games import registry
 from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
 

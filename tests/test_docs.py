@@ -12,8 +12,9 @@ import pytest
 from benchmarks import catalogue
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, drawn, random_actions
-from torchgrid import cli, registry
-from torchgrid.trainers import ini
+from torchgrid import cli
+from torchgrid.games import registry
+from torchgrid.trainers.config import ini
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

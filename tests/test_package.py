@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import torchgrid
 from tests.helpers import ROOM, decode
 
 ROOT = Path(__file__).parents[1]
@@ -54,5 +55,25 @@ def test_a_wheel_trains_and_films(tmp_path):
 )
 def test_a_git_url_installs_the_trainers_too(tmp_path):
     run(*PIP, "--target", tmp_path, f"git+{ROOT.as_uri()}")
-    assert (tmp_path / "torchgrid" / "trainers" / "ppo.py").is_file()
+    assert (tmp_path / "torchgrid" / "trainers" / "ppo" / "learner.py").is_file()
     assert not (tmp_path / "trainers").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "unloaded"),
+    [
+        ("import torchgrid.cli as c; c.parse(['train', 'x']); c.main(['list'])", "torch"),
+        ("import torchgrid.samplers, torchgrid.game, torchgrid.trainers", "torchrl"),
+    ],
+)
+def test_what_is_not_used_is_not_loaded(code, unloaded):
+    modules = run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
+    assert unloaded not in modules and "torchgrid.compiler.direct" not in modules
+
+
+def test_every_exported_name_exists():
+    for module in (torchgrid, torchgrid.trainers, torchgrid.game, torchgrid.samplers):
+        assert all(getattr(module, name) and name in dir(module) for name in module.__all__)
+    env = torchgrid.make(ROOM, compile=False)
+    assert isinstance(env, torchgrid.GridEnv) and isinstance(env.sim, torchgrid.Sim)
+    assert isinstance(env.sim.game, torchgrid.Game)

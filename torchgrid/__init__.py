@@ -1,29 +1,65 @@
-"""Grid worlds for reinforcement learning, written as PyTorch tensor programs."""
+"""Grid worlds for reinforcement learning, written as PyTorch tensor programs.
+
+Importing this loads neither torch nor TorchRL: each name is imported when it is first used.
+"""
 
 import importlib
-from types import ModuleType
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
 
-from torchgrid.episode import Episode
 from torchgrid.errors import InputError
-from torchgrid.evaluate import Evaluator, Report
-from torchgrid.factory import make
-from torchgrid.filming import film, record
-from torchgrid.generating import generate_levels
-from torchgrid.interop.minigrid import from_minigrid
-from torchgrid.levels import samplers
-from torchgrid.levels.bank import Levels
-from torchgrid.levels.loading import load_levels, parse_levels
-from torchgrid.registry import list_envs, register
-from torchgrid.render.viewer import RenderView
-from torchgrid.solving import Solution, solve
+from torchgrid.games.registry import list_envs, register
+
+if TYPE_CHECKING:
+    from torchgrid import samplers
+    from torchgrid.engine.episode import Episode
+    from torchgrid.engine.sim import Sim
+    from torchgrid.env.factory import make
+    from torchgrid.env.grid_env import GridEnv
+    from torchgrid.evaluation.evaluator import Evaluator
+    from torchgrid.evaluation.filming import film, record
+    from torchgrid.evaluation.report import Report
+    from torchgrid.game import Game
+    from torchgrid.interop.minigrid import from_minigrid
+    from torchgrid.levels.bank import Levels
+    from torchgrid.levels.generating import generate_levels
+    from torchgrid.levels.loading import load_levels, parse_levels
+    from torchgrid.render.views import RenderView
+    from torchgrid.solver.solution import Solution, solve
+
+__path__.append(os.path.join(__path__[0], "_released"))
+
+_HOMES = {
+    "Episode": "engine.episode",
+    "Evaluator": "evaluation.evaluator",
+    "Game": "game",
+    "GridEnv": "env.grid_env",
+    "Levels": "levels.bank",
+    "RenderView": "render.views",
+    "Report": "evaluation.report",
+    "Sim": "engine.sim",
+    "Solution": "solver.solution",
+    "film": "evaluation.filming",
+    "from_minigrid": "interop.minigrid",
+    "generate_levels": "levels.generating",
+    "load_levels": "levels.loading",
+    "make": "env.factory",
+    "parse_levels": "levels.loading",
+    "record": "evaluation.filming",
+    "solve": "solver.solution",
+}
 
 __all__ = [
     "Episode",
     "Evaluator",
+    "Game",
+    "GridEnv",
     "InputError",
     "Levels",
     "RenderView",
     "Report",
+    "Sim",
     "Solution",
     "film",
     "from_minigrid",
@@ -39,7 +75,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in ("trainers", "testing"):
-        raise AttributeError(f"module 'torchgrid' has no attribute {name!r}")
-    return importlib.import_module(f"torchgrid.{name}")
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"torchgrid.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name[:1].isalpha() and importlib.util.find_spec(f"torchgrid.{name}"):
+        return importlib.import_module(f"torchgrid.{name}")
+    raise AttributeError(f"module 'torchgrid' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,8 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv, check_env_specs
 
-from torchgrid.env import GridEnv
-from torchgrid.factory import make
+from torchgrid.engine.batch import SEQUENCE
+from torchgrid.env.factory import make
+from torchgrid.env.grid_env import GridEnv
 from torchgrid.game import Fields, Game
 
 _ROWS, _STEPS, _MAX_STEPS = 7, 24, 9
@@ -60,8 +61,8 @@ def _levels_by_id(maker: Maker) -> None:
     _same(states[1], states[4096][:1])
     _same(states[_ROWS], states[4096][:_ROWS])
     wanted, other = states[4096][-_ROWS:], maker(seed=6)
-    other.reset(level_ids=wanted["level_id"])
-    _same(other.get_state().exclude("stream", "episode"), wanted.exclude("stream", "episode"))
+    other.reset(level_ids=wanted["level_id"], event_keys=wanted["event_key"])
+    _same(other.get_state().exclude(*SEQUENCE), wanted.exclude(*SEQUENCE))
 
 
 def _snapshots(maker: Maker) -> None:
@@ -69,7 +70,7 @@ def _snapshots(maker: Maker) -> None:
     env, other = maker(), maker(seed=6)
     env.reset()
     _play(env, 5)
-    other.set_state(env.get_state())
+    other.set_state(env.get_state())  # which also checks each field against its kind
     for ours, theirs in zip(_play(env), _play(other), strict=True):
         _same(ours, theirs)
 

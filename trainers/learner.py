@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgrid.errors import InputError
-from torchgrid.rng import mix
+from torchgrid.game.rng import mix
 
 
 class Learner(Protocol):

@@ -12,7 +12,7 @@ import pytest
 from tests.helpers import DOOR_KEY, IDS, decode, eager, random_actions
 from torchgrid import Episode, InputError
 from torchgrid.cli import main, terminal
-from torchgrid.filming import replay_env, replay_steps
+from torchgrid.evaluation.filming import replay_env, replay_steps
 from torchgrid.render.scene import Scene
 
 
@@ -83,7 +83,7 @@ def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monk
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "newer torchgrid"),
+        ({"version": 3}, "newer torchgrid"),
         ({"actions": "many"}, "actions"),
         ({"actions": [9]}, "out of range"),
         ({"shape": [8, 9]}, "no usable"),

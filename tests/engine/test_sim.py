@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, drawn, eager, play, random_actions
 from torchgrid import InputError
+from torchgrid.compiler.program import Program
 from torchgrid.engine import memory
 
 SHORT = "MiniGrid-GoToDoor-5x5-v0"
@@ -32,7 +34,7 @@ def test_a_rows_episodes_do_not_depend_on_the_other_rows():
 
 def test_a_row_that_ends_at_every_step_never_runs_out_of_levels():
     env = eager(ROOM, 3000, max_steps=1)
-    for action in random_actions(env, 3 * env.sim._supply.depth):
+    for action in random_actions(env, 3 * env.sim._restarts.supply.depth):
         env.sim.step(action)
         state = env.sim.state
         assert torch.equal(env.sim.source(state["level_id"])["board"], state["board"])
@@ -40,31 +42,33 @@ def test_a_row_that_ends_at_every_step_never_runs_out_of_levels():
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_the_path_that_never_waits_for_a_device_gives_the_same(compile):
-    """A GPU's way through the engine, here on the CPU."""
-    env, blind = eager(num_envs=9, max_steps=3), eager(num_envs=9, max_steps=3)
-    blind.sim._host_is_near = False
+def test_the_masked_restart_gives_what_the_indexed_one_does(compile, monkeypatch):
+    """A GPU's way through the engine and through torch.compile, here on the CPU."""
+    env = eager(num_envs=9, max_steps=3)
     if compile:
         eager(compile=True)  # which must leave torch.compile in working order
-        stages = blind.sim._stages
-        for program in (stages.advance, stages.observe, stages.restart_chosen):
-            program.run = program._through_torch_compile(strict=True)
-        blind.sim._choose_calls()
-    for each in (env, blind):
-        each.sim.state["step_count"][::2] = 1
+        monkeypatch.setattr(Program, "_directly", lambda self, strict: None)
+    masked = torchgrid.Sim(replace(env.sim.setup, masked=True, compile=compile, strict=True), 0)
+    masked.reset()
+    assert masked.compiled == masked._restarts.programs[0].compiled == compile
+    for sim in (env.sim, masked):
+        sim.state["step_count"][::2] = 1
     for action in random_actions(env, 30):
-        torch.testing.assert_close(blind.sim.step(action), env.sim.step(action))
-        torch.testing.assert_close(blind.sim.last_observation(), env.sim.last_observation())
-    blind.sim.step(torch.full((9,), 7))
+        torch.testing.assert_close(masked.step(action), env.sim.step(action))
+        torch.testing.assert_close(masked.last_observation(), env.sim.last_observation())
+    masked.step(torch.full((9,), 7))
     with pytest.raises(InputError, match="a recent step was skipped"):
-        blind.sim.refill()
+        masked.refill()
 
 
 def test_a_batch_that_is_observed_in_pieces_gives_the_same():
     large, small = (
         eager(ROOM, rows, encoding="rgb", tile_size=32, max_steps=1) for rows in (200, 150)
     )
-    assert large.sim._piece and not small.sim._piece
+    assert [type(env.sim._observe_all) is memory.InPieces for env in (large, small)] == [
+        True,
+        False,
+    ]
     results = [env.sim.step([0] * env.sim.num_envs)["observation"] for env in (large, small)]
     assert torch.equal(results[0][:150], results[1])
     assert torch.equal(
@@ -125,6 +129,8 @@ def test_strided_and_narrow_actions_are_read_rightly_when_compiled():
         (lambda s: s.set("direction", s["direction"] - 4), "'direction' outside"),
         (lambda s: s.set("board", s["board"] | 15), "never uses"),
         (lambda s: s.set("carrying", s["carrying"] | 15), "never uses"),
+        (lambda s: s.set("level_width", s["level_width"] + 1), "'level_width' outside 1 to 8"),
+        (lambda s: s.set("level_limit", s["level_limit"] * 0), "'level_limit' outside"),
         (lambda s: s.set("version", s["version"] + 1), "newer torchgrid"),
         (lambda s: None, "not a snapshot"),
     ],
@@ -135,6 +141,35 @@ def test_a_bad_snapshot_is_refused_and_changes_nothing(change, cause):
     with pytest.raises(InputError, match=cause):
         env.set_state(change(eager(num_envs=2, seed=1).get_state()))
     assert (env.get_state() == before).all()
+
+
+@pytest.mark.parametrize(("entry", "count"), [(0, 5), (1, 6), (2, 2)])
+def test_each_entry_of_a_restored_mission_has_its_own_range(entry, count):
+    env = eager("MiniGrid-Fetch-5x5-N2-v0")
+    state = env.get_state()
+    state["mission"][:, entry] = count - 1
+    env.mission_text(env.set_state(state))
+    state["mission"][:, entry] = count
+    with pytest.raises(InputError, match=f"'mission' outside 0 to {count - 1}"):
+        env.set_state(state)
+
+
+def test_a_snapshot_takes_the_max_steps_of_the_environment_that_restores_it():
+    short, usual = eager(ROOM, max_steps=1), eager(ROOM)
+    snapshots = short.get_state(), usual.get_state()
+    usual.set_state(snapshots[0])
+    short.set_state(snapshots[1])
+    assert short.sim.advance([0])["truncated"] and not usual.sim.advance([0])["truncated"]
+
+
+@pytest.mark.parametrize(("rows", "changes"), [(1, False), (256, False), (4096, True)])
+def test_only_a_large_batch_changes_the_allocator(rows, changes, monkeypatch):
+    sizes, empty = [], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: sizes.append(a[0]) or empty(*a, **k))
+    env = torchgrid.make(DOOR_KEY, rows, compile=False)
+    assert memory.REUSED_BYTES not in sizes
+    env.reset()
+    assert (memory.REUSED_BYTES in sizes) == changes
 
 
 def test_an_agent_on_an_unwalled_edge_stays_within_memory_when_compiled():

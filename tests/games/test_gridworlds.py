@@ -69,7 +69,7 @@ def test_extreme_parameters_give_whole_levels(name, parameters, layer, count):
 
 
 def test_the_built_in_sokoban_levels_take_the_moves_that_their_titles_say():
-    titles = torchgrid.registry.find(SOKOBAN).default_levels.read_text().splitlines()
+    titles = torchgrid.games.registry.find(SOKOBAN).default_levels.read_text().splitlines()
     moves = [int(line.split()[2]) for line in titles if line.endswith(" moves")]
     env = eager(SOKOBAN, len(moves))
     env.reset(level_ids=torch.arange(len(env.levels)))

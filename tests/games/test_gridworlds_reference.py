@@ -165,7 +165,7 @@ def replay(episodes):
     groups = {}
     for episode in episodes:
         groups.setdefault(json.dumps(episode["params"]), []).append(episode)
-    random = torchgrid.registry.find(f"GridWorlds-{episodes[0]['game']}-v0").random_steps
+    random = torchgrid.games.registry.find(f"GridWorlds-{episodes[0]['game']}-v0").random_steps
     for group in groups.values():
         (replay_each_step if random else replay_whole)(group)
 

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from tests.helpers import MINIGRID_IDS, eager, z_scores
+from torchgrid.game.rng import Rng
+from torchgrid.game.schema import schema_of
 from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.door_key import DoorKey
 from torchgrid.games.minigrid.multi_room import MultiRoom
 from torchgrid.interop.minigrid import _POSITIONS, _cell
-from torchgrid.rng import Rng
 
 THEIRS, OURS, LIMIT = 1500, 6000, 5.5
 
@@ -91,7 +92,7 @@ def shares(levels, shape, positions):
 
 def worst_difference(env_id, game=None, **parameters):
     env = eager(game or env_id, OURS, **parameters)
-    shape, positions = env.sim.shape, env.sim.game.positions
+    shape, positions = env.sim.shape, tuple(schema_of(env.sim.game).positions)
     theirs = shares(their_levels(env_id, positions, **parameters), shape, positions)
     ours = shares(our_levels(env), shape, positions)
     names = list(theirs.keys() | ours.keys())

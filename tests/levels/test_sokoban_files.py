@@ -26,7 +26,7 @@ def test_public_files_load_as_expected(collections):
 
 def test_public_solutions_win_on_their_last_move(collections):
     for name, solutions in json.loads((collections / "solutions.json").read_text()).items():
-        env = eager(SOKOBAN, len(solutions), levels=collections / name)
+        env = eager(SOKOBAN, len(solutions), levels=collections / name, max_steps=10**4)
         env.reset(level_ids=list(map(int, solutions)))
         moves = [
             torch.tensor(["udlr".index(move) for move in text.lower()])

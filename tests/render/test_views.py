@@ -4,7 +4,8 @@ import torch
 
 import torchgrid
 from tests.helpers import DOOR_KEY, IDS, ROOM, SOKOBAN, drawn, eager, play, random_actions
-from torchgrid import InputError, RenderView, sprites
+from torchgrid import InputError, RenderView
+from torchgrid.observe import sprites
 from torchgrid.render import tiles
 
 FULL, OBSERVED, PERSPECTIVE = RenderView

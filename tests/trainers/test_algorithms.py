@@ -6,12 +6,14 @@ from tensordict import TensorDict
 from torchrl.objectives.value import GAE
 
 from tests.helpers import DOOR_KEY, IDS, ROOM, eager
-from torchgrid.trainers import Network, ini, players
-from torchgrid.trainers.es import centred_ranks
-from torchgrid.trainers.networks import act, sample
-from torchgrid.trainers.population import Population
-from torchgrid.trainers.ppo import advantages
-from torchgrid.trainers.run import new_learner
+from torchgrid.trainers import Network
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.es import players
+from torchgrid.trainers.es.learner import centred_ranks
+from torchgrid.trainers.es.population import Population
+from torchgrid.trainers.networks.network import act, sample
+from torchgrid.trainers.ppo.learner import advantages
+from torchgrid.trainers.run.training import new_learner
 
 
 def learner_for(env_id, **settings):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.helpers import DOOR_KEY, IDS
 from torchgrid import InputError
-from torchgrid.trainers import ini
+from torchgrid.trainers.config import ini
 
 CLEAN = f"""[env]
 id = {DOOR_KEY}

@@ -18,8 +18,9 @@ from torch import nn
 import torchgrid
 from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
 from torchgrid import InputError
-from torchgrid.trainers import checkpoint, load_policy, train
-from torchgrid.trainers.log import RecentMeans, read_metrics
+from torchgrid.trainers import load_policy, train
+from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.log import RecentMeans, read_metrics
 
 QUICK = {
     "env.compile": False,
@@ -211,7 +212,7 @@ def test_a_failure_in_filming_is_reported_and_training_goes_on(tmp_path, monkeyp
     def full_disk(*arguments, **options):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(torchgrid.evaluate, "film", full_disk)
+    monkeypatch.setattr(torchgrid.evaluation.evaluator, "film", full_disk)
     last = read_metrics(quick(tmp_path, {"eval.episodes": 4}))[-1]
     assert (last["step"], last["eval/episodes"]) == (640, 4)
     assert "filming failed" in capsys.readouterr().err

@@ -9,35 +9,15 @@ from typing import Any
 
 import torch
 
-from torchgrid import registry
+from torchgrid.cli.measuring import Case, measure
+from torchgrid.cli.parser import LAYERS
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.files import unused_path
-from torchgrid.measuring import LAYERS, Case, measure
-from torchgrid.trainers.config import literal
-
-_BATCHES = "1,16,256,4096,65536"
+from torchgrid.games import registry
+from torchgrid.trainers.config.schema import literal
 
 
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="measure steps a second on this machine")
-    parser.add_argument("id", nargs="?", default="MiniGrid-DoorKey-8x8-v0", metavar="ID")
-    parser.add_argument(
-        "--batch", default=_BATCHES, help=f"sizes up to 1048576 (default: {_BATCHES})"
-    )
-    parser.add_argument("--layer", default="sim,env", help=f"any of {','.join(LAYERS)}")
-    parser.add_argument("--mode", default="compiled", help="any of compiled,eager")
-    parser.add_argument("--threads", default="1", help="such as 1,2")
-    parser.add_argument("--device", default="cpu", help="such as cpu,cuda")
-    parser.add_argument("--seconds", type=float, default=0.4, help="the length of each timed run")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--out", metavar="DIR", help="for bench.json and bench.png (default: new, in bench/)"
-    )
-    parser.epilog = "Lists are comma-separated. Options of make are flags too: --env.encoding rgb."
-    parser.set_defaults(run=_bench, sections=("env",))
-
-
-def _bench(arguments: argparse.Namespace) -> None:
+def run_bench(arguments: argparse.Namespace) -> None:
     registry.find(arguments.id)
     batches, layers, modes, threads, devices = (
         getattr(arguments, name).lower().replace(",", " ").split()

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torchgrid.cli import terminal
-from torchgrid.cli.options import add_game_arguments, game_options
-from torchgrid.env import GridEnv
-from torchgrid.episode import Episode
+from torchgrid.cli.options import game_options
+from torchgrid.engine.episode import Episode
+from torchgrid.env.factory import make
+from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError
-from torchgrid.factory import make
-from torchgrid.filming import film, replay_env, replay_steps
+from torchgrid.evaluation.filming import film, replay_env, replay_steps
 from torchgrid.render.scene import Scene
-from torchgrid.render.viewer import view_of
+from torchgrid.render.views import view_of
 
 _KEYS = {
     "up": ("up", "w"),
@@ -33,25 +33,6 @@ _KEYS = {
     "done": ("return",),
 }
 _QUIT = (None, "q", "escape")
-
-
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("play", help="play a game with the keyboard")
-    add_game_arguments(parser)
-    parser.add_argument("--record", metavar="FILE", help="save the episode, for `torchgrid replay`")
-    _add_screen_arguments(parser)
-    parser.set_defaults(run=_play)
-
-    parser = commands.add_parser("replay", help="step through a recorded episode, or film it")
-    parser.add_argument("file", metavar="FILE")
-    parser.add_argument("--video", metavar="PATH", help="write an .mp4, .webm or .gif instead")
-    _add_screen_arguments(parser)
-    parser.set_defaults(run=_replay)
-
-
-def _add_screen_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--window", action="store_true", help="use a window, not the terminal")
-    parser.add_argument("--view", default=0, metavar="V", help="of a window or video: 0, 1 or 2")
 
 
 class _Screen(Protocol):
@@ -99,7 +80,7 @@ def _screen_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"render_mode": "window", "fps": 30} if arguments.window else {}
 
 
-def _play(arguments: argparse.Namespace) -> None:
+def run_play(arguments: argparse.Namespace) -> None:
     record = arguments.record and Path(arguments.record)
     if record and (record.exists() or not record.parent.is_dir()):
         raise InputError(f"can't record to {record}: name a new file in a folder that exists")
@@ -145,7 +126,7 @@ def _ending(env: GridEnv) -> str:
     return next((text for name, text in endings.items() if counters[name][0]), "")
 
 
-def _replay(arguments: argparse.Namespace) -> None:
+def run_replay(arguments: argparse.Namespace) -> None:
     episode = Episode.load(arguments.file)
     if arguments.video:
         film(episode, arguments.video, arguments.view, caption=True)

@@ -8,9 +8,9 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from torchgrid import sprites
 from torchgrid.errors import InputError
 from torchgrid.game import Thing
+from torchgrid.observe import sprites
 from torchgrid.render.scene import Scene
 
 _GLYPHS = {

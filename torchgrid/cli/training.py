@@ -3,54 +3,19 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from torchgrid.errors import InputError
-from torchgrid.evaluate import Report
-from torchgrid.trainers import checkpoint, ini, ranks, train
-from torchgrid.trainers.config import SECTIONS
-from torchgrid.trainers.folder import VIDEOS
-from torchgrid.trainers.log import read_metrics
-from torchgrid.trainers.policy import policy_from
-from torchgrid.trainers.scoring import evaluators
+from torchgrid.evaluation.evaluator import Report
+from torchgrid.trainers import ranks, train
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.folder import VIDEOS
+from torchgrid.trainers.run.log import read_metrics
+from torchgrid.trainers.run.policy import policy_from
+from torchgrid.trainers.run.scoring import evaluators
 
 
-def add_commands(commands: Any) -> None:
-    plain = argparse.RawDescriptionHelpFormatter
-    parser = commands.add_parser(
-        "train", help="train an agent", epilog=_flags_help(*SECTIONS), formatter_class=plain
-    )
-    parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
-    parser.add_argument("--algo", help="ppo (the default) or es")
-    parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
-    parser.add_argument("--seed", metavar="N")
-    parser.add_argument(
-        "--out", metavar="DIR", help="the run's folder (default: a new one in runs/)"
-    )
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out")
-    parser.set_defaults(run=_train, sections=SECTIONS)
-
-    parser = commands.add_parser(
-        "eval", help="score and film a run", epilog=_flags_help("eval"), formatter_class=plain
-    )
-    parser.add_argument("folder", metavar="DIR")
-    parser.add_argument("--episodes", metavar="N")
-    parser.add_argument("--seed", metavar="N", help="chooses the levels (default: the run's)")
-    parser.add_argument("--view", metavar="V", help="the same as --eval.views")
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
-    parser.set_defaults(run=_evaluate, sections=("env", "eval"))
-
-
-def _flags_help(*sections: str) -> str:
-    lines = ["settings, each also a key of the .ini:"]
-    for section in sections:
-        for key, field in SECTIONS[section].model_fields.items():
-            flag = f"--{section}.{key.replace('_', '-')} {ini.typed(field.default)}"
-            lines.append(f"  {flag:<34} {field.description}")
-    return "\n".join(lines)
-
-
-def _train(arguments: argparse.Namespace) -> None:
+def run_train(arguments: argparse.Namespace) -> None:
     run = train(
         arguments.id,
         arguments.out,
@@ -72,7 +37,7 @@ def _train(arguments: argparse.Namespace) -> None:
     print(f"the run is in {run}")
 
 
-def _evaluate(arguments: argparse.Namespace) -> None:
+def run_evaluate(arguments: argparse.Namespace) -> None:
     contents = checkpoint.load(arguments.folder)
     trained = checkpoint.config_of(contents)
     named = {

@@ -6,13 +6,25 @@ import torch
 from torch import Tensor
 
 from torchgrid.engine.supply import MIN_DEPTH
+from torchgrid.engine.transitions import RESULTS
 from torchgrid.errors import InputError
-from torchgrid.game import Fields
+from torchgrid.game import Fields, Game
+from torchgrid.game.schema import schema_of
 
 MAX_BYTES = 2**34
+_KEYS = {*RESULTS, "observation", "action", "is_init", "next"}
 
 
-def check_size(rows: int, level: Fields, observed: Fields) -> None:
+def check_names(game: Game) -> None:
+    for name in schema_of(game).shown.keys() & _KEYS:
+        raise InputError(
+            f"{type(game).__name__} shows a field named {name!r}, which is a key of every "
+            "environment: give the field another name"
+        )
+
+
+def row_bytes(rows: int, level: Fields, observed: Fields) -> int:
+    """The memory that each row takes, if so many fit."""
     each = sum(v.nbytes for v in observed.values())
     each += (1 + MIN_DEPTH) * sum(v.nbytes for v in level.values())
     if rows * each > MAX_BYTES:
@@ -20,6 +32,18 @@ def check_size(rows: int, level: Fields, observed: Fields) -> None:
             f"num_envs={rows:,} needs {rows * each / 2**30:,.0f} GiB, and the limit is "
             f"{MAX_BYTES // 2**30} GiB: with these options at most {MAX_BYTES // each:,} fit"
         )
+    return each
+
+
+def row_mask(name: str, mask: Any, length: int, device: torch.device) -> Tensor:
+    """`mask` as a bool `[length]`."""
+    try:
+        tensor = torch.as_tensor(mask, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be bool [{length}]: {error}") from error
+    if tensor.dtype != torch.bool or tensor.numel() != length:
+        raise InputError(f"{name} must be bool [{length}], not {tensor.dtype} {list(tensor.shape)}")
+    return tensor.reshape(-1)
 
 
 def whole_numbers(name: str, values: Any, length: int, device: torch.device) -> Tensor:
@@ -35,12 +59,28 @@ def whole_numbers(name: str, values: Any, length: int, device: torch.device) -> 
     return tensor.long().contiguous()
 
 
-def checked_ids(values: Any, length: int, device: torch.device, count: int | None) -> Tensor:
-    ids = whole_numbers("level ids", values, length, device)
+def level_ids(
+    values: Any, length: int, device: torch.device, count: int | None, name: str = "level id"
+) -> Tensor:
+    ids = whole_numbers(f"{name}s", values, length, device)
     last = (count or 2**63) - 1
     if not ids.is_meta and (outside := ids[(ids < 0) | (ids > last)]).numel():
-        raise InputError(f"level id {outside[0].item()} is outside 0 to {last}")
+        raise InputError(f"{name} {outside[0].item()} is outside 0 to {last}")
     return ids
+
+
+def chosen_levels(
+    ids: Any, keys: Any, length: int, device: torch.device, count: int | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The ids and event keys of a reset, each None where the engine is to draw them."""
+    if ids is None:
+        if keys is not None:
+            raise InputError("event_keys go with level_ids: give both")
+        return None, None
+    ids = level_ids(ids, length, device, count)
+    if keys is None:
+        return ids, ids if count is None else None
+    return ids, level_ids(keys, length, device, None, "event key")
 
 
 def out_of_range(actions: Tensor, count: int) -> InputError:

@@ -7,18 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgrid.engine.program import Program
+from torchgrid.compiler.job import Function
+from torchgrid.compiler.program import Program
 
 REUSED_BYTES = 2**25 - 2**16
 """glibc can be made to reuse blocks up to this size. Larger ones always come fresh."""
+_PAYS_FROM_BYTES = 2**19
 _KEPT_BLOCKS = 2  # a loop holds one step's results while it makes the next
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(device: torch.device, batch_bytes: int) -> None:
     """Free one large untouched block. glibc then keeps blocks up to that size for reuse, where it
     would hand them back to the system and fault every page in again at the next step.
+
+    That lasts for the whole process, so it is done only for a batch that gains from it.
     """
-    torch.empty(REUSED_BYTES, dtype=torch.uint8, device="cpu")
+    if device.type == "cpu" and batch_bytes >= _PAYS_FROM_BYTES:
+        torch.empty(REUSED_BYTES, dtype=torch.uint8, device="cpu")
+
+
+def observing(
+    program: Program, arguments: Sequence[Tensor], sample: Sequence[Tensor]
+) -> tuple[Function, Function]:
+    """The cheapest ways to run a view: on the whole batch of `arguments`, and on any other rows."""
+    at_once = REUSED_BYTES // sample[0].nbytes
+    if arguments[0].is_cpu and len(arguments[0]) > at_once:
+        piece = max(1, at_once // 8)
+        return InPieces(program, piece, sample), InPieces(program, piece, sample)
+    return program.sized(arguments), program.run
 
 
 class Blocks:

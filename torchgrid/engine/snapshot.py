@@ -6,10 +6,15 @@ import hashlib
 import torch
 from tensordict import TensorDict
 
+from torchgrid.engine.batch import Batch, flat_name
+from torchgrid.engine.transitions import Rules
 from torchgrid.errors import InputError
-from torchgrid.game import Fields, Game, Shape
+from torchgrid.game import Fields, Game
+from torchgrid.game.schema import check_range, schema_of
 
-VERSION = 1
+VERSION = 2
+MAX_STEPS = 2**31
+_NEW_IN_2 = ("event_key", "chosen_episodes", "level_height", "level_width", "level_limit")
 
 
 def game_signature(game: Game) -> int:
@@ -24,49 +29,62 @@ def game_signature(game: Game) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
 
-def take(state: TensorDict, game: Game, shape: Shape) -> TensorDict:
-    snapshot = state.clone()
-    snapshot["board"] = snapshot["board"].unflatten(1, shape)
-    snapshot["game"] = torch.full_like(state["level_id"], game_signature(game))
-    snapshot["version"] = torch.full_like(state["level_id"], VERSION)
+def take(batch: Batch, rules: Rules) -> TensorDict:
+    snapshot = batch.state.clone()
+    snapshot["board"] = snapshot["board"].unflatten(1, rules.shape)
+    snapshot["game"] = torch.full_like(snapshot["level_id"], game_signature(rules.game))
+    snapshot["version"] = torch.full_like(snapshot["level_id"], VERSION)
     return snapshot
 
 
-def checked(snapshot: TensorDict, state: TensorDict, game: Game, shape: Shape) -> Fields:
-    """The snapshot's fields as the engine holds them, if all of them fit."""
+def checked(snapshot: TensorDict, batch: Batch, rules: Rules) -> Fields:
+    """The snapshot's fields as `batch.state` holds them, if all of them fit."""
+    game, shape = rules.game, rules.shape
     if not hasattr(snapshot, "keys") or not {"game", "version"} <= set(snapshot.keys()):
         raise InputError("this is not a snapshot: pass what get_state() returned")
     if (snapshot["version"] > VERSION).any():
         raise InputError("this snapshot comes from a newer torchgrid: upgrade to restore it")
     if (snapshot["game"] != game_signature(game)).any():
         raise InputError(f"this snapshot is of another game, or other parameters, than {game}")
+    stored = dict(snapshot.items())
+    if (snapshot["version"] == 1).all() and "level_id" in stored:
+        stored = _from_version_1(stored, rules)
+
     fields = {}
-    for name, own in state.items():
+    for name, own in batch.state.items():
         wanted = (len(own), *shape) if name == "board" else tuple(own.shape)
-        if name not in snapshot:
+        if name not in stored:
             raise InputError(f"the snapshot lacks {name!r}")
-        value = snapshot[name]
+        value = stored[name]
         if (tuple(value.shape), value.dtype) != (wanted, own.dtype):
             raise InputError(
                 f"the snapshot's {name!r} is {value.dtype} {list(value.shape)}, but this "
                 f"environment, with num_envs={len(own)}, needs {own.dtype} {list(wanted)}"
             )
         fields[name] = value.reshape(own.shape)
-    check_values(fields, game, shape, "the snapshot")
+    check_values({k: fields[flat_name(k)] for k in batch.world}, fields, rules, "the snapshot")
     return fields
 
 
-def check_values(fields: Fields, game: Game, shape: Shape, what: str) -> None:
-    """Refuse stored states with a value that the game could not have made."""
-    counters = dict.fromkeys(("level_id", "step_count", "episode"), 2**63) | {"ending": 8}
-    for name, count in (counters | game.limits(shape)).items():
-        value = fields.get(name)
-        if value is not None and value.numel() and (value.min() < 0 or value.max() > count - 1):
-            raise InputError(f"{what} has a value of {name!r} outside 0 to {count - 1}")
-    for name, value in fields.items():
-        if value.dtype == torch.uint8 and name != "ending":  # bytes are cells
-            present = torch.bincount(value.reshape(-1)).nonzero().view(-1).tolist()
-            if unknown := set(present) - set(game.things()):
-                raise InputError(
-                    f"{what} has {min(unknown)} in {name!r}, which this game never uses"
-                )
+def check_values(world: Fields, own: Fields, rules: Rules, what: str) -> None:
+    """Refuse a stored state with a value that neither the game nor the engine could have made."""
+    counters = ("level_id", "event_key", "step_count", "episode", "chosen_episodes")
+    ranges = dict.fromkeys(counters, (0, 2**63 - 1)) | {
+        "ending": (0, 7),
+        "level_height": (1, rules.shape[0]),
+        "level_width": (1, rules.shape[1]),
+        "level_limit": (1, MAX_STEPS),
+    }
+    for name, (low, high) in ranges.items():
+        if name in own:
+            check_range(own[name], low, high, what, name)
+    schema_of(rules.game).check(world, rules.shape, what)
+
+
+def _from_version_1(stored: Fields, rules: Rules) -> Fields:
+    """Then a level filled its board, and its id was the key of its random events."""
+    ids = stored["level_id"]
+    constants = (0, *rules.shape, rules.game.time_limit(rules.shape))
+    added = [ids, *(torch.full_like(ids, value) for value in constants)]
+    renamed = {flat_name(name): stored[name] for name in _NEW_IN_2 if name in stored}
+    return stored | renamed | dict(zip(_NEW_IN_2, added, strict=True))

@@ -1,18 +1,25 @@
 """The engine's functions as `Program`s, which take and return flat lists of tensors."""
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from torchgrid.engine.program import Program
+from torchgrid.compiler.job import Function, Job
+from torchgrid.compiler.program import Program
+from torchgrid.engine.batch import COUNTERS, EPISODE, EXTENT, SEQUENCE
+from torchgrid.engine.examples import Examples
 from torchgrid.engine.rows import as_words
-from torchgrid.engine.transitions import EPISODE_FIELDS, STREAM_FIELDS, Rules, restart
-from torchgrid.game import Fields, State
-from torchgrid.observe import Observer
+from torchgrid.engine.setup import Setup
+from torchgrid.engine.source import Source
+from torchgrid.engine.supply import SUPPLY
+from torchgrid.engine.transitions import progress, restart
+from torchgrid.game import Fields
 
-# Lengths of example arguments. They differ, so that each becomes a size of its own.
-_ROWS, _ENDED, _DEPTH = 3, 2, 4
+_CHECKED_BYTES = 2**23
+_COUNTED = (*COUNTERS, "level_id")
 
 
 class Stages:
@@ -20,77 +27,115 @@ class Stages:
     on, and a step in which nothing ends pays nothing for resets.
     """
 
-    def __init__(self, rules: Rules, observer: Observer, level: Fields, threads: bool) -> None:
-        self._rules = rules
-        self._observer = observer
-        self._level = level
-        self._device = level["board"].device
-        name = type(rules.game).__name__
-        self.advance = Program(f"the step of {name}", self._advance, self._step_example, threads)
-        self.observe = Program(f"the view of {name}", self._observe, self._world_example, threads)
-        self.sight = Program(
-            f"the field of view of {name}", self._sight, self._sight_example, False
-        )
-        self.restart = Program(f"the reset of {name}", self._restart, self._reset_example, False)
-        self.restart_chosen = Program(
-            f"the masked reset of {name}",
-            lambda *flat: self._restart(*flat[:-1], chosen=flat[-1]),
-            lambda: [*self._reset_example(), self._zeros((_ENDED,), torch.bool)],
-            False,
-        )
+    def __init__(self, setup: Setup, source: Source, names: list[str], row_bytes: int) -> None:
+        self._setup, self._rules, self._source = setup, setup.rules, source
+        self._names, self.actions = names, len(setup.rules.game.actions)
+        self._sizes = EXTENT[:2] if setup.rules.padded else ()
+        self._examples = Examples(setup.rules, source, setup.device)
+        self._checked_rows = max(self.actions, min(251, _CHECKED_BYTES // row_bytes))
+        self._title = type(setup.rules.game).__name__
+        self.advance = self._program("step", self._advance, self._step_examples)
+        self.observe = self._program("view", self._observe, self._view_examples)
+        job = Job("the counters", _counters, self._counter_examples)
+        self.counters = Program(job, setup.device, setup.num_envs)
 
-    def compile(self, strict: bool, masked: bool) -> None:
-        for program in (
-            self.advance,
-            self.observe,
-            self.restart_chosen if masked else self.restart,
-        ):
-            program.compile(strict)
+    def step_arguments(self, world: Fields, own: Fields) -> list[Tensor]:
+        """All but the actions."""
+        return [*(world[name] for name in self._names), *(own[name] for name in EPISODE)]
+
+    def view_arguments(self, world: Fields, own: Fields) -> list[Tensor]:
+        return [*(world[name] for name in self._names), *(own[name] for name in self._sizes)]
+
+    def counter_arguments(self, own: Fields) -> list[Tensor]:
+        return [own[name] for name in _COUNTED]
+
+    def restart_arguments(
+        self, world: Fields, own: Fields, ring: Fields, supply: Fields
+    ) -> list[Tensor]:
+        """All but the rows. The program returns a flag, and then their old `view_arguments`."""
+        words = [as_words(fields[name]) for fields in (world, ring) for name in self._names]
+        return [*words, *(own[k] for k in EPISODE | SEQUENCE), *(supply[k] for k in SUPPLY)]
+
+    def restart(self, masked: bool, depth: int) -> Program:
+        """It takes the indices of the rows to restart, or if `masked` a flag for each row."""
+        setup, name = self._setup, f"the {'masked ' * masked}reset of {self._title}"
+        examples = functools.partial(self._restart_examples, masked, depth)
+        job = Job(name, self._restart, examples, checked_rows=self._checked_rows, any_width=True)
+        return Program(job, setup.device, setup.num_envs if masked else None)
+
+    def _program(
+        self, role: str, function: Function, examples: Callable[[int], Iterable[list[Tensor]]]
+    ) -> Program:
+        setup = self._setup
+        job = Job(
+            f"the {role} of {self._title}", function, examples, setup.threads, self._checked_rows
+        )
+        return Program(job, setup.device, setup.num_envs)
 
     def _advance(self, *flat: Tensor) -> list[Tensor]:
-        world, episode, (action,) = _split(flat, self._level, EPISODE_FIELDS)
-        return self._rules.advance(world, episode, action)
+        world, episode = named(flat, self._names, EPISODE)
+        return self._rules.advance(world, episode, flat[-1])
 
     def _observe(self, *flat: Tensor) -> list[Tensor]:
-        world = dict(zip(self._level, flat, strict=True))
-        return list(self._observer(State.of(world, self._rules.shape)).values())
+        world, sizes = named(flat, self._names, self._sizes)
+        return list(self._setup.observer(self._rules.state(world, sizes)).values())
 
-    def _sight(self, position: Tensor, *flat: Tensor) -> list[Tensor]:
-        state = State.of(dict(zip(self._level, flat, strict=True)), self._rules.shape)
-        cells, positions, seen = self._rules.game.sight(state, self._observer.window, position)
-        return [torch.where(seen, part.long(), -1).contiguous() for part in (cells, positions)]
+    def _restart(self, *flat: Tensor) -> list[Tensor]:
+        world, ring, own, supply = named(flat, self._names, self._names, EPISODE | SEQUENCE, SUPPLY)
+        rows, chosen = flat[-1], None
+        if rows.dtype == torch.bool:
+            rows, chosen = torch.arange(rows.shape[0], device=rows.device), rows
+        sizes = [own[name][rows] for name in self._sizes]
+        ran_out, before = restart(world, own, ring, supply, rows, chosen)
+        return [ran_out, *before.values(), *sizes]
 
-    def _restart(self, *flat: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
-        names = [*self._level, *EPISODE_FIELDS, *STREAM_FIELDS]
-        state, supply, (stocked, depth, rows) = _split(flat, names, [*self._level, "level_id"])
-        ran_out, before = restart(state, supply, stocked, depth, rows, chosen)
-        return [ran_out, *(before[name] for name in self._level)]
+    def _step_examples(self, rows: int) -> Iterator[list[Tensor]]:
+        for world, own, action in self._examples.steps(rows):
+            yield [*self.step_arguments(world, own), action]
 
-    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self._device)
+    def _view_examples(self, rows: int) -> Iterator[list[Tensor]]:
+        for world, own, _ in itertools.islice(self._examples.steps(rows), 0, None, 8):
+            yield self.view_arguments(world, own)
 
-    def _world_example(self, rows: int = _ROWS) -> list[Tensor]:
-        return [torch.cat([value] * rows) for value in self._level.values()]
+    def _counter_examples(self, rows: int) -> Iterator[list[Tensor]]:
+        _, own = self._examples.start(rows)
+        index = torch.arange(rows, device=self._setup.device)
+        own |= {"ending": index.byte() % 8, "step_count": index % 3, "episode_reward": index / 2}
+        yield self.counter_arguments(own)
 
-    def _step_example(self) -> list[Tensor]:
-        episode = [self._zeros((_ROWS,), dtype) for dtype in EPISODE_FIELDS.values()]
-        return [*self._world_example(), *episode, self._zeros((_ROWS,))]
+    def _restart_examples(self, masked: bool, depth: int, rows: int) -> Iterator[list[Tensor]]:
+        device, extents = self._setup.device, self._source.extents
+        if not masked or rows != self._setup.num_envs:  # torch.compile alone needs the real sizes
+            depth, extents = (
+                4,
+                {name: torch.arange(3, device=device) + len(name) for name in EXTENT},
+            )
+        index = torch.arange(rows, device=device)
+        for spare in (1, 2):  # levels left in each row
+            world, own = self._examples.start(rows)
+            own |= {
+                "ending": index.byte() % 8,
+                "step_count": index + 1,
+                "episode_reward": index / 2,
+            }
+            ring, coming = self._examples.start(rows * depth, shift=spare)
+            supply = extents | {
+                "level_id": coming["level_id"],
+                "stocked": own["episode"] + spare,
+                "depth": torch.tensor(depth, device=device),
+                "extents": torch.tensor(len(extents["level_limit"]), device=device),
+            }
+            ended = index % 3 != spare
+            which = ended if masked else index[ended]
+            yield [*self.restart_arguments(world, own, ring, supply), which]
 
-    def _sight_example(self) -> list[Tensor]:
-        return [self._zeros((_ROWS,)), *self._world_example()]
 
-    def _reset_example(self) -> list[Tensor]:
-        dtypes = (EPISODE_FIELDS | STREAM_FIELDS).values()
-        state = [*self._world_example(), *(self._zeros((_ROWS,), dtype) for dtype in dtypes)]
-        supply = [*self._world_example(_ROWS * _DEPTH), self._zeros((_ROWS * _DEPTH,))]
-        rows = torch.arange(_ENDED, device=self._device)
-        words = map(as_words, [*state, *supply])
-        return [*words, self._zeros((_ROWS,)), self._zeros(()) + _DEPTH, rows]
+def _counters(*flat: Tensor) -> list[Tensor]:
+    (episode,) = named(flat, _COUNTED)
+    return [*progress(episode), episode["step_count"][:, None] == 0]
 
 
-def _split(
-    flat: tuple[Tensor, ...], first: Iterable[str], second: Iterable[str]
-) -> tuple[Fields, Fields, list[Tensor]]:
-    """Name two leading runs of the arguments, and return the rest as they are."""
+def named(flat: Iterable[Tensor], *groups: Iterable[str]) -> list[Fields]:
+    """Name leading runs of the arguments."""
     rest = iter(flat)
-    return {name: next(rest) for name in first}, {name: next(rest) for name in second}, list(rest)
+    return [{name: next(rest) for name in group} for group in groups]

@@ -8,24 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import along
-from torchgrid.game import Fields, Game, Shape, State
-from torchgrid.rng import Rng, mix
+from torchgrid.engine.batch import COUNTERS, EXTENT, SUCCESS, TERMINATED, TRUNCATED
+from torchgrid.engine.streams import drawn
+from torchgrid.game import Fields, Game, Rng, Shape, State
+from torchgrid.game.board import along
+from torchgrid.game.rng import mix
+from torchgrid.game.tables import constant
 
-TERMINATED, TRUNCATED, SUCCESS, PAUSED = 1, 2, 4, 8
-"""The bits of a row's `ending`. A row with any of them ignores steps."""
 _ANY = TERMINATED | TRUNCATED | SUCCESS
 
-EPISODE_FIELDS = {
-    "level_id": torch.int64,
-    "step_count": torch.int64,
-    "episode_reward": torch.float32,
-    "ending": torch.uint8,
-}
-STREAM_FIELDS = {"stream": torch.int64, "episode": torch.int64}
-
-RESULTS = (
-    "reward",
+PROGRESS = (
     "done",
     "terminated",
     "truncated",
@@ -34,6 +26,7 @@ RESULTS = (
     "episode_reward",
     "level_id",
 )
+RESULTS = ("reward", *PROGRESS)
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,16 @@ class Rules:
     game: Game
     shape: Shape
     max_steps: int
+    """No episode is longer."""
     binary_reward: bool
+    own_limits: bool = True
+    """Whether each level has its own time limit, and not `max_steps`."""
+    padded: bool = False
+    """Whether some levels are smaller than `shape`."""
+
+    def state(self, world: Fields, episode: Fields, live: Tensor | None = None) -> State:
+        sizes = (episode["level_height"], episode["level_width"]) if self.padded else None
+        return State.of(world, self.shape, live, sizes)
 
     def advance(self, world: Fields, episode: Fields, action: Tensor) -> list[Tensor]:
         """Step the rows that have not ended, and return a status followed by `RESULTS`.
@@ -57,22 +59,29 @@ class Rules:
         live = (episode["ending"] == 0) & (illegal == 0)
         steps = episode["step_count"] + live
 
-        state = State.of(world, self.shape, live)
-        reward, terminated, success = game.step(state, legal, Rng(mix(episode["level_id"], steps)))
+        state = self.state(world, episode, live)
+        rng = Rng(mix(episode["event_key"], steps), board=state.board)
+        reward, terminated, success = game.step(state, legal, rng)
 
-        truncated = steps >= self.max_steps
+        given = constant(action.device, 0 if self.own_limits else self.max_steps)
+        limit = torch.where(given > 0, given, episode["level_limit"])
+        truncated = steps >= limit
         if game.endless:
             success = success | (truncated & ~terminated)
         if self.binary_reward:
             reward = success
         elif game.reward_decay:
             # In double precision, so that it rounds to the float32 of the original's result.
-            share = 1 - game.reward_decay * (steps.double() / self.max_steps)
+            share = 1 - game.reward_decay * (steps.double() / limit)
             reward = torch.where(success, reward * share, reward)
         reward = torch.where(live, reward.float(), 0.0)
         ending = terminated * TERMINATED + truncated * TRUNCATED + success * SUCCESS
         ending = torch.where(live, ending.to(torch.uint8), episode["ending"])
-        total = episode["episode_reward"] + reward
+        counters = {
+            "step_count": steps,
+            "episode_reward": episode["episode_reward"] + reward,
+            "ending": ending,
+        }
 
         changed = {
             name: torch.where(along(live, new), new.to(world[name].dtype), world[name])
@@ -81,37 +90,39 @@ class Rules:
         }
         for name, new in changed.items():
             world[name].copy_(new)
-        episode["step_count"].copy_(steps)
-        episode["episode_reward"].copy_(total)
-        episode["ending"].copy_(ending)
+        for name, new in counters.items():
+            episode[name].copy_(new)
 
         status = torch.where(illegal == 0, (ending != 0).sum(), -1)
-        flags = [(ending[:, None] & bits) != 0 for bits in (_ANY, TERMINATED, TRUNCATED, SUCCESS)]
-        reward, steps, total = (value[:, None].clone() for value in (reward, steps, total))
-        return [status, reward, *flags, steps, total, episode["level_id"].clone()]
+        return [status, reward[:, None].clone(), *progress(episode | counters)]
+
+
+def progress(episode: Fields) -> list[Tensor]:
+    """`PROGRESS`, in new tensors."""
+    ending = episode["ending"][:, None]
+    flags = [(ending & bits) != 0 for bits in (_ANY, TERMINATED, TRUNCATED, SUCCESS)]
+    counts = [episode[name][:, None].clone() for name in ("step_count", "episode_reward")]
+    return [*flags, *counts, episode["level_id"].clone()]
 
 
 def restart(
-    state: Fields,
-    supply: Fields,
-    stocked: Tensor,
-    depth: Tensor,
-    rows: Tensor,
-    chosen: Tensor | None,
+    world: Fields, own: Fields, ring: Fields, supply: Fields, rows: Tensor, chosen: Tensor | None
 ) -> tuple[Tensor, Fields]:
     """Start the next episode in `rows` `[M]`, or in those of them that are `chosen` `[M]`.
 
-    Returns whether any row took its last level, and the state that the rows had.
+    `ring` has the coming levels, and `supply` the rest of `Supply.arguments`. Returns whether any
+    row took its last level, and the game's fields as the rows had them.
     """
-    episode = state["episode"][rows]
+    episode, depth = own["episode"][rows], supply["depth"]
     slots = rows * depth + (episode & (depth - 1))
-    before = {name: state[name][rows] for name in supply}
-    fresh = {name: levels[slots] for name, levels in supply.items()}
-    for name in ("step_count", "episode_reward", "ending"):
-        fresh[name] = state[name].new_zeros(rows.shape)
-    fresh["episode"] = episode + 1
-    for name, new in fresh.items():
-        if chosen is not None:
-            new = torch.where(along(chosen, new), new, state[name][rows])
-        state[name][rows] = new
-    return (episode + 1 >= stocked[rows]).any(), before
+    level_id = supply["level_id"][slots]
+    before = {name: value[rows] for name, value in world.items()}
+    started = {name: own[name].new_zeros(rows.shape) for name in COUNTERS}
+    started |= {name: supply[name][level_id % supply["extents"]] for name in EXTENT}
+    started |= {"level_id": level_id, "event_key": drawn(own["stream"][rows], episode)}
+    started["episode"] = episode + 1
+
+    writes = [(world[name], ring[name][slots]) for name in world]
+    for field, new in writes + [(own[name], new) for name, new in started.items()]:
+        field[rows] = new if chosen is None else torch.where(along(chosen, new), new, field[rows])
+    return (episode + 1 >= supply["stocked"][rows]).any(), before

@@ -10,9 +10,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from torchgrid.engine.sim import MAX_SEED
+from torchgrid.env.factory import make
 from torchgrid.errors import InputError, check_choice
-from torchgrid.factory import make
 from torchgrid.game import Fields
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
 from torchgrid.games.minigrid.task import MiniGridTask
 
 _METADATA = {"render_modes": ["rgb_array", "human"], "render_fps": 8}
@@ -36,10 +38,10 @@ class _Batch:
 
         shape, high = sim.sample["observation"].shape[1:], sim.setup.observer.high
         parts: dict[str, spaces.Space] = {picture: spaces.Box(0, high, tuple(shape), np.uint8)}
-        for name, count in sim.game.shown().items():
+        for name, count in schema_of(sim.game).shown.items():
             many = name == "mission"
             parts[name] = (
-                spaces.MultiDiscrete([*sim.game.mission_sizes()])
+                spaces.MultiDiscrete([*parts_of(sim.game).missions.mission_sizes()])
                 if many
                 else spaces.Discrete(count)
             )

@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 
-from torchgrid import registry
-from torchgrid.env import GridEnv
+from torchgrid.env.factory import make
+from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, import_extra
-from torchgrid.factory import configured_game, make
-from torchgrid.game import Shape, blank_state
+from torchgrid.game import Shape
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.rng import Rng
+from torchgrid.game.schema import schema_of
+from torchgrid.games import registry
 from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.task import Layout, MiniGridTask
 from torchgrid.levels.bank import Levels
-from torchgrid.levels.drawing import Drawing
 from torchgrid.levels.samplers import OwnRow
-from torchgrid.rng import Rng
+from torchgrid.levels.text.drawing import Drawing
 
 _RULE_METHODS = (
     "step",
@@ -115,8 +117,8 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     first, game = envs[0], _game(envs)
     shape = first.height, first.width
     boxes = any(thing and thing.contains for env in envs for thing in env.grid.grid)
-    states = blank_state(game, len(envs), shape, optional=boxes)
-    missions = game.missions_by_text()
+    states = schema_of(game).blank(len(envs), shape, ["contents"] * boxes)
+    missions = parts_of(game).missions.missions_by_text()
     for index, env in enumerate(envs):
         name = f"environment {index} ({type(env).__name__})"
         if "mission" in states and env.mission not in missions:
@@ -174,7 +176,7 @@ def _game(envs: list[Any]) -> MiniGridTask:
         }
         if "n_obstacles" in parameters:
             parameters["size"] = max(env.width, 2 * parameters["n_obstacles"])
-        game = configured_game(env_id, parameters)
+        game = registry.configured(env_id, parameters)
         assert isinstance(game, MiniGridTask)
         if game.see_through_walls == env.see_through_walls:
             return game
@@ -193,7 +195,8 @@ def _fields(env: Any, game: MiniGridTask, name: str, missions: dict[str, Any]) -
     if any(thing and thing.contains for thing in inside):
         raise InputError(f"{name} has a box within a box that holds something: that is too deep")
 
-    blocks = [any(thing.kind in game.barriers for thing in cells.THINGS[cell]) for cell in board]
+    barriers = parts_of(game).notation.barriers
+    blocks = [any(thing.kind in barriers for thing in cells.THINGS[cell]) for cell in board]
     rows = [
         "".join("#" if b else "." for b in blocks[r : r + env.width])
         for r in range(0, len(board), env.width)
@@ -211,7 +214,7 @@ def _fields(env: Any, game: MiniGridTask, name: str, missions: dict[str, Any]) -
         "mission": missions.get(env.mission),
         **{
             field: [int(y * env.width + x) for x, y in _POSITIONS[field](env)]
-            for field in game.positions
+            for field in schema_of(game).positions
         },
     }
 

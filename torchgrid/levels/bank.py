@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgrid.engine.snapshot import check_values, game_signature
+from torchgrid.engine.batch import EXTENT
+from torchgrid.engine.setup import Stored
+from torchgrid.engine.snapshot import game_signature
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import load_versioned, save_versioned
-from torchgrid.game import Fields, Game, Shape, blank_state
-from torchgrid.levels.binding import Binder
-from torchgrid.rng import mix
+from torchgrid.game import Fields, Game, Shape
+from torchgrid.game.rng import mix
+from torchgrid.game.schema import schema_of
+from torchgrid.levels.text.binding import Binder, by_size
 
 VERSION = 1
 _KIND = "level bank"
@@ -73,8 +76,19 @@ class Levels:
         contents = load_versioned(path, _KIND, VERSION, ("rows", "shared"))
         return cls(contents["rows"], contents["shared"])
 
+    def stored(self, game: Game) -> tuple[Stored, Shape]:
+        # The levels as the engine plays them in `game`, and the shape of their boards.
+        states, shape = self.states(game)
+        sizes = self._rows.get("size", torch.tensor([shape]))
+        distinct, which = by_size(sizes)
+        extents = torch.tensor([(*size, game.time_limit(size)) for size in distinct])
+        columns = (extents[which] if len(distinct) > 1 else extents).T
+        return Stored(
+            states, {k: v.clone() for k, v in zip(EXTENT, columns.contiguous(), strict=True)}
+        ), shape
+
     def states(self, game: Game) -> tuple[Fields, Shape]:
-        """The first state of each level in `game`, and the shape of their boards."""
+        # The first state of each level in `game`, and the shape of their boards.
         if not len(self):
             raise InputError("there are no levels in this bank")
         if "drawn" in self._rows:
@@ -84,15 +98,15 @@ class Levels:
             raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
         else:
             states, shape = self._rows, tuple(self._shared["shape"])
-            blank = blank_state(game, 1, shape, optional=bool(states.keys() & game.optional))
+            blank = schema_of(game).blank(1, shape, states)
             wanted = {name: (v.dtype, v.shape[1:]) for name, v in blank.items()}
             if {name: (v.dtype, v.shape[1:]) for name, v in states.items()} != wanted:
                 raise InputError(f"these levels are damaged: they lack the state of {game}")
-        check_values(states, game, shape, "a level")
+        schema_of(game).check(states, shape, "a level")
         return states, shape
 
     def size_of(self, level_id: int) -> Shape | None:
-        """A drawn level's own height and width, without the padding of its batch."""
+        # A drawn level's own height and width, without the padding of its batch.
         if "size" not in self._rows:
             return None
         height, width = self._rows["size"][level_id % len(self)].tolist()

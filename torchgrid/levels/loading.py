@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from torchgrid.errors import InputError
-from torchgrid.levels import maps, xsb
 from torchgrid.levels.bank import Levels
-from torchgrid.levels.sheet import Sheet
+from torchgrid.levels.text import maps, xsb
+from torchgrid.levels.text.sheet import Sheet
 
 SUFFIXES = (".txt", ".sok", ".xsb")
 MAX_FILE_BYTES = 2**30

@@ -7,7 +7,7 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from torchgrid import sprites
+from torchgrid.observe import sprites
 
 _GAP = 4
 _CAPTION_LINES = 3

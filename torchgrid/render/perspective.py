@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from torchgrid import sprites
 from torchgrid.game import Shape, Thing
+from torchgrid.observe import sprites
 from torchgrid.render.scene import SIDES, Heading, Marks, Scene
 from torchgrid.render.tiles import draw_tile
 from torchgrid.render.top_down import turned

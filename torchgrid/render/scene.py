@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgrid import sprites
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import check_int
 from torchgrid.game import Game, Shape, Thing
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
+from torchgrid.observe import sprites
 
 Heading = tuple[int, int]
 SIDES: tuple[Heading, ...] = ((0, 1), (1, 0), (0, -1), (-1, 0))
@@ -56,11 +58,16 @@ class Scene:
         self.observer = sim.setup.observer
         self._row = sim.close_up(row)
         self.cells = self._row.board.cpu().numpy().astype(np.int64).reshape(self.shape)
-        self.values = self._row.values()
+        self.values, self.own, self.parts = self._row.values(), self._row.own, parts_of(self.game)
+        if sim.setup.rules.padded:  # the padding's walls are no part of the level
+            empty = schema_of(self.game).empty
+            self.cells[self.own("level_height") :] = self.cells[:, self.own("level_width") :] = (
+                empty
+            )
         self.things = things_of(self.game)
 
         agent, direction = self.values["agent"], self.values.get("direction")
-        heading = None if direction is None else self.game.headings[direction]
+        heading = None if direction is None else self.parts.vision.headings[direction]
         self.agents = [
             Figure(position, heading, sprites.agent_colour(index))
             for index, position in enumerate(agent if isinstance(agent, list) else [agent])
@@ -92,8 +99,8 @@ class Scene:
         for position, heading, colour in self.ghosts + self.agents:
             old = marks.get(position, Marks())
             marks[position] = Marks(old.paths, (*old.figures, (colour, heading)))
-        badges = self.game.concealed(self.values)
-        for thing in self.game.carried(self.values):
+        badges = self.parts.looks.concealed(self.values)
+        for thing in self.parts.looks.carried(self.values):
             badges[self.focus.position] = thing
         for position, thing in badges.items():
             marks[position] = marks.get(position, Marks())._replace(badge=thing)
@@ -101,18 +108,19 @@ class Scene:
 
     def bounds(self) -> tuple[slice, slice]:
         """The rows and columns of the level itself, without the padding of its batch."""
-        return _bounds(self.game, self.shape, self.cells.tobytes())
+        cells = self.cells[: self.own("level_height"), : self.own("level_width")]
+        return _bounds(self.game, cells.shape, cells.tobytes())
 
     def caption(self) -> list[str]:
-        values, game = self.values, self.game
-        parts = [f"step {values['step_count']}", f"return {values['episode_reward']:.3g}"]
-        parts += [f"carrying {thing.colour} {thing.kind}" for thing in game.carried(values)]
-        return ["    ".join(parts), game.goal_text(values)]
+        held = self.parts.looks.carried(self.values)
+        facts = [f"step {self.own('step_count')}", f"return {self.own('episode_reward'):.3g}"]
+        facts += [f"carrying {thing.colour} {thing.kind}" for thing in held]
+        return ["    ".join(facts), self.parts.missions.goal_text(self.values)]
 
 
 @functools.lru_cache(maxsize=256)
 def things_of(game: Game) -> dict[int, tuple[Thing, ...]]:
-    return game.things()
+    return parts_of(game).looks.things()
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from PIL import Image, ImageDraw
 
-from torchgrid import sprites
 from torchgrid.game import Game, Shape, Thing
+from torchgrid.observe import sprites
 from torchgrid.render.scene import GHOST, UNSEEN, Heading, Marks, things_of
 
 SHADED = UNSEEN + 1

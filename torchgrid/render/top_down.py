@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from torchgrid import sprites
 from torchgrid.game import Game, Shape
+from torchgrid.observe import sprites
 from torchgrid.render.scene import SIDES, Heading, Marks, Scene
 from torchgrid.render.tiles import SHADED, atlas_of
 
@@ -19,7 +19,7 @@ def whole_state(scene: Scene, frame: Shape) -> np.ndarray:
 
 def observed(scene: Scene, frame: Shape) -> np.ndarray:
     """Built from the agent's window alone. Of the traces it has only its own, where it sees."""
-    focus, game = scene.focus, scene.game
+    focus, vision = scene.focus, scene.parts.vision
     if scene.observer.full:
         marks = _seen_marks(scene, dict(enumerate(range(scene.cells.size))), 0)
         return _board(scene, scene.cells, marks, frame)
@@ -27,16 +27,16 @@ def observed(scene: Scene, frame: Shape) -> np.ndarray:
     cells, positions = scene.window()
     turns = 0
     if focus.heading is not None:
-        turns = SIDES.index(game.headings[game.window_heading]) - SIDES.index(focus.heading)
+        turns = SIDES.index(vision.headings[vision.window_heading]) - SIDES.index(focus.heading)
     places = {int(at): place for place, at in enumerate(positions.flat) if at >= 0}
     marks = _seen_marks(scene, places, turns)
     own = places[focus.position]
-    held = game.carried(scene.values)
+    held = scene.parts.looks.carried(scene.values)
     if held and scene.things[cells.flat[own]] == held:  # MiniGrid shows it in the agent's place
         cells.flat[own] = next(cell for cell, things in scene.things.items() if not things)
         marks[own] = marks[own]._replace(badge=held[0])
     by_cell = {divmod(place, cells.shape[1]): mark for place, mark in marks.items()}
-    return _paint(game, cells, by_cell, frame, sprites.UNSEEN)
+    return _paint(scene.game, cells, by_cell, frame, sprites.UNSEEN)
 
 
 def turned(heading: Heading, turns: int) -> Heading:

@@ -5,52 +5,26 @@ import itertools
 import os
 import sys
 from collections.abc import Sequence
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgrid.engine.replay import sim_at
+from torchgrid.engine.episode import Episode
+from torchgrid.engine.playback import sim_at
 from torchgrid.engine.sim import Sim
-from torchgrid.episode import Episode
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import unused_path
 from torchgrid.game import Shape
 from torchgrid.render import compose, perspective, popup, top_down, video
 from torchgrid.render.scene import GHOST, Figure, Scene, Trace
+from torchgrid.render.views import RenderView, view_of, wants_window
 
 MAX_TILED = 64
 _VIDEO_NUMBERS = itertools.count(1)  # shared, since a video has no file until its first frame
 
 
-class RenderView(IntEnum):
-    FULL_SIM_STATE = 0
-    BEV_AGENT_OBS = 1
-    AGENT_PERSP = 2
-
-
 _PAINTERS = (top_down.whole_state, top_down.observed, perspective.follow)
-
-
-def view_of(value: Any) -> RenderView:
-    """A view from its number or its name, in any letter case."""
-    if isinstance(value, RenderView):
-        return value
-    for view in RenderView:
-        if str(value).upper().replace("-", "_") in (view.name, str(view.value)):
-            return view
-    known = ", ".join(f"{view.value} or {view.name}" for view in RenderView)
-    raise InputError(f"there is no view {value!r}: use {known}")
-
-
-def wants_window(render_mode: Any) -> bool:
-    mode = str(render_mode).lower()
-    if mode not in ("0", "window", "1", "headless"):
-        raise InputError(
-            f"render_mode must be 0 or 'window', or 1 or 'headless', not {render_mode!r}"
-        )
-    return mode in ("0", "window")
 
 
 class _Followed(NamedTuple):
@@ -72,7 +46,7 @@ class Viewer:
         frame_size: int = 512,
         fps: int = 8,
     ) -> None:
-        self._title = title
+        self.title = title
         self._size = check_int("frame_size", frame_size, 64, 2048)
         self._fps = check_int("fps", fps, 1, 100)
         self._windowed = wants_window(render_mode)
@@ -148,15 +122,12 @@ class Viewer:
         elif self.video_path is not None:
             self._video = video.Video(self.video_path, picture, self._fps)
         if self._windowed:
-            self.popup = self.popup or popup.Popup(self._title, picture.shape[1::-1], self._fps)
+            self.popup = self.popup or popup.Popup(self.title, picture.shape[1::-1], self._fps)
             self.popup.show(picture)
 
     def _follow(self, row: int, scene: Scene) -> list[Trace]:
         """Extend the row's traces to this frame. A new episode starts new ones."""
-        episode, step = (
-            (scene.values["episode"], scene.values["level_id"]),
-            scene.values["step_count"],
-        )
+        episode, step = (scene.own("episode"), scene.own("level_id")), scene.own("step_count")
         old = self._followed.get(row)
         goes_on = old is not None and old.episode == episode and step >= max(1, old.step)
         traces = old.traces if old and goes_on else [Trace() for _ in scene.agents]
@@ -166,14 +137,14 @@ class Viewer:
         return traces
 
     def _add_ghosts(self, sim: Sim, scene: Scene, replay: Episode, draw_traces: bool) -> None:
-        if (replay.env_id, replay.level_id) != (self._title, scene.values["level_id"]):
+        if (replay.env_id, replay.level_id) != (self.title, scene.own("level_id")):
             raise InputError(
                 f"the replay is of level {replay.level_id} of {replay.env_id}, but this is level "
-                f"{scene.values['level_id']} of {self._title}: reset with its level_id first"
+                f"{scene.own('level_id')} of {self.title}: reset with its level_id first"
             )
         if self._replayed is None or self._replayed[0] is not replay:
             self._replayed = replay, _track(sim, replay)
-        track = self._replayed[1][: scene.values["step_count"] + 1]
+        track = self._replayed[1][: scene.own("step_count") + 1]
         scene.ghosts = [figure._replace(colour=GHOST) for figure in track[-1]]
         for path in zip(*track, strict=True) if draw_traces else ():
             trace = Trace()
@@ -203,7 +174,7 @@ def _checked_rows(env_id: Any, count: int) -> list[int]:
 
 def _track(sim: Sim, replay: Episode) -> list[list[Figure]]:
     """The replay's agents at each of its steps."""
-    ghost = sim_at(sim.setup, replay.start, replay.level_id)
+    ghost = sim_at(sim.setup, replay)
     track = [Scene(ghost, 0).agents]
     for action in replay.actions:
         ghost.advance([action])

@@ -3,12 +3,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE, positions_of
 from torchgrid.errors import check_int
-from torchgrid.game import Fields, Level, Outcome, Shape, State
+from torchgrid.game import Declared, Fields, Level, Outcome, Position, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE, positions_of
+from torchgrid.game.tables import lookup
 from torchgrid.games.gridworlds.world import GridWorld, layers
-from torchgrid.rng import Rng
-from torchgrid.tables import lookup
 
 LAYERS = (GEM,) = layers("GEM")
 
@@ -26,7 +25,6 @@ class Catcher(GridWorld):
     random_steps = True
     endless = True
     barriers = ()
-    positions = ("gem",)
 
     def __post_init__(self) -> None:
         check_int("height", self.height, 2, MAX_SIDE)
@@ -40,6 +38,9 @@ class Catcher(GridWorld):
     def actions(self) -> tuple[str, ...]:
         return "left", "right", "stay"
 
+    def state_fields(self) -> Declared:
+        return {"gem": Position()}
+
     def generate(self, rng: Rng) -> Level:
         level = self.blank_level(rng)
         level.agent = level.board.at(self.height - 1, rng.integers(0, self.width))
@@ -49,13 +50,13 @@ class Catcher(GridWorld):
 
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
         board = state.board
-        bottom = (board.height - 1) * board.width
+        bottom = board.at(board.level_height - 1, 0)
         moved = state.agent + lookup((-1, 1, 0), action)
-        state.agent = moved.clamp(bottom, bottom + board.width - 1)
+        state.agent = moved.clamp(bottom, bottom + board.level_width - 1)
 
         board.put(0, state.gem)
         state.gem = torch.where(
-            state.gem >= bottom, rng.integers(0, board.width), state.gem + board.width
+            state.gem >= bottom, rng.integers(0, board.level_width), state.gem + board.width
         )
         board.put(GEM, state.gem)
 

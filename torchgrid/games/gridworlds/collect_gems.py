@@ -4,11 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import check_int
-from torchgrid.game import Fields, Level, Outcome, Shape, State
+from torchgrid.game import Count, Declared, Fields, Level, Outcome, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.games.gridworlds.world import Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, GEM = layers("WALL", "GEM")
 
@@ -33,6 +32,9 @@ class CollectGems(Room):
     def check_gems(self, agents: int) -> None:
         self.check_room(objects=0)
         self.check_room(objects=agents + check_int("num_gem_init", self.gems, 1, MAX_SIDE**2))
+
+    def state_fields(self) -> Declared:
+        return {"gems_left": Count()}
 
     def generate(self, rng: Rng) -> Level:
         level, agents = self.room_of_gems(rng, agents=1)

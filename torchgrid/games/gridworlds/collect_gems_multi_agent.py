@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from torchgrid.errors import check_int
-from torchgrid.game import Level, Outcome, State
+from torchgrid.game import Count, Declared, Level, Outcome, Rng, State
 from torchgrid.games.gridworlds.collect_gems import WALL, CollectGems
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,9 @@ class CollectGemsMultiAgent(CollectGems):
 
     def __post_init__(self) -> None:
         self.check_gems(agents=check_int("num_agents", self.num_agents, 1, 64))
+
+    def state_fields(self) -> Declared:
+        return {"current_agent": Count(self.num_agents, shown=True)}
 
     def generate(self, rng: Rng) -> Level:
         level, agents = self.room_of_gems(rng, self.num_agents)
@@ -34,14 +36,8 @@ class CollectGemsMultiAgent(CollectGems):
         state.current_agent = (state.current_agent + 1) % self.num_agents
         return self.collect(state, here)
 
-    def agents(self, state: State) -> Tensor:
-        return state.agent
-
     def acting(self, state: State) -> Tensor:
         return (state.agent * self._turn(state)).sum(1)
-
-    def shown(self) -> dict[str, int]:
-        return {"current_agent": self.num_agents}
 
     def _turn(self, state: State) -> Tensor:
         """`[N, agents]`, true for the one whose turn it is."""

@@ -4,9 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgrid.game import Level, Outcome, State, Thing
+from torchgrid.game import Declared, Flag, Level, Outcome, Rng, State, Thing
 from torchgrid.games.gridworlds.world import PICK_UP, Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, GOAL, DOOR, KEY = layers("WALL", "GOAL", "DOOR", "KEY")
 
@@ -20,6 +19,9 @@ class DoorKey(Room):
 
     def __post_init__(self) -> None:
         self.check_room(objects=3, smallest=5)
+
+    def state_fields(self) -> Declared:
+        return {"has_key": Flag()}
 
     def generate(self, rng: Rng) -> Level:
         level = self.walled_room(rng)

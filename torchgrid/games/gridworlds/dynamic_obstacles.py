@@ -4,11 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import positions_of
 from torchgrid.errors import check_int
-from torchgrid.game import Fields, Level, Outcome, Shape, State
+from torchgrid.game import Declared, Fields, Level, Outcome, Position, Rng, Shape, State
+from torchgrid.game.board import positions_of
 from torchgrid.games.gridworlds.world import MOVES, Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, GOAL, OBSTACLE = layers("WALL", "GOAL", "OBSTACLE")
 
@@ -25,7 +24,6 @@ class DynamicObstacles(Room):
 
     layers = LAYERS
     random_steps = True
-    positions = ("obstacles",)
 
     def __post_init__(self) -> None:
         self.check_room(objects=0)
@@ -35,6 +33,9 @@ class DynamicObstacles(Room):
     def count(self) -> int:
         default = math.isqrt(self.height * self.width) // 2
         return default if self.num_obstacles is None else self.num_obstacles
+
+    def state_fields(self) -> Declared:
+        return {"obstacles": Position()}
 
     def generate(self, rng: Rng) -> Level:
         level = self.walled_room(rng)

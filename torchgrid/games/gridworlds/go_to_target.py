@@ -3,9 +3,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchgrid.game import Level, Outcome, State
+from torchgrid.game import Count, Declared, Level, Outcome, Rng, State
 from torchgrid.games.gridworlds.world import Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, TARGET1, TARGET2 = layers("WALL", "TARGET1", "TARGET2")
 
@@ -19,6 +18,9 @@ class GoToTarget(Room):
     def __post_init__(self) -> None:
         self.check_room(objects=3)
 
+    def state_fields(self) -> Declared:
+        return {"target": Count(2, shown=True)}
+
     def generate(self, rng: Rng) -> Level:
         level = self.room_with(rng, TARGET1, TARGET2)
         level.target = rng.integers(0, 2)
@@ -29,9 +31,6 @@ class GoToTarget(Room):
         first, second = state.board.has(TARGET1, state.agent), state.board.has(TARGET2, state.agent)
         won = second.where(state.target == 1, first)
         return Outcome.of(won, lost=(first | second) & ~won, penalty=1)
-
-    def shown(self) -> dict[str, int]:
-        return super().shown() | {"target": 2}
 
     def goal_text(self, row: dict[str, Any]) -> str:
         return f"go to the {(TARGET1, TARGET2)[row['target']].thing.colour} target"

@@ -3,10 +3,9 @@ from dataclasses import dataclass
 import torch
 
 from torchgrid.errors import InputError
-from torchgrid.game import Level
+from torchgrid.game import Level, Rng
 from torchgrid.games.gridworlds.single_room import GOAL, WALL, ReachGoal
 from torchgrid.games.gridworlds.world import HEADINGS, Room
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)

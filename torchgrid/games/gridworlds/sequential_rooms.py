@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import InputError, check_int, check_pair
-from torchgrid.game import Level, Shape
+from torchgrid.game import Level, Rng, Shape
+from torchgrid.game.board import MAX_SIDE
+from torchgrid.game.tables import table
 from torchgrid.games.gridworlds.single_room import GOAL, WALL, ReachGoal
-from torchgrid.rng import Rng
-from torchgrid.tables import table
 
 ABOVE, BELOW, LEFT, RIGHT = range(4)
 

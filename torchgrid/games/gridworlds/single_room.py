@@ -2,9 +2,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchgrid.game import Level, Outcome, State
+from torchgrid.game import Level, Outcome, Rng, State
 from torchgrid.games.gridworlds.world import GridWorld, Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, GOAL = layers("WALL", "GOAL")
 

@@ -3,9 +3,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.game import Fields, Level, Outcome, Shape, State
+from torchgrid.game import Count, Declared, Fields, Level, Outcome, Position, Rng, Shape, State
 from torchgrid.games.gridworlds.world import MOVES, Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, BODY, FOOD = layers("WALL", "BODY", "FOOD")
 
@@ -20,11 +19,12 @@ class Snake(Room):
 
     layers = LAYERS
     random_steps = True
-    positions = ("tail",)
-    per_cell = ("trail",)
 
     def __post_init__(self) -> None:
         self.check_room(objects=2)
+
+    def state_fields(self) -> Declared:
+        return {"tail": Position(), "trail": Count(len(MOVES), per_cell=True)}
 
     def generate(self, rng: Rng) -> Level:
         level = self.room_with(rng, FOOD)
@@ -50,7 +50,7 @@ class Snake(Room):
         state.tail = state.tail + slides * board.offsets(*MOVES)[tail_move.long() & 3]
         state.agent = torch.where(dies, state.agent, ahead)
 
-        area = board.height * board.width
+        area = board.level_height * board.level_width
         return Outcome(eats.float() + area * (full.float() - dies.float()), dies | full, full)
 
     def implied(self, drawn: Fields, shape: Shape) -> Fields:

@@ -4,9 +4,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchgrid.game import Fields, Level, Outcome, Shape, State
+from torchgrid.game import Count, Declared, Fields, Level, Outcome, Rng, Shape, State
 from torchgrid.games.gridworlds.world import GridWorld, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, BOX, TARGET = layers("WALL", "BOX", "TARGET")
 
@@ -25,6 +24,9 @@ class Sokoban(GridWorld):
     @property
     def shape(self) -> Shape:
         return 3, 3
+
+    def state_fields(self) -> Declared:
+        return {"boxes_left": Count()}
 
     def generate(self, rng: Rng) -> Level:
         """Levels are always stored ones. This only shows what a state holds."""

@@ -4,9 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgrid.game import Level, Outcome, State, Thing
+from torchgrid.game import Declared, Flag, Level, Outcome, Rng, State, Thing
 from torchgrid.games.gridworlds.world import DROP, PICK_UP, Room, layers
-from torchgrid.rng import Rng
 
 LAYERS = WALL, GEM, TARGET = layers("WALL", "GEM", "TARGET")
 
@@ -20,6 +19,9 @@ class Transport(Room):
 
     def __post_init__(self) -> None:
         self.check_room(objects=3)
+
+    def state_fields(self) -> Declared:
+        return {"has_gem": Flag()}
 
     def generate(self, rng: Rng) -> Level:
         level = self.room_with(rng, GEM, TARGET)

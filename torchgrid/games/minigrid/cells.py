@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game import Thing
-from torchgrid.tables import table
+from torchgrid.game.tables import table
 
 Value = TypeVar("Value", int, Tensor)
 

@@ -3,13 +3,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import positions_of
 from torchgrid.errors import check_int
-from torchgrid.game import Fields, Outcome, Shape, State
+from torchgrid.game import Declared, Fields, Outcome, Position, Rng, Shape, State
+from torchgrid.game.board import positions_of
 from torchgrid.games.minigrid.cells import BALL, BLUE, EMPTY, GOAL, cell, is_any, kind_of
 from torchgrid.games.minigrid.empty import Empty
 from torchgrid.games.minigrid.task import ACTIONS, FORWARD, Layout, front_of
-from torchgrid.rng import Rng
 
 _AROUND = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 
@@ -21,7 +20,6 @@ class DynamicObstacles(Empty):
     n_obstacles: int = 4
 
     random_steps = True
-    positions = ("obstacles",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,6 +34,9 @@ class DynamicObstacles(Empty):
     @property
     def actions(self) -> tuple[str, ...]:
         return ACTIONS[: FORWARD + 1]
+
+    def state_fields(self) -> Declared:
+        return {"obstacles": Position()}
 
     def generate(self, rng: Rng) -> Layout:
         level = super().generate(rng)

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import InputError, check_int
+from torchgrid.game import Rng
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.games.minigrid.task import Layout, SquareTask, check_start
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 
-from torchgrid.game import Shape
+from torchgrid.game import Rng, Shape
 from torchgrid.games.minigrid.cells import EMPTY, GREEN_GOAL, GREY_WALL
 from torchgrid.games.minigrid.task import Layout, MiniGridTask, check_start
-from torchgrid.rng import Rng
 
 _MIDDLE = 9
 

@@ -3,13 +3,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE, Number
 from torchgrid.errors import check_int
-from torchgrid.game import Shape, State
+from torchgrid.game import Declared, Position, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE, Number
+from torchgrid.game.tables import select
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, COLOURS, ITEMS, KEY, cell, item
 from torchgrid.games.minigrid.task import DONE, TOGGLE, Layout, Move, SquareTask
-from torchgrid.rng import Rng
-from torchgrid.tables import select
+from torchgrid.games.minigrid.view import HEADINGS
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,12 @@ class GoTo(SquareTask):
     """Saying "done" beside the cell `target_at` wins. Saying it elsewhere, or toggling, loses."""
 
     see_through_walls = True
-    positions = ("target_at",)
+
+    def state_fields(self) -> Declared:
+        return {"target_at": Position()}
 
     def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
-        distance = (state.agent - state.target_at).abs()
-        beside = (distance == 1) | (distance == state.board.width)
+        beside = state.board.is_offset(state.agent - state.target_at, *HEADINGS)
         done = move.action == DONE
         return done & beside, (done & ~beside) | (move.action == TOGGLE)
 

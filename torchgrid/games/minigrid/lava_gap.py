@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
+from torchgrid.game import Rng
 from torchgrid.games.minigrid.cells import EMPTY
 from torchgrid.games.minigrid.crossing import ObstacleTask
 from torchgrid.games.minigrid.task import Layout
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import InputError, check_int
-from torchgrid.game import Shape
+from torchgrid.game import Rng, Shape
+from torchgrid.game.board import MAX_SIDE
+from torchgrid.game.tables import select
 from torchgrid.games.minigrid.cells import (
     CLOSED_DOOR,
     COLOURS,
@@ -16,8 +17,6 @@ from torchgrid.games.minigrid.cells import (
     cell,
 )
 from torchgrid.games.minigrid.task import Layout, SquareTask
-from torchgrid.rng import Rng
-from torchgrid.tables import select
 
 
 @dataclass(frozen=True)

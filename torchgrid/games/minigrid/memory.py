@@ -3,12 +3,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import InputError, check_int
-from torchgrid.game import Shape, State
+from torchgrid.game import Declared, Position, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.games.minigrid.cells import BALL, GREEN, GREY_WALL, KEY, cell
 from torchgrid.games.minigrid.task import PICKUP, TOGGLE, Layout, Move, SquareTask
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,6 @@ class Memory(SquareTask):
     size: int = 9
     random_length: bool = False
 
-    positions = ("success_at", "failure_at")
     mission = "go to the matching object at the end of the hallway"
 
     def __post_init__(self) -> None:
@@ -27,6 +25,9 @@ class Memory(SquareTask):
 
     def time_limit(self, shape: Shape) -> int:
         return 5 * shape[0] * shape[1]
+
+    def state_fields(self) -> Declared:
+        return {"success_at": Position(), "failure_at": Position()}
 
     def generate(self, rng: Rng) -> Layout:
         level = Layout(rng, self.shape)

@@ -5,19 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import check_int
-from torchgrid.game import Shape
+from torchgrid.game import Rng, Shape
+from torchgrid.game.board import MAX_SIDE
+from torchgrid.game.tables import select, settled
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, GREEN_GOAL, GREY_WALL, cell
 from torchgrid.games.minigrid.task import Layout, MiniGridTask
-from torchgrid.rng import Rng
-from torchgrid.tables import select, settled
 
 EAST, SOUTH, WEST, NORTH = range(4)
 _TRIES = 8
 
 
-class Room(NamedTuple):
+class Link(NamedTuple):
+    """One room of the chain: its outline, and the door that leads into it."""
+
     top: Tensor
     left: Tensor
     bottom: Tensor
@@ -72,7 +73,7 @@ class MultiRoom(MiniGridTask):
             door = board.at(room.entry_row, room.entry_col)
             board.put(cell(CLOSED_DOOR, colour), door, where=index < count)
 
-        last = Room(*(select(sides, count - 1) for sides in zip(*rooms, strict=True)))
+        last = Link(*(select(sides, count - 1) for sides in zip(*rooms, strict=True)))
         level.put_agent(*_inside(rng, rooms[0]), direction=rng.integers(0, 4))
         if self.minNumRooms > 1:
             level.put(GREEN_GOAL, *_inside(rng, last))
@@ -80,13 +81,13 @@ class MultiRoom(MiniGridTask):
             level.place(GREEN_GOAL, within=board.rect(*last[:4]))
         return level
 
-    def _chain(self, rng: Rng) -> tuple[list[Room], Tensor, Tensor]:
+    def _chain(self, rng: Rng) -> tuple[list[Link], Tensor, Tensor]:
         """The rooms, how many of them are wanted, and whether all of those fit."""
         # A stuck chain is begun again with the same length, or short ones would be favoured.
         count = rng.across_tries.integers(self.minNumRooms, self.maxNumRooms + 1)
         top, left = rng.integers(0, self.width - 2), rng.integers(0, self.width - 2)
         bottom, right = (side + rng.integers(3, self.maxRoomSize) for side in (top, left))
-        rooms = [Room(top, left, bottom, right, torch.full_like(top, WEST), top, left)]
+        rooms = [Link(top, left, bottom, right, torch.full_like(top, WEST), top, left)]
         whole = self._on_board(rooms[0])
         for index in range(1, self.maxNumRooms):
             room, fits = self._next_room(rng, rooms)
@@ -94,9 +95,9 @@ class MultiRoom(MiniGridTask):
             whole = whole & (fits | (index >= count))
         return rooms, count, whole
 
-    def _next_room(self, rng: Rng, rooms: list[Room]) -> tuple[Room, Tensor]:
+    def _next_room(self, rng: Rng, rooms: list[Link]) -> tuple[Link, Tensor]:
         """The first of eight random rooms that fits against the last, and whether any does."""
-        last = Room(*(side[:, None] for side in rooms[-1]))
+        last = Link(*(side[:, None] for side in rooms[-1]))
         exit_wall = (last.entry_wall + rng.integers(1, 4, _TRIES)) & 3
         sideways = (exit_wall & 1) == 0
         height, width = (rng.integers(4, self.maxRoomSize + 1, _TRIES) for _ in range(2))
@@ -111,7 +112,7 @@ class MultiRoom(MiniGridTask):
         col = torch.where(sideways, torch.where(exit_wall == EAST, last.right, last.left), door)
         top = torch.where(sideways, start, row - (exit_wall == NORTH) * (height - 1))
         left = torch.where(sideways, col - (exit_wall == WEST) * (width - 1), start)
-        new = Room(top, left, top + height - 1, left + width - 1, exit_wall ^ 2, row, col)
+        new = Link(top, left, top + height - 1, left + width - 1, exit_wall ^ 2, row, col)
 
         fits = self._on_board(new)
         for old in rooms[:-1]:
@@ -121,13 +122,13 @@ class MultiRoom(MiniGridTask):
             fits = fits & (before | after)
         first = torch.where(fits, torch.arange(_TRIES, device=rng.device), _TRIES).amin(1)
         index = first.clamp(max=_TRIES - 1)[:, None]
-        return Room(*(settled(side.gather(1, index)[:, 0]) for side in new)), first < _TRIES
+        return Link(*(settled(side.gather(1, index)[:, 0]) for side in new)), first < _TRIES
 
-    def _on_board(self, room: Room) -> Tensor:
+    def _on_board(self, room: Link) -> Tensor:
         """As in MiniGrid, the last row stays free."""
         starts = (room.top >= 0) & (room.left >= 0)
         return starts & (room.bottom < self.height - 1) & (room.right < self.width)
 
 
-def _inside(rng: Rng, room: Room) -> tuple[Tensor, Tensor]:
+def _inside(rng: Rng, room: Link) -> tuple[Tensor, Tensor]:
     return rng.integers(room.top + 1, room.bottom), rng.integers(room.left + 1, room.right)

@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 
-from torchgrid.game import Shape
+from torchgrid.game import Rng, Shape
 from torchgrid.games.minigrid.cells import BOX, CLOSED_DOOR, GREY_WALL, KEY, cell, item
 from torchgrid.games.minigrid.task import Layout, MiniGridTask
-from torchgrid.rng import Rng
 
 _ROOM = 6
 

@@ -3,13 +3,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import check_int
-from torchgrid.game import Shape, State
+from torchgrid.game import Declared, Position, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE
+from torchgrid.game.tables import select
 from torchgrid.games.minigrid.cells import COLOURS, EMPTY, ITEMS, KEY, item
 from torchgrid.games.minigrid.task import DROP, PICKUP, Layout, Move, SquareTask
-from torchgrid.rng import Rng
-from torchgrid.tables import select
+
+_AROUND = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1)]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class PutNear(SquareTask):
     numObjs: int = 2
 
     see_through_walls = True
-    positions = ("target_at",)
     mission = "put the {} {} near the {} {}"
     mission_words = (COLOURS, ITEMS, COLOURS, ITEMS)
 
@@ -31,6 +31,9 @@ class PutNear(SquareTask):
 
     def time_limit(self, shape: Shape) -> int:
         return 5 * max(shape)
+
+    def state_fields(self) -> Declared:
+        return {"target_at": Position()}
 
     def generate(self, rng: Rng) -> Layout:
         level = Layout(rng, self.shape)
@@ -53,7 +56,6 @@ class PutNear(SquareTask):
         board, wanted = state.board, item(KEY + state.mission[:, 1], state.mission[:, 0])
         wrong = (move.action == PICKUP) & (state.carrying != EMPTY) & (state.carrying != wanted)
         tries = (move.action == DROP) & (move.held != EMPTY)
-        rows = board.row_of(move.ahead) - board.row_of(state.target_at)
-        cols = board.col_of(move.ahead) - board.col_of(state.target_at)
-        won = tries & (move.faced == EMPTY) & (rows.abs() <= 1) & (cols.abs() <= 1)
+        near = board.is_offset(move.ahead - state.target_at, *_AROUND)
+        won = tries & (move.faced == EMPTY) & near
         return won, wrong | (tries & ~won)

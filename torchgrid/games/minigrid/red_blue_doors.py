@@ -2,12 +2,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchgrid.board import MAX_SIDE
 from torchgrid.errors import check_int
-from torchgrid.game import Shape, State
+from torchgrid.game import Declared, Position, Rng, Shape, State
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.games.minigrid.cells import BLUE, CLOSED_DOOR, OPEN_DOOR, RED, cell, kind_of
 from torchgrid.games.minigrid.task import Layout, MiniGridTask, Move
-from torchgrid.rng import Rng
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,6 @@ class RedBlueDoors(MiniGridTask):
 
     size: int = 8
 
-    positions = ("red_at", "blue_at")
     mission = "open the red door then the blue door"
 
     def __post_init__(self) -> None:
@@ -28,6 +26,9 @@ class RedBlueDoors(MiniGridTask):
 
     def time_limit(self, shape: Shape) -> int:
         return 10 * shape[0] * shape[1]
+
+    def state_fields(self) -> Declared:
+        return {"red_at": Position(), "blue_at": Position()}
 
     def generate(self, rng: Rng) -> Layout:
         level = Layout(rng, self.shape)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgrid.board import Number
-from torchgrid.game import State
+from torchgrid.game import Declared, Position, Rng, State
+from torchgrid.game.board import Number
+from torchgrid.game.tables import constant, select
 from torchgrid.games.minigrid.cells import (
     CLOSED_DOOR,
     EMPTY,
@@ -21,8 +22,6 @@ from torchgrid.games.minigrid.cells import (
 )
 from torchgrid.games.minigrid.task import PICKUP, Layout, MiniGridTask, Move
 from torchgrid.games.minigrid.view import HEADINGS
-from torchgrid.rng import Rng
-from torchgrid.tables import constant, select
 
 EAST, SOUTH, WEST, NORTH = range(4)
 
@@ -76,11 +75,13 @@ class RoomGrid(Layout):
 
     def place_in(self, room: Room, thing: Number) -> Tensor:
         """Put something on an empty cell of a room. As in MiniGrid, it keeps clear of the middle
-        of the middle room, where the agent waits until it is placed.
+        of the middle room, where the agent waits until it is placed. It never lands on the agent.
         """
         board, spots = self.board, self._spots(room)
         row, col = (n // 2 * self._pitch + (self._pitch + 1) // 2 for n in (self._rows, self._cols))
         clear = (board.row_of(spots) - row).abs() + (board.col_of(spots) - col).abs() >= 2
+        for taken in [*self._reserved, *([self.agent] if hasattr(self, "agent") else [])]:
+            clear = clear & (spots != taken[:, None])
         position = spots.gather(1, self._pick((board[spots] == EMPTY) & clear)[:, None])[:, 0]
         board.put(thing, position)
         return position
@@ -158,12 +159,13 @@ class RoomGrid(Layout):
 class PickUpTask(MiniGridTask):
     """Picking up the object that lies at `target_at` wins."""
 
-    positions = ("target_at",)
-
     @property
     @abstractmethod
     def target_kind(self) -> int:
         """`KEY`, `BALL` or `BOX`."""
+
+    def state_fields(self) -> Declared:
+        return {"target_at": Position()}
 
     def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor | None]:
         takes = (move.action == PICKUP) & (move.held == EMPTY) & (move.ahead == state.target_at)

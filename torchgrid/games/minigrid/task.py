@@ -1,14 +1,25 @@
 """The one step rule of every MiniGrid task. A task adds a generator, and sometimes a goal rule."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchgrid.board import Board, Number
 from torchgrid.errors import InputError, check_int
-from torchgrid.game import Game, Level, Outcome, Shape, Sight, State, Thing
+from torchgrid.game import (
+    Cell,
+    Count,
+    Declared,
+    Game,
+    Outcome,
+    Rng,
+    Shape,
+    State,
+)
+from torchgrid.game.board import Number
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.parts import Missions, Parts
 from torchgrid.games.minigrid import cells, view
 from torchgrid.games.minigrid.cells import (
     BALL,
@@ -17,7 +28,6 @@ from torchgrid.games.minigrid.cells import (
     EMPTY,
     FLOOR,
     GOAL,
-    GREY_WALL,
     KEY,
     LAVA,
     LOCKED_DOOR,
@@ -27,58 +37,11 @@ from torchgrid.games.minigrid.cells import (
     is_any,
     kind_of,
 )
-from torchgrid.rng import Rng
-from torchgrid.window import pose_of, window
+from torchgrid.games.minigrid.layout import Layout
+from torchgrid.games.minigrid.parts import ObjectLooks, ObjectNotation, ObjectVision
 
 ACTIONS = ("turn left", "turn right", "forward", "pick up", "drop", "toggle", "done")
 LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE, DONE = range(7)
-MAX_VIEW = 61
-
-
-class Layout(Level):
-    """A MiniGrid level under construction. Its agent faces right and holds nothing."""
-
-    def __init__(self, rng: Rng, shape: Shape, walled: bool = True) -> None:
-        super().__init__(rng, shape, EMPTY)
-        self.direction = self.board.each(0)
-        self.carrying = self.board.each(EMPTY, torch.uint8)
-        if walled:
-            self.walls(0, 0, shape[0] - 1, shape[1] - 1)
-
-    def walls(self, top: Number, left: Number, bottom: Number, right: Number) -> None:
-        """The outline of a rectangle, or a straight wall if it is one cell thick."""
-        self.board.fill(GREY_WALL, self.board.outline(top, left, bottom, right))
-
-    def put(self, thing: Number, row: Number, col: Number) -> Tensor:
-        position = self.board.at(row, col)
-        self.board.put(thing, position)
-        return position
-
-    def put_agent(self, row: Number, col: Number, direction: Number = 0) -> None:
-        self.agent = self.reserve(self.board.at(row, col))
-        self.direction = self.board.each(direction)
-
-    def place_agent(self, within: Tensor | None = None) -> None:
-        self.agent = self.reserve(self.free_cell(within))
-        self.direction = self._rng.integers(0, 4)
-
-    def scatter_with_agent(self, things: Tensor) -> Tensor:
-        """Put `things` `[N, k]` and the agent on different empty cells, and return the things'."""
-        if things.shape[1] > 4:  # one partial sort costs less than so many passes over the board
-            spots = self._rng.pick_many(self.board.cells == EMPTY, things.shape[1] + 1)
-            self.board.put(things, spots[:, 1:])
-            self.agent, self.direction = self.reserve(spots[:, 0]), self._rng.integers(0, 4)
-            return spots[:, 1:]
-        spots = torch.stack([self.place(thing) for thing in things.unbind(1)], 1)
-        self.place_agent()
-        return spots
-
-    def start_agent(self, start: tuple[int, int] | None, direction: int) -> None:
-        """At `start`, which is (x, y) as in MiniGrid, or anywhere if there is none."""
-        if start is None:
-            self.place_agent()
-        else:
-            self.put_agent(start[1], start[0], direction)
 
 
 class Move(NamedTuple):
@@ -95,17 +58,9 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class MiniGridTask(Game):
-    """The state has `direction` and `carrying`. Where boxes hold things it also has `contents`
-    `[N, H*W]` and `carried_contents`, and where the mission varies, `mission` `[N, k]`.
-    """
+    """A task with MiniGrid's objects, actions and view."""
 
-    default_view = "agent"
-    headings = view.HEADINGS
-    window_heading = 3
     reward_decay = 0.9
-    per_cell = ("contents",)
-    portable = cells.ITEMS
-    optional = ("contents", "carried_contents")
     see_through_walls: ClassVar[bool] = False
     mission: ClassVar[str] = ""
     """The text, with a `{}` for each of `mission_words`."""
@@ -118,6 +73,22 @@ class MiniGridTask(Game):
 
     def time_limit(self, shape: Shape) -> int:
         return 4 * shape[0] * shape[1]
+
+    def state_fields(self) -> Declared:
+        sizes = parts_of(self).missions.mission_sizes()
+        mission: Declared = {"mission": Count(sizes, shown=True)} if sizes else {}
+        return {
+            "direction": Count(4, shown=True),
+            **mission,
+            "carrying": Cell(),
+            "contents": Cell(per_cell=True, optional=True),  # of each box
+            "carried_contents": Cell(optional=True),
+        }
+
+    def family_parts(self) -> Parts:
+        missions = Missions(self.mission, self.mission_words)
+        vision = ObjectVision(self.see_through_walls)
+        return Parts(vision, ObjectLooks(), ObjectNotation(), missions)
 
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
         """Walking onto a goal wins and onto lava loses, besides what the task's `goal` says."""
@@ -159,56 +130,6 @@ class MiniGridTask(Game):
         state.agent = torch.where(walks, ahead, state.agent)
         state.direction = (state.direction + (action == RIGHT).long() - (action == LEFT).long()) & 3
         return Move(action, ahead, faced, held)
-
-    def window_size(self, view_size: object) -> Shape:
-        size = check_int("view_size", view_size, 3, MAX_VIEW)
-        if size % 2 == 0:
-            raise InputError(f"view_size must be odd, to have the agent in the middle, not {size}")
-        return size, size
-
-    def observe(self, state: State, size: Shape | None, one_hot: bool) -> Tensor:
-        if size is None:
-            shape = state.board.height, state.board.width
-            board = Board(state.board.cells.clone(), shape)
-            board.put(cell(cells.AGENT, state.direction), state.agent)
-            seen = board.cells.view(-1, *shape).transpose(1, 2)
-        else:
-            seen = view.view(state, size[0], self.see_through_walls)
-        return cells.one_hot(seen) if one_hot else cells.symbolic(seen)
-
-    def observation_high(self, one_hot: bool) -> int:
-        return 1 if one_hot else cells.AGENT
-
-    def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
-        seen = view.view(state, size[0], self.see_through_walls).transpose(1, 2)
-        pose = pose_of(state.board, position, state.direction)
-        positions, inside = window(state.board, pose, *view.axes(size[0])[::-1])
-        return Sight(seen, torch.where(inside, positions, -1), seen != cells.UNSEEN)
-
-    def things(self) -> dict[int, tuple[Thing, ...]]:
-        return cells.THINGS
-
-    def names(self) -> dict[str, int]:
-        return cells.NAMES
-
-    def shown(self) -> dict[str, int]:
-        if not self.mission_sizes():
-            return {"direction": 4}
-        return {"direction": 4, "mission": max(self.mission_sizes())}
-
-    def mission_sizes(self) -> tuple[int, ...]:
-        return tuple(map(len, self.mission_words))
-
-    def mission_text(self, mission: list[int]) -> str:
-        words = (words[i] for words, i in zip(self.mission_words, mission, strict=True))
-        return self.mission.format(*words)
-
-    def carried(self, row: dict[str, Any]) -> tuple[Thing, ...]:
-        return cells.THINGS[row["carrying"]]
-
-    def concealed(self, row: dict[str, Any]) -> dict[int, Thing]:
-        contents = enumerate(row.get("contents", ()))
-        return {at: cells.THINGS[inside][0] for at, inside in contents if inside != EMPTY}
 
 
 def front_of(state: State) -> Tensor:

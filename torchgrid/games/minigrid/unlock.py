@@ -2,11 +2,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchgrid.game import Shape, State
+from torchgrid.game import Declared, Position, Rng, Shape, State
 from torchgrid.games.minigrid.cells import BALL, BOX, COLOURS, KEY, OPEN_DOOR, cell, kind_of
 from torchgrid.games.minigrid.room_grid import EAST, PickUpTask, RoomGrid
 from torchgrid.games.minigrid.task import TOGGLE, MiniGridTask, Move
-from torchgrid.rng import Rng
 
 NEAR, FAR = (0, 0), (1, 0)
 
@@ -37,8 +36,10 @@ class TwoRooms(MiniGridTask):
 class Unlock(TwoRooms):
     """Fetch the key and open the door."""
 
-    positions = ("door_at",)
     mission = "open the door"
+
+    def state_fields(self) -> Declared:
+        return {"door_at": Position()}
 
     def generate(self, rng: Rng) -> RoomGrid:
         level, door = self.two_rooms(rng)

@@ -8,11 +8,11 @@ and every lit clear cell lights the three cells beyond it.
 import torch
 from torch import Tensor
 
-from torchgrid.board import Board
 from torchgrid.game import State
+from torchgrid.game.board import Board
+from torchgrid.game.tables import settled, table
 from torchgrid.games.minigrid.cells import GREY_WALL, OPAQUE
-from torchgrid.tables import settled, table
-from torchgrid.window import Axis, pose_of, window
+from torchgrid.observe.window import Axis, pose_of, window
 
 HEADINGS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 _WORD_SIDE = 7  # the widest view whose columns each fit in one int64

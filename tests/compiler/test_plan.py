@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from tests.helpers import eager
+from torchgrid.compiler.job import Job
+from torchgrid.compiler.program import Program
+from torchgrid.game.tables import lookup, settled
+
+
+def compiled(function):
+    job = Job("a test", function, lambda rows: [[torch.arange(rows), torch.arange(rows) % 3]])
+    program = Program(job, torch.device("cpu"))
+    program.compile(strict=True)
+    return program
+
+
+def stacking(total, index):
+    """It has a constant, a temporary, a changed argument, and a result written in two parts."""
+    total += settled(lookup((5, 7, 9), index)).flip(0)
+    return [torch.stack([total, index], 1)]
+
+
+def test_a_plan_gives_new_results_from_the_arguments_of_each_call():
+    total = torch.zeros(2).long()
+    plan = compiled(stacking).plan([total, total]).function()
+    assert not total.any()
+    (first,), (second,) = (plan(total, torch.tensor(index)) for index in ([0, 1], [2, 2]))
+    assert first.tolist() == [[7, 0], [5, 1]]
+    assert second.tolist() == [[16, 2], [14, 2]]
+    assert total.tolist() == [16, 14]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: [(x + y).sort().values + 1], lambda x, y: [x + y, y]]
+)
+def test_there_is_no_plan_for_more_than_a_kernel_with_results_of_its_own(function):
+    assert compiled(function).plan([torch.arange(4), torch.arange(4)]) is None
+
+
+def test_a_compiled_step_uses_plans():
+    sim = eager(compile=True).sim
+    assert sim._advance is not sim._stages.advance.run
+    assert sim._observe_all is not sim._stages.observe.run

@@ -1,0 +1,154 @@
+"""Steps a second at each layer, from the engine to a trainer, measured the same way."""
+
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.collectors import Collector
+
+from torchgrid.engine.sim import Sim
+from torchgrid.env.factory import make
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run.training import new_learner, using_threads
+
+Work = Callable[[], int]
+"""Does a little work, and returns the number of environment steps in it."""
+
+
+@dataclass(frozen=True)
+class Case:
+    env_id: str
+    batch: int
+    layer: str = "sim"
+    compiled: bool = True
+    threads: int = 1
+    device: str = "cpu"
+
+
+class Timer:
+    """A case that is set up and warm. `options` go to `make`.
+
+    Episodes start at staggered times, and each run ends by making again every level that it used,
+    so resets are paid for in full.
+    """
+
+    def __init__(self, case: Case, **options: Any) -> None:
+        self._case, start = case, time.perf_counter()
+        with using_threads(case.threads):
+            self.sim, self._work = _prepared(case, options)
+        self.setup_seconds = time.perf_counter() - start
+        self.run(0.1)
+
+    def run(self, seconds: float) -> tuple[float, float]:
+        """Steps a second by the clock, and by CPU time."""
+        with using_threads(self._case.threads):
+            steps, clock, cpu = 0, time.perf_counter(), time.process_time()
+            while not steps or time.perf_counter() - clock < seconds:
+                steps += self._work()
+            if self._case.layer != "es":  # which makes each level as it starts
+                self.sim.refill()
+            if self.sim.device.type == "cuda":
+                torch.cuda.synchronize(self.sim.device)
+            return steps / (time.perf_counter() - clock), steps / (time.process_time() - cpu)
+
+
+def measure(case: Case, seconds: float = 0.4, repeats: int = 5, **options: Any) -> dict[str, Any]:
+    """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each."""
+    timer = Timer(case, **options)
+    clock, cpu = zip(*(timer.run(seconds) for _ in range(repeats)), strict=True)
+    return vars(case) | {
+        "steps_per_second": statistics.median(clock),
+        "lowest": min(clock),
+        "highest": max(clock),
+        "steps_per_cpu_second": statistics.median(cpu),
+        "setup_seconds": timer.setup_seconds,
+        "peak_mib": peak_bytes(timer.sim.device) / 2**20,
+    }
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has held so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def random_actions(sim: Sim) -> Iterator[Tensor]:
+    """Drawn ahead, so that drawing them is not timed."""
+    random = torch.Generator().manual_seed(0)
+    pool = torch.randint(len(sim.game.actions), (sim.num_envs + 2**16,), generator=random)
+    pool, starts = pool.to(sim.device), torch.randint(2**16, (1021,), generator=random).tolist()
+    return itertools.cycle([pool[start : start + sim.num_envs] for start in starts])
+
+
+def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
+    options = options | {"device": case.device, "compile": case.compiled}
+    if case.layer in ("ppo", "es"):
+        settings = {f"env.{name}": value for name, value in options.items()}
+        settings |= {"env.id": case.env_id, "train.algo": case.layer, "env.num_envs": case.batch}
+        settings["es.population"] = case.batch + case.batch % 2
+        learner, sim = new_learner(ini.resolve(ini.with_preset(ini.read_flags(settings))))
+        _warm(sim)
+        learner.update(0.0)
+        return sim, lambda: learner.update(0.0)[0]
+
+    env = make(case.env_id, case.batch, seed=0, **options)
+    sim, actions, calls = env.sim, random_actions(env.sim), max(1, 64 // case.batch)
+    if case.layer == "collector":
+        length = max(1, min(32, 2**17 // case.batch))
+        collector = Collector(
+            env,
+            lambda td: td.set("action", next(actions)),
+            frames_per_batch=length * case.batch,
+            track_traj_ids=False,
+            return_same_td=True,
+            auto_register_policy_transforms=False,
+        )
+        batches = iter(collector)
+        next(batches)
+        _warm(sim, reset=False)
+        return sim, lambda: next(batches).numel()
+
+    _warm(sim)
+    data: TensorDictBase = env.set_state(env.get_state())
+    _fill_supply(sim)
+
+    def step_sim() -> int:
+        for action in itertools.islice(actions, calls):
+            sim.step(action)
+        return calls * case.batch
+
+    def step_env() -> int:
+        nonlocal data
+        for action in itertools.islice(actions, calls):
+            _, data = env.step_and_maybe_reset(data.set("action", action))
+        return calls * case.batch
+
+    return sim, step_sim if case.layer == "sim" else step_env
+
+
+def _warm(sim: Sim, reset: bool = True) -> None:
+    """Bring the engine to where a long run would have it."""
+    sim.source.compile()
+    if reset:
+        sim.reset()
+    sim.state["step_count"].random_(sim.setup.rules.max_steps)
+    _fill_supply(sim)
+
+
+def _fill_supply(sim: Sim) -> None:
+    while sim.refill() < sim.refill():
+        pass

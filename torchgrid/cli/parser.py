@@ -1,0 +1,141 @@
+"""The commands and their flags. This imports no torch, so `--help` and a typing error are quick.
+
+Each command names its function as `run`, which is imported only to run it.
+"""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torchgrid.errors import InputError
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.schema import SECTIONS
+
+LAYERS = ("sim", "env", "collector", "ppo", "es")
+_BATCHES = "1,16,256,4096,65536"
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="torchgrid", description="Batched grid worlds in PyTorch."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("list", help="print every id").set_defaults(run="listing.run_list")
+    for add in (_add_training, _add_playing, _add_solving, _add_bench):
+        add(commands)
+
+    settings, rest = _split_settings(argv)
+    arguments = parser.parse_args(rest, argparse.Namespace(settings=settings))
+    for name in settings:
+        if name.partition(".")[0].lower() not in getattr(arguments, "sections", ()):
+            raise InputError(f"`torchgrid {rest[0]}` does not take --{name}")
+    return arguments
+
+
+def _add_training(commands: Any) -> None:
+    plain = argparse.RawDescriptionHelpFormatter
+    parser = commands.add_parser(
+        "train", help="train an agent", epilog=_flags_help(*SECTIONS), formatter_class=plain
+    )
+    parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
+    parser.add_argument("--algo", help="ppo (the default) or es")
+    parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
+    parser.add_argument("--seed", metavar="N")
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run's folder (default: a new one in runs/)"
+    )
+    parser.add_argument("--resume", action="store_true", help="continue the run in --out")
+    parser.set_defaults(run="training.run_train", sections=SECTIONS)
+
+    parser = commands.add_parser(
+        "eval", help="score and film a run", epilog=_flags_help("eval"), formatter_class=plain
+    )
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--episodes", metavar="N")
+    parser.add_argument("--seed", metavar="N", help="chooses the levels (default: the run's)")
+    parser.add_argument("--view", metavar="V", help="the same as --eval.views")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    parser.set_defaults(run="training.run_evaluate", sections=("env", "eval"))
+
+
+def _flags_help(*sections: str) -> str:
+    lines = ["settings, each also a key of the .ini:"]
+    for section in sections:
+        for key, field in SECTIONS[section].model_fields.items():
+            flag = f"--{section}.{key.replace('_', '-')} {ini.typed(field.default)}"
+            lines.append(f"  {flag:<34} {field.description}")
+    return "\n".join(lines)
+
+
+def _add_playing(commands: Any) -> None:
+    parser = commands.add_parser("play", help="play a game with the keyboard")
+    _add_game_arguments(parser)
+    parser.add_argument("--record", metavar="FILE", help="save the episode, for `torchgrid replay`")
+    _add_screen_arguments(parser)
+    parser.set_defaults(run="playing.run_play")
+
+    parser = commands.add_parser("replay", help="step through a recorded episode, or film it")
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--video", metavar="PATH", help="write an .mp4, .webm or .gif instead")
+    _add_screen_arguments(parser)
+    parser.set_defaults(run="playing.run_replay")
+
+
+def _add_screen_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--window", action="store_true", help="use a window, not the terminal")
+    parser.add_argument("--view", default=0, metavar="V", help="of a window or video: 0, 1 or 2")
+
+
+def _add_solving(commands: Any) -> None:
+    parser = commands.add_parser("solve", help="find a shortest solution of one level")
+    _add_game_arguments(parser)
+    parser.add_argument("--max-states", type=int, default=2_000_000, metavar="N")
+    parser.add_argument("--video", metavar="PATH", help="film it as .mp4, .webm or .gif")
+    parser.add_argument("--view", default=0, metavar="V", help="of the video: 0, 1 or 2")
+    parser.set_defaults(run="solving.run_solve")
+
+
+def _add_bench(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="measure steps a second on this machine")
+    parser.add_argument("id", nargs="?", default="MiniGrid-DoorKey-8x8-v0", metavar="ID")
+    parser.add_argument(
+        "--batch", default=_BATCHES, help=f"sizes up to 1048576 (default: {_BATCHES})"
+    )
+    parser.add_argument("--layer", default="sim,env", help=f"any of {','.join(LAYERS)}")
+    parser.add_argument("--mode", default="compiled", help="any of compiled,eager")
+    parser.add_argument("--threads", default="1", help="such as 1,2")
+    parser.add_argument("--device", default="cpu", help="such as cpu,cuda")
+    parser.add_argument("--seconds", type=float, default=0.4, help="the length of each timed run")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--out", metavar="DIR", help="for bench.json and bench.png (default: new, in bench/)"
+    )
+    parser.epilog = "Lists are comma-separated. Options of make are flags too: --env.encoding rgb."
+    parser.set_defaults(run="bench.run_bench", sections=("env",))
+
+
+def _add_game_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID")
+    parser.add_argument("--seed", type=int, metavar="N", help="chooses the level")
+    parser.add_argument("--level", type=int, metavar="N", help="a level id; in a file, from 0")
+    parser.add_argument("--levels", metavar="PATH", help="a level file, folder or bank")
+    parser.epilog = (
+        "Options of the game are flags too, such as --env.height 12 or --env.max-steps 50."
+    )
+    parser.set_defaults(sections=("env",))
+
+
+def _split_settings(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Take out flags such as `--train.total-steps 2e6`. One without a value means yes."""
+    settings, rest, words = {}, [], list(argv)
+    while words:
+        word = words.pop(0)
+        if not (flag := re.fullmatch(r"--(\w+\.[\w-]+)(?:=(.*))?", word, re.DOTALL)):
+            rest.append(word)
+            continue
+        name, value = flag[1].replace("_", "-"), flag[2]
+        if value is None:
+            value = words.pop(0) if words and not words[0].startswith("--") else "yes"
+        settings[name] = value
+    return settings, rest

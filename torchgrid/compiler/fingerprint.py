@@ -1,0 +1,117 @@
+"""What one eager call of a function does, in a form that decides which build can serve it."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchgrid.compiler.job import Job
+from torchgrid.game.tables import is_table
+
+TRACED_ROWS = 7
+_LOOK_UPS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
+
+Size = int | str
+"""A fixed size, or the name of a free one."""
+
+
+class Fingerprint(NamedTuple):
+    """A build takes the `tables` that the function reads and then the `used` of its arguments.
+
+    The `digest` covers every operation and constant. Unlike a hash of source files, it changes
+    exactly when the computation does, in a user's own game too. It leaves out what the build is
+    given at each call, so games that differ only in that share one: the tables' contents, unused
+    arguments, and the sizes of what is only ever indexed, such as a board.
+    """
+
+    digest: str
+    operations: int
+    tables: list[Tensor]
+    used: list[int]
+    sizes: list[tuple[Size, ...]]
+    """Of each of those."""
+
+    def free_sizes(self) -> dict[str, tuple[int, int]]:
+        """For each free size, an input and a dimension that have it."""
+        places = (
+            (size, (i, dim)) for i, each in enumerate(self.sizes) for dim, size in enumerate(each)
+        )
+        return {size: place for size, place in places if isinstance(size, str)}
+
+
+def fingerprint_of(job: Job) -> Fingerprint:
+    job.function(*job.example(TRACED_ROWS))  # so that its tables are built before it is watched
+    arguments = job.example(TRACED_ROWS)
+    with _Watcher() as watcher:
+        results = job.function(*arguments)
+    watcher.note("return", results)
+
+    places = {id(value): index for index, value in enumerate(arguments)}
+    used = [places[id(value)] for value in watcher.inputs if id(value) in places]
+    others = [value for value in watcher.inputs if id(value) not in places]
+    tables = [value for value in others if is_table(value)]
+    digest = hashlib.sha256("\n".join(watcher.lines).encode())
+    for value in others:
+        if not is_table(value):
+            digest.update(f"{watcher.name(value)}{value.dtype}{value.shape}".encode())
+            digest.update(value.numpy().tobytes())
+
+    sizes = []
+    widths: dict[int, int] = {}
+    for value in [*tables, *(arguments[index] for index in used)]:
+        name, indexed = watcher.name(value), watcher.indexed[id(value)]
+        size: list[Size] = [*value.shape]
+        if id(value) not in places:
+            size[:1] = [f"length_{name}"] if indexed else size[:1]
+        elif value.dim():
+            size[0] = f"rows_{len(value)}"
+            if value.dim() == 2 and value.shape[1] and job.any_width:
+                size[1] = f"width_{widths.setdefault(value.shape[1], len(widths))}"
+            elif value.dim() == 2 and value.shape[1] and indexed == 2:
+                size[1] = f"width_{name}"
+        sizes.append(tuple(size))
+        digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
+    return Fingerprint(digest.hexdigest(), len(watcher.lines), tables, used, sizes)
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes each operation, with its tensors named in the order that they turn up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self.inputs: list[Tensor] = []
+        self.indexed: dict[int, int] = {}
+        """For each tensor, how many leading dimensions every use of it looks up by index."""
+        self._seen: dict[int, tuple[int, Tensor]] = {}  # holding the tensor keeps its id unique
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        indexes = func in _LOOK_UPS and all(
+            index is not None and index.dtype != torch.bool for index in args[1]
+        )
+        self.note(func, (args, kwargs), len(args[1]) if indexes else 0)
+        result = func(*args, **(kwargs or {}))
+        for value in tree_leaves(result):
+            if isinstance(value, Tensor):
+                self.lines[-1] += f" {self.name(value)}{value.dtype}"
+        return result
+
+    def note(self, operation: Any, operands: Any, first_indexed: int = 0) -> None:
+        tensors = (value for value in tree_leaves(operands) if isinstance(value, Tensor))
+        for place, value in enumerate(tensors):
+            if id(value) not in self._seen:
+                self.inputs.append(value)
+                self.name(value)
+            indexed = 0 if place else first_indexed
+            self.indexed[id(value)] = min(indexed, self.indexed.get(id(value), indexed))
+        self.lines.append(f"{operation}{tree_map_only(Tensor, self.name, operands)}")
+
+    def name(self, tensor: Tensor) -> str:
+        return f"t{self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]}"

@@ -1,0 +1,136 @@
+"""The calls into Inductor, with its settings. docs/architecture.md gives their reasons."""
+
+import contextlib
+import logging
+import math
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from torch._inductor import config, cpp_builder
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+if TYPE_CHECKING:
+    from torchgrid.compiler.tracing import Traced
+
+Build = dict[str, Any]
+"""Inductor's generated source and the tensors that it needs."""
+
+
+def cache_folder() -> Path:
+    """Beside Inductor's own files, since a build is useless without them."""
+    return Path(cache_dir(), "torchgrid")
+
+
+def settings(threads: bool) -> dict[str, Any]:
+    return {
+        "cpp.simdlen": 1,
+        "cpp.vec_isa_ok": False,
+        "cpp.threads": -1 if threads else 1,
+        "cpp.dynamic_threads": threads,
+        "assert_indirect_indexing": False,
+        "size_asserts": False,
+        "alignment_asserts": False,
+        "loop_reindexing_after_fusion": False,
+        "pattern_matcher": False,
+        "use_joint_graph_passes": False,
+        "fx_graph_cache": False,
+        "compile_threads": 1,
+    }
+
+
+def flags() -> list[str]:
+    """What is added to the C++ compiler's command line, after Inductor's own flags."""
+    if sys.platform == "win32":
+        return []
+    # The define keeps unlike CPUs apart in a shared cache.
+    cpu = torch.backends.cpu.get_cpu_capability().replace(" ", "_")
+    vectorise = ["ftree-vectorize", "ftree-loop-vectorize"] if _is_gcc_on_x86() else []
+    return ["fwrapv", "g0", *vectorise, f"DCPU_{cpu}"]
+
+
+def everything_set(threads: bool) -> str:
+    """All that decides a build apart from the function, the user's own settings included."""
+    with config.patch(settings(threads)):
+        chosen = sorted(config.save_config_portable().items())
+    compilers = [os.path.realpath(shutil.which(name) or name) for name in config.cpp.cxx if name]
+    return repr((torch.__version__, sys.version, platform.machine(), compilers, flags(), chosen))
+
+
+def build(traced: "Traced", threads: bool) -> Build:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    built: list[Any] = []
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        built.append(compile_fx_inner(*args, **kwargs))
+        return built[0]
+
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(traced.inputs[-1].fake_mode)),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        _safe_fusions(),
+        configured(threads),
+    ):
+        compile_fx(traced.graph, traced.inputs, inner_compile=keep)
+    return {
+        "source": built[0].source_code,
+        "globals": dict(built[0].constants),
+        "constants": traced.constants,
+    }
+
+
+def load(entry: Build, threads: bool) -> Any:
+    """The generated function, which takes a list of its inputs."""
+    with configured(threads):
+        key, path = PyCodeCache.write(entry["source"])
+        return PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call
+
+
+@contextlib.contextmanager
+def configured(threads: bool) -> Iterator[None]:
+    """Inductor has no setting for further flags, so they follow those that name the CPU."""
+    own = cpp_builder._get_cpu_arch_cflags
+    more = mock.patch.object(cpp_builder, own.__name__, lambda cxx: [*own(cxx), *flags()])
+    # On a machine with no GPU, a CUDA build of torch warns of that as it looks for its headers.
+    quiet = mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True)
+    try:
+        with config.patch(settings(threads)), more, quiet:
+            yield
+    finally:
+        # Our settings skip Inductor's slow probe of the CPU, and it would remember "no vectors"
+        # for the user's own `torch.compile` too.
+        valid_vec_isa_list.cache_clear()
+
+
+def _is_gcc_on_x86() -> bool:
+    return platform.machine() == "x86_64" and cpp_builder.is_gcc()
+
+
+def _safe_fusions() -> AbstractContextManager[Any]:
+    """Never fuse loops of different shapes.
+
+    To fuse them, Inductor 2.13 rebuilds one loop's dependencies and forgets any change in place, so
+    the loop can run before the write that it should see.
+    """
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
+
+    class Choices(InductorChoices):
+        @staticmethod
+        def can_fuse(scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
+            first, second = node1.group[1][0], node2.group[1][0]
+            if first != second and math.prod(first) == math.prod(second):
+                return False
+            return InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+
+    return V.set_choices_handler(Choices())

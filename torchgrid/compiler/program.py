@@ -1,0 +1,131 @@
+"""A function that runs compiled where it can, and eager where it can't."""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torchgrid.compiler import public
+from torchgrid.compiler.job import Function, Job
+from torchgrid.errors import InputError
+
+if TYPE_CHECKING:
+    from torchgrid.compiler.direct import Direct
+    from torchgrid.compiler.plan import Plan
+
+_MAX_OPERATIONS = 3_000
+_EAGER = "runs eager, which is much slower"
+_lock = threading.RLock()  # tracing and Inductor keep global state
+_warned: set[str] = set()
+
+
+def should_compile(choice: bool | None, device: torch.device) -> bool:
+    """Settle the `compile` option of `make`."""
+    if choice is False or device.type == "meta":
+        return False
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", default)
+    if shutil.which(compiler):
+        return True
+    cause = f"no C++ compiler was found ({compiler!r}; install one, or name it in CXX)"
+    if choice:
+        raise InputError(f"compile=True, but {cause}")
+    warn_once(_EAGER, cause)
+    return False
+
+
+class Program:
+    """A `Job` on a device. `run` is its eager function until it is compiled.
+
+    `rows` is the batch size of its usual calls, if it has one. `torch.compile` needs that.
+    """
+
+    def __init__(self, job: Job, device: torch.device, rows: int | None = None) -> None:
+        self.job = job
+        self.run = job.function
+        self._on_cpu, self._rows = device.type == "cpu", rows
+        self._plans = False
+
+    @property
+    def compiled(self) -> bool:
+        return self.run is not self.job.function
+
+    @functools.cached_property
+    def direct(self) -> "Direct":
+        from torchgrid.compiler.direct import Direct
+
+        with _compiling():
+            return Direct(self.job)
+
+    def compile(self, strict: bool) -> None:
+        compile_all([self], strict)
+
+    def plan(self, arguments: Sequence[Tensor]) -> "Plan | None":
+        """A cheaper way to call `run` with arguments of just these sizes, if there is one."""
+        return self.direct.plan(arguments) if self._plans else None
+
+    def sized(self, arguments: Sequence[Tensor], reused: int = 0) -> Function:
+        """`run`, through a plan if there is one. It may overwrite its first `reused` results."""
+        plan = self.plan(arguments)
+        return plan.function(reused) if plan else self.run
+
+    def _directly(self, strict: bool) -> None:
+        if not self._on_cpu:
+            return
+        if self.direct.fingerprint.operations > _MAX_OPERATIONS and not strict:
+            raise _TooLong(f"{self.job.name} would take many minutes to compile")
+        self.direct.load()
+        self.run, self._plans = self.direct, True
+
+    def _publicly(self, strict: bool) -> None:
+        if self._rows is not None:
+            self.run = public.compile_for(self.job, self._rows)
+
+
+def compile_all(programs: Sequence[Program], strict: bool) -> None:
+    """Take each by the first route that works. Unless `strict`, failures give one warning."""
+    causes, outcome = [], "falls back to torch.compile, which is slower"
+    for program in programs:
+        with _compiling():
+            for route in (program._directly, program._publicly):
+                try:
+                    if not program.compiled:
+                        route(strict)
+                except _TooLong as error:
+                    causes.append(f"{error}; compile=True insists")
+                    break
+                except Exception as error:
+                    if strict:
+                        raise
+                    causes.append(f"compiling failed with {first_line(error)}")
+    if causes:
+        usual = [program for program in programs if program._rows is not None] or programs
+        warn_once(outcome if all(program.compiled for program in usual) else _EAGER, causes[0])
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def warn_once(outcome: str, cause: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"torchgrid {outcome}: {cause}", stacklevel=3)
+
+
+class _TooLong(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        yield

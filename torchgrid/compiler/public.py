@@ -1,0 +1,41 @@
+"""The route through `torch.compile`, which needs no private name: for a GPU, and as a fallback."""
+
+import platform
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgrid.compiler.job import Function, Job
+
+
+def compile_for(job: Job, rows: int) -> Function:
+    """The job's function, compiled for a batch of `rows`. Other sizes run eager."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    print(f"torchgrid: compiling {job.name} with torch.compile", file=sys.stderr)
+    example = job.example(rows)
+    job.function(*job.example(rows))  # so that its tables are built before it is traced
+    graph = make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example)
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=_options(example[0]))
+    shapes = [value.shape for value in example]
+
+    def run(*arguments: Tensor) -> Sequence[Tensor]:
+        if [value.shape for value in arguments] != shapes:
+            return job.function(*arguments)
+        with torch.inference_mode(False), torch.no_grad():  # in another mode it would compile again
+            results: Sequence[Tensor] = compiled(*arguments)
+        return results
+
+    job.check(run, rows)
+    return run
+
+
+def _options(like: Tensor) -> dict[str, Any]:
+    """The hashes rely on wrapping multiplication, and only this option reaches the command line."""
+    if not like.is_cpu or sys.platform == "win32":
+        return {}
+    apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
+    return {"cpp.march": f"{'armv8.4-a' if apple_silicon else 'native'} -fwrapv"}

@@ -1,0 +1,40 @@
+"""What a `Sim` is built from."""
+
+from dataclasses import dataclass
+
+import torch
+
+from torchgrid.engine.transitions import Rules
+from torchgrid.game import Fields
+from torchgrid.observe.observer import Observer
+
+_THREADS_FROM = 1024  # rows; below that, starting threads costs more than they save
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Stored levels, as the first states of one game."""
+
+    states: Fields
+    extents: Fields
+    """The fields of `EXTENT`: for each level, or in one row if all have the same."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of it is already checked."""
+
+    rules: Rules
+    observer: Observer
+    levels: Stored | None
+    num_envs: int
+    device: torch.device
+    compile: bool
+    strict: bool
+    """Whether a failure to compile is an error."""
+    masked: bool = False
+    """Whether rows restart by a mask on the CPU too, as they do on every other device."""
+
+    @property
+    def threads(self) -> bool:
+        return self.num_envs >= _THREADS_FROM and torch.get_num_threads() > 1

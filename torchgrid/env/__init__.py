@@ -1,0 +1,1 @@
+"""The TorchRL environment, and `make`."""

@@ -1,0 +1,91 @@
+"""`make`: from an id and a user's options to an environment."""
+
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from torchgrid.compiler.program import should_compile
+from torchgrid.engine.restarts import Sampler
+from torchgrid.engine.setup import Setup, Stored
+from torchgrid.engine.sim import MAX_ENVS, Sim
+from torchgrid.engine.snapshot import MAX_STEPS
+from torchgrid.engine.transitions import Rules
+from torchgrid.env.grid_env import GridEnv
+from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.game import Game, Shape
+from torchgrid.games import registry
+from torchgrid.levels.loading import as_levels
+from torchgrid.observe.observer import Observer
+from torchgrid.render.viewer import Viewer
+
+
+def make(
+    env_id: str | Game,
+    num_envs: int = 1,
+    device: torch.device | str = "cpu",
+    seed: int | None = None,
+    *,
+    compile: bool | None = None,
+    max_steps: int | None = None,
+    view: str | None = None,
+    view_size: int | tuple[int, int] = 7,
+    encoding: str = "symbolic",
+    tile_size: int = 8,
+    binary_reward: bool = False,
+    levels: Any = None,
+    sampler: Sampler | None = None,
+    render_mode: int | str = "headless",
+    video_path: str | os.PathLike[str] | None = None,
+    frame_size: int = 512,
+    fps: int = 8,
+    **parameters: Any,
+) -> GridEnv:
+    """A batch of `num_envs` copies of a game, as a TorchRL environment.
+
+    docs/getting-started.md describes each option, and docs/games.md each game's parameters.
+    """
+    if levels is None and "file" in parameters and registry.configured(env_id, {}).default_levels:
+        levels = parameters.pop("file")  # GridWorlds.jl's name for it
+    game = registry.configured(env_id, parameters, _OPTIONS)
+    env_id = env_id if isinstance(env_id, str) else registry.name_of(game)
+    num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
+    device = _checked_device(device)
+    check_choice("compile", compile, (None, True, False))
+    check_choice("binary_reward", binary_reward, (True, False))
+    observer = Observer.of(game, view, registry.plain(view_size), encoding, tile_size)
+    viewer = Viewer(env_id, render_mode, video_path, frame_size, fps)
+
+    chosen = game.default_levels if levels is None else levels
+    bank = None if chosen is None else as_levels(chosen)
+    stored, shape = (None, game.shape) if bank is None else bank.stored(game)
+    if sampler is not None and not callable(getattr(sampler, "sample", None)):
+        raise InputError(f"a sampler needs a method sample(rows), and {sampler!r} has none")
+    rules = _rules(game, shape, stored, max_steps, bool(binary_reward))
+    compiled = should_compile(compile, device)
+    setup = Setup(rules, observer, stored, num_envs, device, compiled, strict=bool(compile))
+    return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)
+
+
+_OPTIONS = list(inspect.signature(make).parameters)[1:-1]
+
+
+def _rules(
+    game: Game, shape: Shape, stored: Stored | None, max_steps: int | None, binary_reward: bool
+) -> Rules:
+    longest, padded = game.time_limit(shape), False
+    if stored is not None:
+        height, width, limit = stored.extents.values()
+        longest = max(longest, int(limit.max()))
+        padded = bool((height * width < shape[0] * shape[1]).any())
+    steps = check_int("max_steps", longest if max_steps is None else max_steps, 1, MAX_STEPS)
+    return Rules(game, shape, steps, binary_reward, max_steps is None, padded)
+
+
+def _checked_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise InputError(f"device {device!r} is not available: {cause}") from None

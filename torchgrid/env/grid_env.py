@@ -1,0 +1,194 @@
+"""The one TorchRL environment, which serves every game."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from torchgrid.engine.episode import Episode
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Fields
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.text.printing import state_text
+from torchgrid.render.viewer import Viewer
+from torchgrid.render.views import RenderView
+
+_NOT_CARRIED_ON = ("next", "reward", "_reset")
+
+
+class GridEnv(EnvBase):
+    """A batch of one game. Build it with `torchgrid.make`.
+
+    The state stays in `sim`, not in the tensordicts. Step count, episode reward and `is_init` are
+    built in, since wrapping the environment in transforms bypasses its fast `step_and_maybe_reset`.
+    """
+
+    batch_locked = True
+
+    def __init__(self, env_id: str, sim: Sim, viewer: Viewer, levels: Levels | None = None) -> None:
+        super().__init__(device=sim.device, batch_size=[sim.num_envs])
+        self.id = env_id
+        self.sim = sim
+        self.viewer = viewer
+        self.levels = levels
+        self._make_specs()
+
+    def _make_specs(self) -> None:
+        sim, rows = self.sim, self.sim.num_envs
+
+        def flag() -> Categorical:
+            return Categorical(2, (rows, 1), dtype=torch.bool)
+
+        def shape(name: str) -> tuple[int, ...]:
+            return rows, *sim.sample[name].shape[1:]
+
+        def composite(**specs: Any) -> Composite:
+            return Composite(specs, shape=[rows]).to(sim.device)
+
+        # Bounded would store its limits for every value of every row. Pixels take any byte.
+        high, picture = sim.setup.observer.high, shape("observation")
+        self.observation_spec = composite(
+            observation=Categorical(high + 1, picture, dtype=torch.uint8)
+            if high < 255
+            else Unbounded(picture, dtype=torch.uint8),
+            **{name: Categorical(n, shape(name)) for name, n in schema_of(sim.game).shown.items()},
+            success=flag(),
+            is_init=flag(),
+            step_count=Categorical(sim.setup.rules.max_steps + 1, (rows, 1)),
+            episode_reward=Unbounded((rows, 1)),
+            level_id=Unbounded((rows,), dtype=torch.int64),
+        )
+        self.full_action_spec = composite(action=Categorical(len(sim.game.actions), (rows,)))
+        self.full_reward_spec = composite(reward=Unbounded((rows, 1)))
+        self.full_done_spec = composite(done=flag(), terminated=flag(), truncated=flag())
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.sim.seed(seed)
+
+    def _reset(
+        self, tensordict: TensorDictBase | None, level_ids: Any = None, event_keys: Any = None
+    ) -> TensorDict:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        return self._pack(self.sim.reset(mask, level_ids, event_keys) | self.counters())
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        results = self.sim.advance(_action(tensordict), tensordict.get("_step", None))
+        results["is_init"] = torch.zeros_like(results["done"])
+        return self._pack(results)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """As in `EnvBase`, in one pass of the engine. `next` holds the true last observation."""
+        given = dict(tensordict.items())
+        if "_step" in given or tensordict.device != self.device or "action" not in given:
+            return super().step_and_maybe_reset(tensordict)
+        sim = self.sim
+        results = sim.step(given["action"])
+        after = results | sim.last_observation()
+        after["is_init"] = torch.zeros_like(results["done"])
+        if "next" in given:  # a recurrent policy leaves its next state there
+            after = dict(given["next"].items()) | after
+        tensordict._set_str("next", self._pack(after), validated=True, inplace=False)
+
+        root = given | results | sim.counters()
+        for name in _NOT_CARRIED_ON:
+            root.pop(name, None)
+        return tensordict, self._pack(root)
+
+    def _rollout_stop_early(self, **options: Any) -> list[TensorDictBase]:
+        """TorchRL pads a row that has ended with copies of its last step. Ours pay nothing."""
+        steps = super()._rollout_stop_early(**options)
+        for before, step in itertools.pairwise(steps):
+            step["next", "reward"] = step["next", "reward"].masked_fill(before["next", "done"], 0)
+        return steps
+
+    def counters(self) -> Fields:
+        """Where each row's episode stands: its endings, step count, reward so far and level."""
+        return self.sim.counters()
+
+    def _pack(self, fields: Fields) -> TensorDict:
+        # The shapes are the engine's own, and checking them would cost more than a small step.
+        return TensorDict._new_unsafe(fields, batch_size=self._batch_size, device=self._device)
+
+    def get_state(self) -> TensorDict:
+        """A copy of all that the future depends on, random state included."""
+        return self.sim.get_state()
+
+    def set_state(self, state: TensorDict) -> TensorDict:
+        """Restore a snapshot, and return the tensordict to go on from."""
+        self.sim.set_state(state)
+        return self._pack(self.sim.observe() | self.counters())
+
+    def mission_text(self, tensordict: TensorDictBase | Fields) -> list[str]:
+        """The mission of each row in words. Leading dimensions are flattened."""
+        text = parts_of(self.sim.game).missions.mission_text
+        if "mission" in self.sim.sample:
+            return [text(row) for row in tensordict["mission"].flatten(0, -2).tolist()]
+        return [text([])] * tensordict["observation"].shape[:-3].numel()
+
+    def state_text(self, env_id: int = 0) -> str:
+        """One row's state as a drawn level, which `parse_levels` reads back."""
+        sim, levels = self.sim, self.levels
+        sim.require_reset()
+        row = check_int("env_id", env_id, 0, sim.num_envs - 1)
+        level = {name: sim.world[name][row : row + 1].cpu() for name in sim.source.fields}
+        size = int(sim.state["level_height"][row]), int(sim.state["level_width"][row])
+        level = schema_of(sim.game).resized(level, sim.shape, size)
+        return state_text(sim.game, level, size, levels.legend() if levels else {})
+
+    def render(
+        self,
+        view_mode: RenderView | int | str = RenderView.FULL_SIM_STATE,
+        draw_traces: bool = True,
+        env_id: int | Sequence[int] = 0,
+        *,
+        agent_id: int | None = None,
+        caption: bool = False,
+        replay: Episode | None = None,
+    ) -> np.ndarray:
+        """Draw row `env_id`, or several side by side, as uint8 `[H, W, 3]`.
+
+        The frame also goes to the video and the window, if there are any. `agent_id` picks the
+        agent to follow where there are several, and `replay` is drawn beside it in pastel green.
+        """
+        return self.viewer.render(
+            self.sim, view_mode, draw_traces, env_id, agent_id, caption, replay
+        )
+
+    @property
+    def window_closed(self) -> bool:
+        """Whether the person watching has closed the window."""
+        return self.viewer.window_closed
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Finish the video and close the window. Calling it again does nothing."""
+        self.viewer.close()
+        super().close(raise_if_closed=False)
+
+    def to(self, device: torch.device | str) -> Self:
+        super().to(device)
+        if self.device != self.sim.device:
+            self.sim = self.sim.to(self.device)
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _action(tensordict: TensorDictBase) -> torch.Tensor:
+    action = tensordict.get("action", None)
+    if action is None:
+        raise InputError("the tensordict has no 'action': the policy must write one")
+    return action

@@ -1,0 +1,66 @@
+"""Running a user's policy for a look at it, and leaving everything as it was found."""
+
+import contextlib
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import TransformedEnv
+from torchrl.envs.utils import ExplorationType, _make_compatible_policy, set_exploration_type
+from torchrl.modules.utils import get_primers_from_module
+
+from torchgrid.env.grid_env import GridEnv
+
+
+class Actor:
+    """Steps an environment with anything that TorchRL's `rollout` takes as a policy.
+
+    Inside its `with` block there are no gradients, the policy is in eval mode, and torch's global
+    generator is a private one.
+    """
+
+    def __init__(
+        self, policy: Any, env: GridEnv, mode: ExplorationType, seed: int | None = None
+    ) -> None:
+        self._modules = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
+        self._mode, self._seed = mode, seed
+        self._grid = self._env = env
+        if self._modules and (primers := get_primers_from_module(policy, warn=False)) is not None:
+            self._env = TransformedEnv(env, primers)  # recurrent state, zeroed at each reset
+        if policy is None:
+            self._policy = self._env.rand_action
+        else:
+            spec = self._env.observation_spec
+            self._policy = _make_compatible_policy(policy, spec, env=self._env, fast_wrap=True)
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        device = self._grid.device
+        gpus = [device] if device.type == "cuda" else []
+        self._exits.enter_context(torch.no_grad())
+        self._exits.enter_context(set_exploration_type(self._mode))
+        self._exits.enter_context(torch.random.fork_rng(gpus))
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[g.index] for g in gpus),
+        ):
+            generator.seed() if self._seed is None else generator.manual_seed(self._seed)
+        for module in self._modules:
+            self._exits.callback(setattr, module, "training", module.training)
+            module.training = False
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.close()
+
+    def start(self, level_ids: Any = None, event_keys: Any = None) -> TensorDictBase:
+        return self._env.reset(level_ids=level_ids, event_keys=event_keys)
+
+    def step(self, data: TensorDictBase) -> TensorDictBase:
+        """The transition from `data`, with its `action` and `next`."""
+        data.update(self._policy(data))
+        return self._env.step(data)
+
+    def go_on(self, transition: TensorDictBase) -> TensorDictBase:
+        """What the policy is given next, with whatever it left under `next` for itself."""
+        return transition.exclude("next").update(transition["next"].exclude("reward"))

@@ -1,0 +1,213 @@
+"""Scoring a policy on one episode for each level, and filming the episodes that matter."""
+
+import math
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs.utils import ExplorationType
+
+from torchgrid.engine.batch import flat
+from torchgrid.engine.episode import Episode
+from torchgrid.engine.streams import drawn, streams
+from torchgrid.env.factory import make
+from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.evaluation.acting import Actor
+from torchgrid.evaluation.filming import film
+from torchgrid.evaluation.report import Report
+from torchgrid.files import unused_path
+from torchgrid.game import Game
+from torchgrid.render.viewer import Viewer
+from torchgrid.render.views import RenderView, view_of, wants_window
+from torchgrid.solver.solution import Solution, solve
+
+Metric = Callable[[TensorDictBase], Tensor]
+Selection = Callable[[TensorDict], Sequence[int] | Tensor]
+
+SELECTIONS = ("first", "random", "best", "worst", "failed", "regret")
+MAX_EPISODES = 2**20
+_BATCH = 4096
+_BUILT_IN = {"level_id", "return", "success", "length", "optimal_return", "regret"}
+_OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a training run
+
+
+class Evaluator:
+    """Plays the same `episodes` levels at every `run`, each exactly once.
+
+    With stored `levels`, no level is played twice, so there may be fewer episodes than asked for.
+    Each of `metrics` maps a batch of transitions to a number for each row, and is summed over the
+    episode. `select` names the episodes to film, or is a function from `Report.per_episode` to
+    their indices. With `regret`, the solver gives each level's best return, and is filmed beside
+    the policy. Other `options` go to `make`.
+    """
+
+    def __init__(
+        self,
+        env_id: str | Game,
+        episodes: int = 256,
+        *,
+        seed: int = 0,
+        greedy: bool = False,
+        regret: bool = False,
+        metrics: Mapping[str, Metric] | None = None,
+        video_dir: str | os.PathLike[str] | None = None,
+        videos: int = 1,
+        select: str | Selection = "first",
+        views: Sequence[RenderView | int | str] = (RenderView.FULL_SIM_STATE,),
+        caption: bool = True,
+        render_mode: int | str = "headless",
+        **options: Any,
+    ) -> None:
+        episodes = check_int("episodes", episodes, 1, MAX_EPISODES)
+        self._seed = check_int("seed", seed, 0, 2**63 - 1)
+        self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+        self._metrics = dict(metrics or {})
+        for name in self._metrics.keys() & _BUILT_IN:
+            raise InputError(f"the metric {name!r} is built in: give yours another name")
+        if not callable(select):
+            check_choice("select", select, SELECTIONS)
+        self._select = select
+        self._views = [view_of(v) for v in ([views] if isinstance(views, int | str) else views)]
+        self._videos = check_int("videos", videos, 0, 1024)
+        self._filming: dict[str, Any] = {"render_mode": render_mode}
+        self._filming |= {
+            name: options.pop(name) for name in {"frame_size", "fps"} & options.keys()
+        }
+        self._caption = caption
+        self._video_dir = None if video_dir is None else Path(video_dir)
+        if self._video_dir is None and not wants_window(render_mode):
+            self._videos = 0
+        elif self._videos:  # refuse now what would fail at the first film
+            Viewer(
+                str(env_id),
+                video_path=self._video_dir and self._video_dir / "a.mp4",
+                **self._filming,
+            )
+
+        self.env = make(env_id, min(episodes, _BATCH), seed=seed, **options)
+        self.level_ids = self._choose_levels(episodes)
+        self._actions: list[Tensor] = []
+        self._solutions = self._solve() if regret or select == "regret" else []
+
+    def run(self, policy: Any = None, name: str = "episode") -> Report:
+        """Score `policy`, or random play if it is None. Video file names start with `name`."""
+        return self.film(self.score(policy), name)
+
+    def score(self, policy: Any = None) -> Report:
+        """`run` without the filming."""
+        self._actions = []
+        with Actor(policy, self.env, self._mode, self._seed) as actor:
+            batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
+        scores = TensorDict.cat(batches)
+        if self._solutions:
+            best = torch.cat([solution.returns for solution in self._solutions])[
+                : len(scores)
+            ].cpu()
+            scores.update({"optimal_return": best, "regret": best - scores["return"]})
+        return Report(scores)
+
+    def film(self, report: Report, name: str = "episode") -> Report:
+        """Film episodes of the latest `score`, by playing their recorded actions again."""
+        chosen = self._chosen(report.per_episode)[: self._videos] if self._videos else []
+        paths = []
+        for index in chosen:
+            episode, expert = self.episode(index), self._expert(index)
+            for view in self._views:
+                path = self._video_dir and _unused(
+                    self._video_dir, f"{name}-{index}-{view.name.lower()}"
+                )
+                film(episode, path, view, caption=self._caption, beside=expert, **self._filming)
+                paths += [path] if path else []
+        return Report(report.per_episode, paths, chosen)
+
+    def episode(self, index: int) -> Episode:
+        """An episode of the latest `score`, to save, film or draw beside another."""
+        if not self._actions:
+            raise InputError("there are no episodes yet: call run() first")
+        index = check_int("the episode's index", index, 0, len(self.level_ids) - 1)
+        actions = self._actions[index // _BATCH][index % _BATCH]
+        ids, sim = self.level_ids[index : index + 1], self.env.sim
+        own = {"level_id": ids, "event_key": self._event_keys(ids)}
+        level = {name: value[0] for name, value in flat(sim.source(ids), own).items()}
+        return Episode.at(self.env.id, sim, level, actions[actions >= 0].tolist())
+
+    def _solve(self) -> list[Solution]:
+        solutions = []
+        for ids in self.level_ids.split(_BATCH):
+            self.env.reset(level_ids=self._padded(ids))
+            solutions.append(solve(self.env))
+        return solutions
+
+    def _expert(self, index: int) -> Episode | None:
+        batch, row = divmod(index, _BATCH)
+        solved = self._solutions and self._solutions[batch].solved[row]
+        return self._solutions[batch].episode(row) if solved else None
+
+    def _padded(self, ids: Tensor) -> Tensor:
+        """A level for every row. The spare rows are not scored."""
+        return torch.cat([ids, ids[:1].expand(self.env.sim.num_envs - len(ids))])
+
+    def _event_keys(self, ids: Tensor) -> Tensor:
+        """The same at every run. A generated level's id is its own key."""
+        if self.env.sim.source.count is None:
+            return ids
+        return drawn(streams(self._seed ^ _OWN_STREAM, 1, ids.device), ids + 1)
+
+    def _choose_levels(self, episodes: int) -> Tensor:
+        sim = self.env.sim
+        count = sim.source.count
+        ids = drawn(streams(self._seed ^ _OWN_STREAM, max(episodes, count or 0), sim.device), 0)
+        if count is None:
+            return ids
+        return ids[:count].argsort()[:episodes].sort().values
+
+    def _play(self, actor: Actor, ids: Tensor) -> TensorDict:
+        rows = self.env.sim.num_envs
+        data = actor.start(self._padded(ids), self._padded(self._event_keys(ids)))
+        sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
+        live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
+        while live[: len(ids)].any():
+            transition = actor.step(data)
+            actions.append(torch.where(live, transition["action"], -1).short())
+            for name, metric in self._metrics.items():
+                value = torch.as_tensor(metric(transition), device=ids.device)
+                if value.numel() != rows:
+                    raise InputError(f"the metric {name!r} must give one number for each row")
+                sums[name] += torch.where(live, value.reshape(rows), 0)
+            data = actor.go_on(transition)
+            live = ~data["done"].view(-1)
+        self._actions.append(torch.stack(actions, 1).cpu())
+        keys = {"return": "episode_reward", "length": "step_count", "success": "success"}
+        scores = {name: data[key].view(-1) for name, key in keys.items()}
+        return TensorDict({"level_id": data["level_id"], **scores, **sums}, [rows])[
+            : len(ids)
+        ].cpu()
+
+    def _chosen(self, scores: TensorDict) -> list[int]:
+        everything = list(range(len(scores)))
+        if callable(self._select):
+            picked = torch.as_tensor(self._select(scores))
+            return (picked.nonzero() if picked.dtype == torch.bool else picked).view(-1).tolist()
+        if self._select == "random":
+            return random.Random(self._seed).sample(everything, len(everything))
+        if self._select == "failed":
+            return (~scores["success"]).nonzero().view(-1).tolist()
+        if self._select == "regret":
+            return (
+                scores["regret"]
+                .nan_to_num(-math.inf)
+                .argsort(descending=True, stable=True)
+                .tolist()
+            )
+        if self._select == "first":
+            return everything
+        return scores["return"].argsort(descending=self._select == "best", stable=True).tolist()
+
+
+def _unused(folder: Path, stem: str) -> Path:
+    return unused_path(lambda n: folder / (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4"))

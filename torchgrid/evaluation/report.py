@@ -1,0 +1,68 @@
+"""The scores of one evaluation, with their means and intervals."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+_Z = 1.959964  # of a 95% interval
+
+
+@dataclass(frozen=True)
+class Report:
+    """The scores of one evaluation."""
+
+    per_episode: TensorDict
+    """`level_id`, `return`, `success`, `length` and each added metric, all `[episodes]`."""
+    videos: list[Path] = field(default_factory=list)
+    filmed: list[int] = field(default_factory=list)
+    """The episodes in `videos`, which holds each of them in every view."""
+
+    @property
+    def episodes(self) -> int:
+        return len(self.per_episode)
+
+    @property
+    def mean_return(self) -> float:
+        return self.mean("return")
+
+    @property
+    def success_rate(self) -> float:
+        return self.mean("success")
+
+    @property
+    def mean_length(self) -> float:
+        return self.mean("length")
+
+    def mean(self, name: str) -> float:
+        """The mean over the episodes that have a value."""
+        return self.per_episode[name].double().nanmean().item()
+
+    def interval(self, name: str) -> tuple[float, float]:
+        """A 95% confidence interval of the mean: Wilson's for a rate, else the normal one."""
+        values, mean = self.per_episode[name], self.mean(name)
+        if values.dtype == torch.bool:
+            spread = _Z**2 / len(values)
+            middle = (mean + spread / 2) / (1 + spread)
+            half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4) / (1 + spread)
+            return max(0.0, middle - half), min(1.0, middle + half)
+        values = values[~values.isnan()].double()
+        if len(values) < 2:
+            return -math.inf, math.inf
+        half = _Z * values.std().item() / math.sqrt(len(values))
+        return mean - half, mean + half
+
+    def summary(self) -> dict[str, Any]:
+        """Every mean and interval, ready for JSON. One that is not finite is None."""
+        summary: dict[str, Any] = {"episodes": self.episodes}
+        for name in self.per_episode.exclude("level_id").sorted_keys:
+            key = "success_rate" if name == "success" else f"mean_{name}"
+            mean, *bounds = (
+                value if math.isfinite(value) else None
+                for value in (self.mean(name), *self.interval(name))
+            )
+            summary |= {key: mean, f"{key}_interval": bounds}
+        return summary

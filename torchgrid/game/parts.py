@@ -1,0 +1,137 @@
+"""What a game's family supplies besides rules: how it is observed, drawn, written and instructed.
+
+A game changes one member of a part by defining an attribute or method of the same name.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchgrid.game.state import Fields, Shape, State
+
+Row = dict[str, Any]
+"""One row's fields, as plain numbers and lists."""
+
+
+class Thing(NamedTuple):
+    """Something that lies on a cell, in the words that pictures and text levels share."""
+
+    kind: str
+    colour: str = ""
+
+
+class Sight(NamedTuple):
+    """What an agent's window holds, each `[N, rows, columns]`, the way up that it is pictured."""
+
+    cells: Tensor
+    positions: Tensor
+    """Where on the board each entry lies, or -1."""
+    seen: Tensor
+
+
+class Vision:
+    """How a game is observed."""
+
+    default_view = "full"
+    headings: tuple[tuple[int, int], ...] = ()
+    """The (rows, columns) that each value of `direction` faces."""
+    window_heading = 0
+    """The direction that an agent faces in a picture of its own window."""
+
+    def window_size(self, view_size: object) -> Shape:
+        """The (rows, columns) of the agent's window for a user's `view_size`."""
+        raise NotImplementedError
+
+    def observe(self, state: State, size: Shape | None, one_hot: bool) -> Tensor:
+        """The uint8 observation of a window of `size`, or of the whole board."""
+        raise NotImplementedError
+
+    def observation_high(self, one_hot: bool) -> int:
+        """The largest value in an observation."""
+        raise NotImplementedError
+
+    def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
+        """The window of the agent at `position`."""
+        raise NotImplementedError
+
+    def agents(self, state: State) -> Tensor:
+        """The positions `[N, agents]` of all who can be controlled."""
+        return state.agent if state.agent.dim() == 2 else state.agent[:, None]
+
+    def acting(self, state: State) -> Tensor:
+        """The position `[N]` of the agent whose turn it is."""
+        return state.agent
+
+
+class Looks:
+    """How a game is drawn."""
+
+    def things(self) -> dict[int, tuple[Thing, ...]]:
+        """For every byte that a cell can hold, what lies there, lowest first."""
+        raise NotImplementedError
+
+    def carried(self, row: Row) -> tuple[Thing, ...]:
+        """What the agent holds."""
+        return ()
+
+    def concealed(self, row: Row) -> dict[int, Thing]:
+        """By position, what the state holds that the board does not show."""
+        return {}
+
+
+class Notation:
+    """How a game's levels are written as text."""
+
+    portable: tuple[str, ...] = ()
+    """The kinds of thing that a drawn level may put in the agent's hands."""
+    barriers: tuple[str, ...] = ("wall",)
+    """The kinds of thing that must enclose the agent in a drawn level, if any must."""
+
+    def names(self) -> dict[str, int]:
+        """The cell that each name in a legend stands for. A cell's first name is its usual one."""
+        raise NotImplementedError
+
+    def implied(self, drawn: Fields, shape: Shape) -> Fields:
+        """The fields that follow from a drawn level's `board` and `agent`. Others start blank."""
+        return {}
+
+    def faults(self, drawn: Fields, shape: Shape) -> dict[str, Tensor]:
+        """Each reason to refuse a drawn level, with the levels `[N]` that it applies to."""
+        return {}
+
+
+class Missions:
+    """What the agent is told to do: `template` has a `{}` for each entry of the state's `mission`,
+    whose values stand for that entry's `words`.
+    """
+
+    def __init__(self, template: str = "", words: tuple[tuple[str, ...], ...] = ()) -> None:
+        self._template, self._words = template, words
+
+    def mission_sizes(self) -> tuple[int, ...]:
+        """The number of values of each entry of `mission`."""
+        return tuple(map(len, self._words))
+
+    def mission_text(self, mission: list[int]) -> str:
+        """One row's mission in words."""
+        chosen = (words[index] for words, index in zip(self._words, mission, strict=False))
+        return self._template.format(*chosen)
+
+    def missions_by_text(self) -> dict[str, list[int]]:
+        """The inverse of `mission_text`."""
+        every = map(list, itertools.product(*map(range, self.mission_sizes())))
+        return {self.mission_text(mission): mission for mission in every}
+
+    def goal_text(self, row: Row) -> str:
+        """What a caption says that the agent must do."""
+        return self.mission_text(row.get("mission", []))
+
+
+class Parts(NamedTuple):
+    """A game's parts. `parts_of` gives them with the game's own changes."""
+
+    vision: Vision
+    looks: Looks
+    notation: Notation
+    missions: Missions

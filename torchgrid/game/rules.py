@@ -1,0 +1,138 @@
+"""The contract that every game meets."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from torchgrid.game.declaring import Declaring
+from torchgrid.game.kinds import Declared
+from torchgrid.game.overrides import Overriding
+from torchgrid.game.parts import Looks, Missions, Notation, Parts, Vision
+from torchgrid.game.rng import Rng
+from torchgrid.game.state import Level, Shape, State
+
+
+class Outcome(NamedTuple):
+    """What a step came to.
+
+    Args:
+        reward: Float `[N]`.
+        terminated: Bool `[N]`: whether the game's rules ended the episode.
+        success: Bool `[N]`: whether it ended well.
+    """
+
+    reward: Tensor
+    terminated: Tensor
+    success: Tensor
+
+    @classmethod
+    def of(cls, won: Tensor, lost: Tensor | None = None, penalty: float = 0.0) -> "Outcome":
+        """An ending that pays 1 for a win.
+
+        Args:
+            won: Bool `[N]`.
+            lost: Bool `[N]`, or None if the game can't be lost. It overrules `won`.
+            penalty: What a loss costs.
+
+        Returns:
+            The outcome, in which a win or a loss ends the episode.
+        """
+        if lost is None:
+            return cls(won.float(), won, won)
+        won = won & ~lost
+        return cls(won.float() - penalty * lost.float(), won | lost, won)
+
+
+@dataclass(frozen=True)
+class Game(Declaring, Overriding, ABC):
+    """The rules of one game, as a frozen dataclass of its parameters.
+
+    Check the parameters in `__post_init__`. A game knows nothing of TorchRL, resets, compiling or
+    pixels. It never reads a tensor's value on the host and never loops over rows.
+
+    Attributes:
+        random_steps: Whether `step` draws random numbers.
+        reward_decay: The share of the reward for success that is lost by the time limit.
+        endless: Whether lasting until the time limit is the way to succeed.
+        default_levels: A file of levels to play in place of generated ones.
+    """
+
+    random_steps: ClassVar[bool] = False
+    reward_decay: ClassVar[float] = 0.0
+    endless: ClassVar[bool] = False
+    default_levels: ClassVar[Path | None] = None
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """The (height, width) of generated boards."""
+
+    @property
+    @abstractmethod
+    def actions(self) -> tuple[str, ...]:
+        """The name of each action."""
+
+    @abstractmethod
+    def time_limit(self, shape: Shape) -> int:
+        """The time limit of a level, unless `make` is given `max_steps`.
+
+        Args:
+            shape: The level's own (height, width).
+
+        Returns:
+            The number of steps after which its episodes are truncated.
+        """
+
+    def state_fields(self) -> Declared:
+        """Declare the fields that this class adds to the state. Those of its bases are kept.
+
+        Returns:
+            The kind of each field, by name. The kind of a field that is left out is inferred.
+        """
+        return {}
+
+    @abstractmethod
+    def generate(self, rng: Rng) -> Level:
+        """Make one new level for each row.
+
+        Args:
+            rng: The only source of random numbers. It has `rng.rows` rows.
+
+        Returns:
+            The levels, with every field of the state set.
+        """
+
+    def feasible(self, rng: Rng) -> Tensor | None:
+        """For a generator that rejects most of its levels: test draws without building boards.
+
+        Args:
+            rng: The random numbers that `generate` would get.
+
+        Returns:
+            Which rows `[N]` `generate` would accept, or None if there is no such test.
+        """
+        return None
+
+    @abstractmethod
+    def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
+        """Apply one action in each row.
+
+        Args:
+            state: The batch, which this changes.
+            action: Int64 `[N]`, each an index of `actions`.
+            rng: This step's random numbers.
+
+        Returns:
+            Each row's reward and ending. The engine adds the time limit.
+        """
+
+    def family_parts(self) -> Parts:
+        """Say how the games of a family are observed, drawn, written as text and instructed.
+
+        Returns:
+            New objects, since the game's own members of the same names are then set on them.
+        """
+        return Parts(Vision(), Looks(), Notation(), Missions())

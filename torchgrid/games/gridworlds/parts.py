@@ -1,0 +1,101 @@
+"""How the GridWorlds games are observed, drawn and written as text."""
+
+import torch
+from torch import Tensor
+
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Shape, Sight, State, Thing
+from torchgrid.game.parts import Looks, Notation, Vision
+from torchgrid.game.tables import constant, settled
+from torchgrid.games.gridworlds.cells import HEADINGS, Layer
+from torchgrid.observe.window import Axis, pose_of, window
+
+MAX_WINDOW = 63
+
+
+class LayerVision(Vision):
+    headings = HEADINGS
+    window_heading = 3
+
+    def __init__(self, layers: tuple[Layer, ...], directed: bool) -> None:
+        self._layers, self._directed = layers, directed
+
+    def window_size(self, view_size: object) -> Shape:
+        sides = view_size if isinstance(view_size, tuple) else (view_size, view_size)
+        if len(sides) != 2:
+            raise InputError(f"view_size must be a number or (rows, columns), not {view_size!r}")
+        rows, columns = (check_int("view_size", side, 1, MAX_WINDOW) for side in sides)
+        if self._directed and columns % 2 == 0:
+            raise InputError(
+                f"view_size must be odd in width, to have the agent in the middle, not {columns}"
+            )
+        return rows, columns
+
+    def observe(self, state: State, size: Shape | None, one_hot: bool) -> Tensor:
+        """`[N, layers, rows, columns]`. The layers are zeros and ones in either encoding."""
+        board, agents = state.board, self.agents(state)
+        count, device = agents.shape[1], agents.device
+        bits = constant(device, (0,) * count + self._layers, torch.uint8)[:, None]
+        if size is None:
+            planes = ((board.cells[:, None] & bits) != 0).to(torch.uint8)
+            rows = torch.arange(agents.shape[0], device=device)[:, None]
+            own = agents.clamp(0, board.height * board.width - 1)
+            planes[rows, torch.arange(count, device=device), own] = planes.new_ones(())
+            return planes.unflatten(2, (board.height, board.width))
+        sight = self.sight(state, size, self.acting(state))
+        planes = ((settled(sight.cells).flatten(1)[:, None] & bits) != 0).to(torch.uint8)
+        if count == 1:
+            row, col = self._own_place(size)
+            planes[:, 0, row * size[1] + col] = 1
+        else:
+            planes[:, :count] = sight.positions.flatten(1)[:, None] == agents[:, :, None]
+        return planes.unflatten(2, size)
+
+    def _own_place(self, size: Shape) -> Shape:
+        """The agent's row and column in its window."""
+        return 0 if self._directed else size[0] // 2, size[1] // 2
+
+    def observation_high(self, one_hot: bool) -> int:
+        return 1
+
+    def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
+        (rows, columns), (row, col) = size, self._own_place(size)
+        if self._directed:
+            pose = pose_of(state.board, position, state.direction)
+            first = Axis(HEADINGS, rows, row)
+            second = Axis((*HEADINGS[1:], HEADINGS[0]), columns, col)
+        else:
+            pose = pose_of(state.board, position, 0)
+            first = Axis(((1, 0),) * 4, rows, row)
+            second = Axis(((0, 1),) * 4, columns, col)
+        positions, inside = window(state.board, pose, first, second)
+        return Sight(state.board[positions] * inside, torch.where(inside, positions, -1), inside)
+
+
+class LayerLooks(Looks):
+    def __init__(self, layers: tuple[Layer, ...]) -> None:
+        self._layers = layers
+
+    def things(self) -> dict[int, tuple[Thing, ...]]:
+        flat_first = sorted(
+            self._layers, key=lambda layer: layer.thing.kind not in ("goal", "target")
+        )
+        return {
+            cell: tuple(layer.thing for layer in flat_first if cell & layer)
+            for cell in range(2 ** len(self._layers))
+        }
+
+
+class LayerNotation(Notation):
+    def __init__(self, layers: tuple[Layer, ...]) -> None:
+        self._layers = layers
+
+    def names(self) -> dict[str, int]:
+        names = {
+            " and ".join(layer.name.lower() for layer in self._layers if cell & layer)
+            or "empty": cell
+            for cell in range(2 ** len(self._layers))
+        }
+        # So that the symbols D and O mean the nearest thing in either family.
+        also = {"locked door": "door", "ball": "obstacle"}
+        return names | {alias: names[name] for alias, name in also.items() if name in names}

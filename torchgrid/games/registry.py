@@ -1,0 +1,112 @@
+"""The ids of the games."""
+
+import dataclasses
+import importlib
+import importlib.util
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torchgrid.errors import InputError, check_choice, suggestion
+from torchgrid.games.ids import IDS, Entry
+
+if TYPE_CHECKING:
+    from torchgrid.game import Game
+
+_games: "dict[str, Game | Entry]" = dict(IDS)
+
+
+def list_envs() -> list[str]:
+    """List the ids that `make` takes.
+
+    Returns:
+        Every built-in and registered id, sorted.
+    """
+    return sorted(_games)
+
+
+def register(env_id: str, game: "Game") -> None:
+    """Give a game of your own an id, for `make`, the trainers and Gymnasium.
+
+    Args:
+        env_id: A new id, of letters, digits and dashes, that ends in a version such as `-v0`.
+        game: An instance, whose parameters become the id's defaults.
+
+    Raises:
+        InputError: The id is taken or malformed, or `game` is not an instance of a `Game`.
+    """
+    from torchgrid.game import Game
+
+    if not isinstance(game, Game):
+        raise InputError(f"register takes an instance of a game, such as MyGame(), not {game!r}")
+    if not re.fullmatch(r"[\w.-]+-v\d+", env_id):
+        raise InputError(f"an id is letters, digits and dashes, ending like -v0, not {env_id!r}")
+    if env_id in _games:
+        raise InputError(f"{env_id} is already registered: give changed rules a new version")
+    _games[env_id] = game
+    _register_with_gymnasium(env_id)
+
+
+def find(env_id: str) -> "Game":
+    game = _games.get(env_id)
+    if isinstance(game, Entry):
+        family = importlib.import_module(f"torchgrid.games.{game.family}")
+        game = _games[env_id] = getattr(family, game.name)(**game.parameters)
+    if game is not None:
+        return game
+    if re.match("BabyAI-|MiniGrid-WFC", str(env_id), re.IGNORECASE):
+        raise InputError(f"{env_id} is not supported yet: BabyAI and WFC tasks are not included")
+    raise InputError(
+        f"unknown id {env_id!r}.{suggestion(str(env_id), _games)} `torchgrid list` shows them all."
+    )
+
+
+def name_of(game: "Game") -> str:
+    """The game's id if it is registered, or else the name of its class."""
+    return next((env_id for env_id in _games if find(env_id) == game), type(game).__name__)
+
+
+def parameters(game: "Game") -> dict[str, Any]:
+    """The parameters that `make` may change, with their values."""
+    free = (field.name for field in dataclasses.fields(game) if not field.metadata.get("fixed"))
+    return {name: getattr(game, name) for name in free}
+
+
+def configured(env_id: "str | Game", chosen: dict[str, Any], others: Iterable[str] = ()) -> "Game":
+    """The game with `chosen` parameters. A misspelt one may have meant one of `others`."""
+    from torchgrid.game import Game
+
+    game = env_id if isinstance(env_id, Game) else find(env_id)
+    known = parameters(game)
+    for name in chosen.keys() - known.keys():
+        raise InputError(
+            f"{env_id} has no option {name!r}.{suggestion(name, [*known, *others])} "
+            f"Its own parameters are: {', '.join(known) or 'none'}."
+        )
+    for name, value in chosen.items():
+        if isinstance(known[name], bool):
+            check_choice(name, value, (True, False))
+    return dataclasses.replace(game, **{k: plain(v) for k, v in chosen.items()}) if chosen else game
+
+
+def plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and lists as tuples, so that games can be hashed and saved."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _register_with_gymnasium(*env_ids: str) -> None:
+    if importlib.util.find_spec("gymnasium") is None:
+        return
+    import gymnasium
+
+    for env_id in env_ids:
+        gymnasium.register(
+            f"torchgrid/{env_id}",
+            entry_point="torchgrid.interop.gymnasium:TorchgridEnv",
+            vector_entry_point="torchgrid.interop.gymnasium:TorchgridVectorEnv",
+            kwargs={"env_id": env_id},
+        )
+
+
+_register_with_gymnasium(*_games)

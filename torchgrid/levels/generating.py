@@ -1,0 +1,75 @@
+"""Banks of generated levels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchgrid.engine.checks import MAX_BYTES
+from torchgrid.engine.sim import MAX_SEED
+from torchgrid.engine.source import Generator
+from torchgrid.engine.streams import drawn, streams
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Fields, Game
+from torchgrid.games.registry import configured
+from torchgrid.levels.bank import Levels, first_seen
+from torchgrid.levels.loading import load_levels
+
+_CHUNK = 2**15
+_PATIENCE = 30
+"""The search for distinct levels ends after this many times as many draws as it has found levels
+have all been repeats."""
+
+
+def generate_levels(
+    env_id: str, count: int, *, seed: int = 0, unique: bool = True, **parameters: Any
+) -> Levels:
+    """`count` levels from a game's generator, all different unless `unique` is false."""
+    if unique:
+        levels = distinct_levels(env_id, count, seed, parameters)
+        if len(levels) < count:
+            raise InputError(
+                f"{env_id} has only {len(levels):,} distinct levels, and {count:,} were asked for"
+            )
+        return levels
+    game = configured(env_id, parameters)
+    if game.default_levels is not None:
+        raise InputError(f"{env_id} has no generator: load its levels with load_levels")
+    check_int("count", count, 1, 2**62)
+    states: Fields = {}
+    for start, chunk in zip(
+        range(0, count, _CHUNK), _chunks(game, count, seed, _CHUNK), strict=False
+    ):
+        states = states or {k: v.new_empty((count, *v.shape[1:])) for k, v in chunk.items()}
+        for name, value in chunk.items():
+            states[name][start : start + _CHUNK] = value[: count - start]
+    return Levels.of_game(game, states, game.shape)
+
+
+def distinct_levels(env_id: str, most: int, seed: int, parameters: dict[str, Any]) -> Levels:
+    """Up to `most` different levels, or all that the game seems to have."""
+    game = configured(env_id, parameters)
+    if game.default_levels is not None:
+        return load_levels(game.default_levels)[:most]
+    seen: set[bytes] = set()
+    found, repeats = [], 0
+    for chunk in _chunks(game, most, seed, min(_CHUNK, max(1024, 2 * most))):
+        new = torch.tensor(first_seen(chunk, seen), dtype=torch.int64)
+        found.append({name: value[new] for name, value in chunk.items()})
+        repeats = 0 if len(new) else repeats + len(chunk["board"])
+        if len(seen) >= most or repeats >= max(_CHUNK, _PATIENCE * len(seen)):
+            break
+    states = {name: torch.cat([part[name] for part in found])[:most] for name in found[0]}
+    return Levels.of_game(game, states, game.shape)
+
+
+def _chunks(game: Game, count: int, seed: int, size: int) -> Iterator[Fields]:
+    cells = game.shape[0] * game.shape[1]
+    check_int("count", count, 1, MAX_BYTES // (cells + 32), "more would take over 16 GiB")
+    cpu = torch.device("cpu")
+    generator = Generator(game, cpu, compile=False, threads=False)
+    stream = streams(check_int("seed", seed, 0, MAX_SEED), 1, cpu)
+    start = 0
+    while True:
+        yield generator(drawn(stream, torch.arange(start, start + size)))
+        start += size

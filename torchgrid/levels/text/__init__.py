@@ -1,0 +1,1 @@
+"""Levels as text: drawn maps and Sokoban files, read and written."""

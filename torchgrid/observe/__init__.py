@@ -1,0 +1,1 @@
+"""Observations: the agent's window, the encodings, and the sprites that pixels are made of."""

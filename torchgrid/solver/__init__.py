@@ -1,0 +1,1 @@
+"""Exact solutions, by search over a game's own step."""

@@ -1,0 +1,115 @@
+"""The exact solver, and what its solutions can be turned into."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from torchgrid.engine.batch import SUCCESS, TRUNCATED
+from torchgrid.engine.episode import Episode
+from torchgrid.engine.rows import true_rows
+from torchgrid.env.grid_env import GridEnv
+from torchgrid.errors import InputError, check_int
+from torchgrid.render.viewer import Viewer
+from torchgrid.solver.search import BUDGET, OPEN, SOLVED, UNSOLVABLE, Found, Search
+
+_WORDS = {SOLVED: "solved", UNSOLVABLE: "unsolvable", BUDGET: "budget reached"}
+_ROWS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Solution:
+    """For each row, a shortest way to succeed from the state that it was in."""
+
+    actions: Tensor
+    """`[N, T]`, padded with 0."""
+    lengths: Tensor
+    """`[N]`, 0 where not solved."""
+    returns: Tensor
+    """`[N]`, the episode's whole return when it is played so; NaN where not solved."""
+    status: list[str]
+    """"solved", "unsolvable" if no sequence of any length succeeds, or "budget reached"."""
+    _env: GridEnv = field(repr=False)
+    _start: TensorDict = field(repr=False)
+
+    @property
+    def solved(self) -> Tensor:
+        return self._having(SOLVED)
+
+    @property
+    def unsolvable(self) -> Tensor:
+        return self._having(UNSOLVABLE)
+
+    @property
+    def budget_reached(self) -> Tensor:
+        return self._having(BUDGET)
+
+    def episode(self, row: int = 0) -> Episode:
+        """One row's solution, to save, film or draw beside an agent."""
+        row = check_int("row", row, 0, len(self.status) - 1)
+        if self.status[row] != _WORDS[SOLVED]:
+            raise InputError(f"row {row} has no solution: {self.status[row]}")
+        actions = self.actions[row, : self.lengths[row]].tolist()
+        return Episode.at(self._env.id, self._env.sim, self._start[row], actions)
+
+    def trajectories(self) -> TensorDict:
+        """Every transition of every solution, one episode after another, for a replay buffer."""
+        if not self.lengths.any():
+            raise InputError("no row has a solution, so there are no trajectories")
+        env = GridEnv(self._env.id, copy.copy(self._env.sim), Viewer(self._env.id))
+        data, steps = env.set_state(self._start), []
+        for action in self.actions.T:
+            steps.append(env.step(data.set("action", action)))
+            data = steps[-1]["next"].exclude("reward")
+        taken = torch.arange(len(steps), device=env.device) < self.lengths[:, None]
+        return TensorDict.stack(steps, 1)[taken].set("traj_ids", taken.nonzero()[:, 0])
+
+    def _having(self, status: int) -> Tensor:
+        return torch.tensor(
+            [word == _WORDS[status] for word in self.status], device=self.lengths.device
+        )
+
+
+def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) -> Solution:
+    """Search from each row's present state, which stays as it is.
+
+    A row's budget is reached when it has more than `max_states` states, when it alone needs more
+    than `max_memory` bytes, or when its time limit comes before the search has seen everything.
+    """
+    sim = env.sim
+    if sim.game.random_steps:
+        raise InputError(
+            f"{type(sim.game).__name__} can't be solved exactly: its steps are random, so no fixed "
+            "sequence of actions is sure to succeed"
+        )
+    check_int("max_states", max_states, 1, 2**40)
+    check_int("max_memory", max_memory, 2**20, 2**50)
+    if not sim.started:
+        env.reset()
+
+    ending = sim.state["ending"]
+    status = torch.where(ending == 0, OPEN, torch.where(ending == TRUNCATED, BUDGET, UNSOLVABLE))
+    status[(ending & SUCCESS) != 0] = SOLVED
+    found = Found(status, torch.where(status == SOLVED, sim.state["episode_reward"], torch.nan))
+    groups = list(true_rows(status == OPEN).split(_ROWS_AT_ONCE))
+    while groups:
+        if len(rows := groups.pop()):
+            Search(sim, rows, found, max_states).run(max_memory)
+        left = rows[status[rows] == OPEN]
+        if len(rows) == 1:
+            status[left] = BUDGET
+        elif len(left):  # together they ran out of memory
+            groups += left.split(max(1, len(left) // 4))
+
+    paths = [found.paths.get(row, []) for row in range(sim.num_envs)]
+    longest = max(map(len, paths))
+    return Solution(
+        status.new_tensor([path + [0] * (longest - len(path)) for path in paths]),
+        status.new_tensor([len(path) for path in paths]),
+        found.returns,
+        [_WORDS[code] for code in status.tolist()],
+        env,
+        env.get_state(),
+    )

@@ -1,0 +1,1 @@
+"""The settings of a run, and the files, flags and presets that give them."""

@@ -1,0 +1,154 @@
+"""Reading a config from its layers (preset, file, flags), and writing one out."""
+
+import configparser
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+from torchgrid.errors import InputError, suggestion
+from torchgrid.games import registry
+from torchgrid.trainers.config.schema import SECTIONS, Config, literal
+
+MAX_FILE_BYTES = 2**20
+PRESETS = Path(__file__).parent / "presets"
+_ESCAPES = {"#": r"\u0023", ";": r"\u003b", "\n": r"\u000a"}
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str
+    """The file or flag that gave it."""
+
+
+Layer = dict[tuple[str, str], Setting]
+
+
+def read_file(path: str | os.PathLike[str]) -> Layer:
+    if Path(path).stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a config")
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
+    parser = configparser.ConfigParser(
+        interpolation=None, inline_comment_prefixes=("#", ";"), default_section=""
+    )
+    parser.optionxform = _plain  # type: ignore[method-assign, assignment]
+    try:
+        # Stripped, since configparser reads an indented key as more of the value above it.
+        parser.read_file((line.strip() for line in text.split("\n")), str(path))
+    except configparser.DuplicateOptionError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}: [{error.section}] {error.option} is given twice"
+        ) from None
+    except configparser.MissingSectionHeaderError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}: {error.line!r} is above the first [section]: "
+            "move it under one, or start it with ; if it is a comment"
+        ) from None
+    except configparser.Error as error:
+        raise InputError(" ".join(str(error).split())) from None
+
+    layer: Layer = {}
+    for name in parser.sections():
+        section = _known_section(name, str(path))
+        for key, value in parser[name].items():
+            if (section, key) in layer:
+                raise InputError(f"{path}: [{section}] {key} is given twice")
+            layer[section, key] = Setting(_unquoted(value), str(path))
+    return layer
+
+
+def read_flags(settings: Mapping[str, Any]) -> Layer:
+    """From names such as `train.total_steps`."""
+    layer: Layer = {}
+    for name, value in settings.items():
+        section, _, key = name.partition(".")
+        origin = f"--{name}"
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        layer[_known_section(section, origin), _plain(key)] = Setting(value, origin)
+    return layer
+
+
+def from_config(config: Config) -> Layer:
+    values = config.model_dump().items()
+    return {(name, key): Setting(v, "the run") for name, keys in values for key, v in keys.items()}
+
+
+def with_preset(layer: Layer) -> Layer:
+    """`layer` over the preset for its game and algorithm, if there is one."""
+    chosen = resolve(layer)
+    preset = PRESETS / f"{chosen.env.id}.{chosen.train.algo}.ini"
+    return read_file(preset) | layer if preset.exists() else layer
+
+
+def resolve(layer: Layer) -> Config:
+    if ("env", "id") not in layer:
+        raise InputError("name a game: give its ID, or put id under [env] in the config")
+    parameters = {
+        _plain(n): n for n in registry.parameters(registry.find(layer["env", "id"].value))
+    }
+    values: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+    for (section, typed), (value, origin) in layer.items():
+        key, fields = _plain(typed), SECTIONS[section].model_fields
+        own = parameters if section == "env" else {}
+        if key in fields:
+            unset = fields[key].default is None and str(value).lower() in ("none", "")
+            values[section][key] = None if unset else value
+        elif key in own:
+            values[section][own[key]] = literal(value)
+        else:
+            homes = [f"[{name}]" for name, model in SECTIONS.items() if key in model.model_fields]
+            hint = f" It belongs under {homes[0]}." if homes else suggestion(key, [*fields, *own])
+            raise InputError(f"{origin}: [{section}] has no key {key!r}.{hint}")
+    try:
+        return Config.model_validate(values)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        section, key = map(str, problem["loc"][:2])
+        value, origin = layer[section, key]
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise InputError(f"{origin}: [{section}] {key} = {value}: {reason}") from None
+
+
+def to_text(config: Config) -> str:
+    lines = []
+    for section, values in config.model_dump().items():
+        lines += [f"[{section}]", *(f"{key} = {typed(v)}" for key, v in values.items()), ""]
+    return "\n".join(lines)
+
+
+def typed(value: Any) -> str:
+    """A value as it is written in an .ini."""
+    if isinstance(value, tuple | list):
+        return ", ".join(map(typed, value))
+    if not isinstance(value, str):
+        return str(value).lower()
+    if not re.search(r"""[#;\n]|^[\s"']|\s$""", value):
+        return value
+    return '"' + value.translate(str.maketrans(_ESCAPES)) + '"'
+
+
+def _unquoted(value: str) -> str:
+    if len(value) < 2 or value[0] != value[-1] or value[0] not in "\"'":
+        return value
+    for character, escape in _ESCAPES.items():
+        value = value.replace(escape, character)
+    return value[1:-1]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _known_section(name: str, origin: str) -> str:
+    if _plain(name) not in SECTIONS:
+        raise InputError(
+            f"{origin}: there is no section [{name}].{suggestion(name, SECTIONS)} "
+            f"The sections are {', '.join(SECTIONS)}."
+        )
+    return _plain(name)

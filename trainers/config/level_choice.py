@@ -1,0 +1,57 @@
+"""Which levels a config trains on and is scored on."""
+
+import functools
+from typing import Any
+
+from torchgrid.errors import InputError
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.generating import distinct_levels
+from torchgrid.levels.loading import load_levels
+from torchgrid.trainers.config.schema import Config
+
+GENERATED_BANK = 20_000
+"""With a split or a level count but no file, the bank is this many distinct levels, or all."""
+
+
+class LevelChoice:
+    """Each bank is read or generated once and split once, however many parts of a run use it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._bank = functools.cache(self._read)
+        self._halves = functools.cache(lambda path: self._bank(path).split(config.env.test_share))
+
+    @functools.cached_property
+    def training(self) -> dict[str, Any]:
+        """The options of `make` for the training levels."""
+        env = self._config.env
+        levels = self._chosen(env.levels, env.split, wanted=env.level_count is not None)
+        if levels is not None and env.level_count is not None:
+            if env.level_count > len(levels):
+                raise InputError(
+                    f"[env] level_count is {env.level_count:,}, but there are only {len(levels):,}"
+                )
+            levels = levels[: env.level_count]
+        return self._config.game_options() | {"levels": levels}
+
+    def evaluation(self) -> dict[str, dict[str, Any]]:
+        """By the prefix of their metrics: the evaluation levels, and other training ones if any."""
+        env, settings = self._config.env, self._config.eval
+        path, split = settings.levels, settings.split
+        if path is None and split is None:
+            if env.split != "train":
+                return {"eval": self.training}
+            split = "test"
+        held_out = self.training | {"levels": self._chosen(path or env.levels, split)}
+        return {"eval": held_out, "eval_train": self.training}
+
+    def _chosen(self, path: str | None, split: str | None, wanted: bool = False) -> Levels | None:
+        if path is None and split is None and not wanted:
+            return None
+        return self._bank(path) if split is None else self._halves(path)[split == "test"]
+
+    def _read(self, path: str | None) -> Levels:
+        if path is not None:
+            return load_levels(path)
+        env = self._config.env
+        return distinct_levels(env.id, GENERATED_BANK, 0, dict(env.model_extra or {}))

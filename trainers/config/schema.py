@@ -1,0 +1,187 @@
+"""The settings of a run. Each field is a key of the .ini and a flag."""
+
+import ast
+import contextlib
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from torchgrid.render.views import view_of, wants_window
+
+FORMAT = 1
+
+
+def _whole(value: Any) -> Any:
+    """People write 1e6 and 1_000_000 for whole numbers."""
+    if isinstance(value, str):
+        with contextlib.suppress(InvalidOperation):
+            number = Decimal(value)
+            if number.is_finite() and abs(number) < 2**64 and number == int(number):
+                return int(number)
+    return value
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip("[]()").replace(",", " ").split()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _word(value: Any) -> Any:
+    return value.lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def literal(value: Any) -> Any:
+    """A game's parameter as typed: a number, a pair, a truth value, none, or a word."""
+    if not isinstance(value, str):
+        return value
+    words = {"none": None, "true": True, "yes": True, "on": True}
+    words |= {"false": False, "no": False, "off": False}
+    if value.lower() in words:
+        return words[value.lower()]
+    try:
+        return ast.literal_eval(str(_whole(value)))
+    except (ValueError, SyntaxError):
+        return value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1, le=2**62)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Word = BeforeValidator(_word)
+Split = Annotated[Literal["train", "test"] | None, Word]
+# Absolute, so that a run can be resumed or scored from any folder.
+LevelPath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
+ViewName = Annotated[str, BeforeValidator(lambda value: view_of(value).name.lower())]
+ModeName = Annotated[str, BeforeValidator(lambda v: "window" if wants_window(v) else "headless")]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Env(_Section):
+    """Options of `make`. The game's own parameters are keys too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str = _key("", "the game; the ID on the command line sets it")
+    num_envs: Count = _key(256, "environments in each PPO process; ES uses its population")
+    device: Annotated[str, Word] = _key(
+        "cpu", "a torch device; under torchrun, `cuda` is the local GPU"
+    )
+    compile: bool | None = _key(None, "none: compiled where a compiler exists")
+    max_steps: Count | None = _key(None, "the time limit; none: the game's own")
+    view: Annotated[Literal["agent", "full"] | None, Word] = _key(
+        None, "agent or full; none: the game's own"
+    )
+    view_size: Annotated[int | tuple[int, int], BeforeValidator(literal)] = _key(
+        7, "the side of the agent's view"
+    )
+    encoding: Annotated[Literal["symbolic", "one_hot", "rgb"], Word] = _key(
+        "symbolic", "symbolic, one_hot or rgb"
+    )
+    tile_size: Count = _key(8, "pixels along a cell in the rgb encoding")
+    binary_reward: bool = _key(False, "pay 1 for success and nothing else")
+    levels: LevelPath | None = _key(None, "a level file, folder or bank; none: generated levels")
+    split: Split = _key(None, "train or test: only that part of the levels")
+    test_share: float = _key(0.2, "the share of distinct levels in the test split", gt=0, lt=1)
+    level_count: Count | None = _key(None, "train on only the first so many levels")
+    render_mode: ModeName = _key(
+        "headless", "0 or window also shows each filmed episode; 1 or headless"
+    )
+
+
+class Train(_Section):
+    format: Whole = _key(FORMAT, "the version of this file's format", ge=1, le=FORMAT)
+    algo: Annotated[Literal["ppo", "es"], Word] = _key("ppo", "ppo or es")
+    seed: Whole = _key(0, "fixes the weights, levels and actions", ge=0, lt=2**62)
+    total_steps: Count = _key(1_000_000, "environment steps, over all processes")
+    threads: Count = _key(1, "torch's CPU threads; small networks gain little from more", le=1024)
+    encoder: Annotated[Literal["auto", "mlp", "conv"], Word] = _key(
+        "auto", "mlp or conv; auto: conv for pixels and for views of over 256 cells"
+    )
+    hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], BeforeValidator(_listed)] = (
+        _key((64, 64), "the width of each hidden layer", min_length=1, max_length=32)
+    )
+    recurrent: bool = _key(False, "put a GRU after the first hidden layer")
+    checkpoint_seconds: float = _key(30.0, "time between checkpoints; 0: after every update", ge=0)
+
+
+class Ppo(_Section):
+    rollout_steps: Count = _key(32, "steps of each environment between updates", le=2**16)
+    epochs: Count = _key(2, "passes over each rollout", le=1000)
+    minibatches: Count = _key(4, "gradient steps in each pass")
+    learning_rate: float = _key(5e-3, "of Adam", gt=0)
+    anneal: bool = _key(True, "lower the learning rate, entropy weight and bonus linearly to 0")
+    gamma: Share = _key(0.97, "the discount")
+    gae_lambda: Share = _key(0.95, "of generalised advantage estimation")
+    clip: float = _key(0.2, "how far the probability ratio may move", gt=0)
+    entropy: float = _key(0.01, "the weight of the entropy bonus", ge=0)
+    value_weight: float = _key(0.5, "the weight of the value loss", ge=0)
+    max_grad_norm: float = _key(0.5, "gradients are clipped to this norm", gt=0)
+    bonus: float = _key(0.0, "paid for each cell that the agent first enters in an episode", ge=0)
+    level_replay: bool = _key(False, "choose among stored levels by Prioritized Level Replay")
+    replay_temperature: float = _key(0.3, "lower: more often the levels of highest score", gt=0)
+    replay_staleness: Share = _key(0.3, "the share of draws that go by time since a level's score")
+
+
+class Es(_Section):
+    population: Count = _key(2048, "members, over all processes; even", multiple_of=2, le=2**22)
+    sigma: float = _key(0.1, "the scale of the noise", gt=0)
+    learning_rate: float = _key(0.03, "of Adam", gt=0)
+    rank: Whole = _key(1, "of the noise on each weight matrix; 0: full rank", ge=0, le=256)
+    horizon: Count | None = _key(None, "steps after which a member is scored; none: the time limit")
+    weight_decay: float = _key(0.0, "of AdamW", ge=0)
+
+
+class Eval(_Section):
+    episodes: Whole = _key(256, "levels to score; 0: never evaluate", ge=0, le=2**20)
+    interval: Count | None = _key(None, "steps between evaluations; none: a third of the run")
+    levels: LevelPath | None = _key(None, "a level file, folder or bank; none: those of [env]")
+    split: Split = _key(None, "train or test; none: test if training uses the train split")
+    greedy: bool = _key(False, "take the likeliest action instead of sampling")
+    regret: bool = _key(False, "solve each level, report the regret, and film the expert too")
+    videos: Whole = _key(1, "episodes to film at each evaluation", ge=0, le=1024)
+    select: Annotated[Literal["first", "random", "best", "worst", "failed", "regret"], Word] = _key(
+        "first", "which to film: first, random, best, worst, failed or regret"
+    )
+    views: Annotated[tuple[ViewName, ...], BeforeValidator(_listed)] = _key(
+        ("full_sim_state",),
+        "any of full_sim_state, bev_agent_obs and agent_persp, or 0, 1, 2",
+        min_length=1,
+    )
+
+
+class Log(_Section):
+    progress: bool = _key(True, "show a progress bar")
+    wandb: bool = _key(False, "send metrics and videos to Weights & Biases")
+    wandb_project: str = _key("torchgrid", "the project there")
+    wandb_mode: Annotated[Literal["online", "offline"] | None, Word] = _key(
+        None, "online or offline; none: wandb's own setting"
+    )
+
+
+class Config(_Section):
+    env: Env = Env()
+    train: Train = Train()
+    ppo: Ppo = Ppo()
+    es: Es = Es()
+    eval: Eval = Eval()
+    log: Log = Log()
+
+    def game_options(self) -> dict[str, Any]:
+        """The options of `make` that training and evaluation share."""
+        own = {"id", "num_envs", "render_mode", "levels", "split", "test_share", "level_count"}
+        return self.env.model_dump(exclude=own)
+
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    name: type(field.default) for name, field in Config.model_fields.items()
+}

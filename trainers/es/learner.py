@@ -1,0 +1,81 @@
+"""Evolution strategies: perturb, play one episode each, and step toward the better members."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchgrid.engine.sim import Sim
+from torchgrid.engine.streams import drawn, level_of, streams
+from torchgrid.game import Fields
+from torchgrid.game.rng import mix
+from torchgrid.trainers import ranks
+from torchgrid.trainers.config.schema import Es
+from torchgrid.trainers.es.players import Players
+from torchgrid.trainers.es.population import Generation, Population
+from torchgrid.trainers.learner import derived_seed, require_finite
+
+
+def centred_ranks(fitness: Tensor) -> Tensor:
+    """Ranks scaled to -0.5..0.5. Ties share their mean rank, as sparse rewards tie nearly all."""
+    _, group, counts = fitness.unique(return_inverse=True, return_counts=True)
+    mean_ranks = counts.cumsum(0) - (counts + 1) / 2
+    return mean_ranks[group] / (fitness.numel() - 1) - 0.5
+
+
+class EsLearner:
+    """`sim` holds this rank's share of the population, one row for each member."""
+
+    def __init__(self, sim: Sim, network: nn.Module, settings: Es, seed: int) -> None:
+        self.network = network
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+            network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+        )
+        self._sim, self._settings, self._seed = sim, settings, seed
+        self._pairs = settings.population // 2
+        share = sim.num_envs // 2
+        self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
+        self._population = Population(network, self._pairs, settings.rank, settings.sigma)
+        self._players = Players(network, self._population, sim)
+        self._generation = 0
+
+    @torch.no_grad()
+    def update(self, progress: float) -> tuple[int, dict[str, float]]:
+        # Every rank draws the whole generation from one seed, so only scores cross the network.
+        seed = derived_seed(self._seed, self._generation)
+        random = torch.Generator(self._sim.device).manual_seed(seed)
+        noise = self._population.draw(random, self._pairs)
+        last = self._play(self._population.generation(noise).of(self._own), seed)
+
+        scores = torch.stack(
+            [last[key].view(2, -1).float() for key in ("episode_reward", "success", "step_count")]
+        )
+        fitness, success, length = torch.cat(ranks.gathered(scores), 2)
+        require_finite(fitness, "the fitness")
+        plus, minus = centred_ranks(fitness)
+        scale = -1 / (self._settings.population * self._settings.sigma)
+        for parameter, each in noise.items():
+            parameter.grad = each.weighted_sum(scale * (plus - minus))
+        self.optimizer.step()
+        self._generation += 1
+        return int(length.double().sum()), {
+            "episodes": fitness.numel(),
+            "mean_return": fitness.mean().item(),
+            "success_rate": success.mean().item(),
+            "mean_length": length.mean().item(),
+        }
+
+    def _play(self, generation: Generation, seed: int) -> Fields:
+        """One episode for each member. The two of a pair share their level and their dice."""
+        sim = self._sim
+        stream = streams(seed, self._pairs, sim.device)[self._own]
+        keys = drawn(stream, 0).repeat(2)
+        steps = self._settings.horizon or sim.setup.rules.max_steps
+        first = sim.reset(level_ids=level_of(keys, sim.source.count), event_keys=keys)
+        return self._players.play(generation, mix(stream, -1), first, steps)
+
+    def own_state(self) -> dict[str, Any]:
+        return {"generation": self._generation}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        self._generation = state["generation"]

@@ -1,0 +1,1 @@
+"""The built-in network and its layers."""

@@ -1,0 +1,1 @@
+"""A training run: its loop, folder, checkpoint, log and evaluations."""

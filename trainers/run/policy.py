@@ -1,0 +1,86 @@
+"""A network as a TorchRL policy, and the one that a run's config describes."""
+
+import os
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.envs.utils import ExplorationType, exploration_type
+
+from torchgrid.engine.sim import Sim
+from torchgrid.env.factory import make
+from torchgrid.errors import InputError
+from torchgrid.trainers.config.level_choice import LevelChoice
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.networks.network import Network, act, memory_size, sample
+from torchgrid.trainers.run import checkpoint
+
+
+class _Chooser(nn.Module):
+    def __init__(self, network: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.network = network
+        self._names = names
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        observed = dict(zip(self._names, inputs, strict=False))
+        rows, size = len(inputs[0]), memory_size(self.network)
+        memory, starts = inputs[len(self._names) :] if size else (None, None)
+        if memory is None:
+            memory = torch.zeros(rows, size, device=inputs[0].device)
+        if starts is None:
+            starts = memory.new_zeros(rows, dtype=torch.bool)
+        with torch.no_grad():
+            logits, _, memory = act(self.network, observed, memory, starts.view(1, rows))
+        if exploration_type() in (None, ExplorationType.RANDOM):
+            action = sample(logits, torch.rand(rows, device=logits.device))
+        else:
+            action = logits.argmax(1)
+        return (action, memory) if size else action
+
+
+def as_policy(network: nn.Module, sim: Sim) -> TensorDictModule:
+    """The live network, not a copy. It samples unless TorchRL's exploration type says otherwise.
+
+    A recurrent one keeps its state under `memory`, which TorchRL carries from step to step.
+    """
+    names, recurrent = list(sim.sample), memory_size(network) > 0
+    return TensorDictModule(
+        _Chooser(network, names),
+        in_keys=[*names, "memory", "is_init"] if recurrent else names,
+        out_keys=["action", "memory"] if recurrent else ["action"],
+    )
+
+
+def new_network(config: Config, sim: Sim) -> nn.Module:
+    train = config.train
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(train.seed)
+        return Network(sim, train.hidden, train.encoder, train.recurrent)
+
+
+def load_policy(
+    run: str | os.PathLike[str], network: nn.Module | None = None, device: str = "cpu"
+) -> TensorDictModule:
+    """The trained policy of a run's folder. Pass `network` if the run trained one of your own."""
+    return policy_from(checkpoint.load(run), network).to(device)
+
+
+def policy_from(
+    contents: dict[str, Any], network: nn.Module | None = None, sim: Sim | None = None
+) -> TensorDictModule:
+    """`sim` is where the policy will play, if not where it trained."""
+    if network is None and contents["own_network"]:
+        raise InputError(
+            "this run trained a network of your own, and a checkpoint holds no code: "
+            "call load_policy(run, network=...) from Python"
+        )
+    config = checkpoint.config_of(contents)
+    if sim is None:
+        options = LevelChoice(config).training
+        options.update(device="cpu", compile=False)
+        sim = make(config.env.id, **options).sim
+    network = new_network(config, sim) if network is None else network
+    checkpoint.load_weights(network, contents)
+    return as_policy(network, sim)

@@ -1,0 +1,260 @@
+"""A training run: set up, then update, evaluate, log and save until the steps are spent."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchgrid.engine.sim import Sim
+from torchgrid.env.factory import make
+from torchgrid.errors import InputError, import_extra
+from torchgrid.levels.samplers import LevelReplay
+from torchgrid.trainers import ranks
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.level_choice import LevelChoice
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.es.learner import EsLearner
+from torchgrid.trainers.learner import Learner, derived_seed, require_finite
+from torchgrid.trainers.ppo.learner import PpoLearner
+from torchgrid.trainers.run import checkpoint, folder
+from torchgrid.trainers.run.log import Log, reported
+from torchgrid.trainers.run.policy import as_policy, new_network
+from torchgrid.trainers.run.scoring import evaluators
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after it saved."""
+
+    def __init__(self, run: Path, signal_number: int) -> None:
+        super().__init__(f"stopped and saved: continue with --out {run} --resume")
+        self.signal_number = signal_number
+
+
+def train(
+    env_id: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    algo: str | None = None,
+    seed: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    network: nn.Module | None = None,
+    resume: bool = False,
+) -> Path:
+    """Train on a game, and return the run's folder.
+
+    `settings`, such as `{"train.total_steps": 1e6}`, override the .ini file `config`, which
+    overrides the game's preset. `network` is trained in place; `Network` describes what it must do.
+    """
+    named = {"env.id": env_id, "train.algo": algo, "train.seed": seed}
+    flags = dict(settings or {}) | {name: v for name, v in named.items() if v is not None}
+    given = (ini.read_file(config) if config is not None else {}) | ini.read_flags(flags)
+
+    with ranks.joined():
+        first = _plan(given, out, resume) if ranks.rank() == 0 else None
+        chosen, run_folder, saved = ranks.from_first(first)  # type: ignore[misc]
+        with using_threads(chosen.train.threads):
+            run = _Run(chosen, run_folder, network)
+            if saved is not None:
+                run.restore(saved)
+            elif ranks.rank() == 0 and not resume:
+                folder.claim(run_folder, chosen)
+            run.go()
+    return run_folder
+
+
+def _plan(
+    given: ini.Layer, out: str | os.PathLike[str] | None, resume: bool
+) -> tuple[Config, Path, dict[str, Any] | None]:
+    """The settings, the folder, and the checkpoint to go on from."""
+    if not resume:
+        config = ini.resolve(ini.with_preset(given))
+        run = folder.unused(config) if out is None else Path(out)
+        folder.require_no_run(run)
+        return config, run, None
+    if out is None:
+        raise InputError("--resume needs --out, the folder of the run to continue")
+    run = Path(out)
+    if not (run / checkpoint.NAME).exists() and (run / folder.CONFIG).exists():
+        stored = ini.resolve(ini.read_file(run / folder.CONFIG))  # killed before its first save
+        return folder.resumed_config(stored, given), run, None
+    saved = checkpoint.load(run)
+    return folder.resumed_config(checkpoint.config_of(saved), given), run, saved
+
+
+def new_learner(
+    config: Config, network: nn.Module | None = None, levels: LevelChoice | None = None
+) -> tuple[Learner, Sim]:
+    """This rank's learner, and the environments that it plays, which are not yet reset."""
+    train, rows = config.train, config.env.num_envs
+    if train.algo == "es":
+        rows, spare = divmod(config.es.population, ranks.count())
+        if spare or rows % 2:
+            raise InputError(f"[es] population must be a multiple of {2 * ranks.count()} here")
+    options = (levels or LevelChoice(config)).training
+    sim = make(config.env.id, rows, seed=derived_seed(train.seed, ranks.rank()), **options).sim
+    if train.algo == "ppo" and config.ppo.level_replay:
+        if sim.source.count is None:
+            raise InputError("[ppo] level_replay needs stored levels: set [env] levels or split")
+        ppo, seed = config.ppo, derived_seed(train.seed, ranks.rank(), 2)
+        sim.sampler = LevelReplay(
+            sim.source.count, ppo.replay_temperature, ppo.replay_staleness, seed
+        )
+    if network is None:
+        network = new_network(config, sim)
+    else:
+        network.load_state_dict(ranks.from_first(network.state_dict()))
+    network.to(sim.device)
+    if train.algo == "es":
+        return EsLearner(sim, network, config.es, train.seed), sim
+    return PpoLearner(sim, network, config.ppo, train.seed), sim
+
+
+@dataclass
+class _Progress:
+    steps: int = 0
+    cpu_seconds: float = 0.0
+    """In updates alone: not compiling, evaluating or saving."""
+    metrics_bytes: int = 0
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class _Run:
+    def __init__(self, config: Config, run_folder: Path, network: nn.Module | None) -> None:
+        self._config, self._folder, self._own_network = config, run_folder, network is not None
+        self._first = ranks.rank() == 0
+        if config.log.wandb:
+            import_extra("wandb", "wandb")
+        levels, videos = LevelChoice(config), run_folder / folder.VIDEOS
+        self._learner, self._sim = new_learner(config, network, levels)
+        self._evaluators = evaluators(config, videos, levels) if self._first else {}
+        self._policy = as_policy(self._learner.network, self._sim)
+        self._progress = _Progress()
+        self._log: Log | None = None
+        self._sim.reset()
+        for evaluator in self._evaluators.values():
+            evaluator.env.sim.warm_up()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if len(saved["ranks"]) != ranks.count():
+            raise InputError(
+                f"can't resume: the run had {len(saved['ranks'])} processes, not {ranks.count()}"
+            )
+        if saved["own_network"] and not self._own_network:
+            raise InputError("can't resume without the run's own network: pass network=... again")
+        checkpoint.load_weights(self._learner.network, saved)
+        self._learner.optimizer.load_state_dict(saved["optimizer"])
+        own = saved["ranks"][ranks.rank()]
+        self._learner.load_own_state(own["learner"])
+        if isinstance(self._sim.sampler, LevelReplay):
+            self._sim.sampler.load_state_dict(own["sampler"])
+        if self._own_network:  # it may draw from torch's global generator, as dropout does
+            torch.set_rng_state(own["global_random"])
+        self._progress = _Progress(**saved["progress"])
+
+    def go(self) -> None:
+        train, progress = self._config.train, self._progress
+        if self._first:
+            self._log = Log(
+                self._folder, self._config, progress.run_id, progress.steps, progress.metrics_bytes
+            )
+        with contextlib.ExitStack() as exits:
+            if self._log is not None:
+                exits.callback(self._log.close)
+            received = exits.enter_context(_deferred_signals())
+            self._save()
+            saved_at = time.monotonic()
+            while progress.steps < train.total_steps:
+                self._update()
+                due = time.monotonic() - saved_at >= train.checkpoint_seconds
+                due, stop = ranks.summed(torch.tensor([due, len(received)])).tolist()
+                if due or stop or progress.steps >= train.total_steps:
+                    self._save()
+                    saved_at = time.monotonic()
+                if stop:
+                    raise Stopped(self._folder, received[0] if received else signal.SIGTERM)
+
+    def _update(self) -> None:
+        total, progress = self._config.train.total_steps, self._progress
+        cpu, clock = time.process_time(), time.perf_counter()
+        steps, metrics = self._learner.update(progress.steps / total)
+        progress.cpu_seconds += time.process_time() - cpu
+        progress.steps += steps
+        if self._log is None:
+            return
+        row = {"step": progress.steps, **metrics, "cpu_seconds": progress.cpu_seconds}
+        row["steps_per_second"] = steps / (time.perf_counter() - clock)
+        interval = self._config.eval.interval or -(-total // 3)
+        due = progress.steps // interval > (progress.steps - steps) // interval
+        videos = self._evaluate(row) if due or progress.steps >= total else []
+        self._log.write(row, videos)
+
+    def _evaluate(self, row: dict[str, Any]) -> list[Path]:
+        videos = []
+        for prefix, evaluator in self._evaluators.items():
+            with reported("evaluation"):
+                report = evaluator.score(self._policy)
+                means = {k: v for k, v in report.summary().items() if not isinstance(v, list)}
+                row |= {f"{prefix}/{name}": value for name, value in means.items()}
+                with reported("filming"):
+                    videos += evaluator.film(report, f"step-{row['step']:010d}").videos
+        return videos
+
+    def _save(self) -> None:
+        network = self._learner.network
+        require_finite(nn.utils.parameters_to_vector(network.parameters()), "a weight")
+        own: dict[str, Any] = {
+            "learner": self._learner.own_state(),
+            "global_random": torch.get_rng_state(),
+        }
+        if isinstance(self._sim.sampler, LevelReplay):
+            own["sampler"] = self._sim.sampler.state_dict()
+        everyone = ranks.from_all(own)
+        if self._log is None:
+            return
+        self._progress.metrics_bytes = self._log.synced_bytes()
+        contents = {
+            "config": self._config.model_dump(),
+            "network": network.state_dict(),
+            "own_network": self._own_network,
+            "optimizer": self._learner.optimizer.state_dict(),
+            "ranks": everyone,
+            "progress": asdict(self._progress),
+        }
+        checkpoint.save(self._folder, contents)
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the run stops between updates. A third acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if len(received) > 1:  # torchrun passes on a copy of the terminal's first
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, note))
+        yield received
