@@ -69,8 +69,9 @@ def test_every_setting_is_in_the_key(monkeypatch):
 
 def test_ids_that_differ_only_in_numbers_share_builds():
     door_key = builds("MiniGrid-DoorKey-8x8-v0")
-    assert builds("MiniGrid-DoorKey-16x16-v0", max_steps=101) == door_key
-    assert builds("MiniGrid-FourRooms-v0")[:3] == door_key[:3]
+    assert builds("MiniGrid-DoorKey-8x8-v0", max_steps=101) == door_key
+    assert builds("MiniGrid-DoorKey-16x16-v0")[:3] == door_key[:3]  # all but the reset
+    assert builds("MiniGrid-DoorKey-5x5-v0") == builds("MiniGrid-FourRooms-v0")
     assert builds("MiniGrid-Fetch-8x8-N3-v0")[0] != door_key[0]
     assert len({path for env_id in IDS for path in builds(env_id)}) < 120
 

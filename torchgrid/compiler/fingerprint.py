@@ -12,6 +12,7 @@ from torchgrid.compiler.job import Job
 from torchgrid.game.tables import is_table
 
 TRACED_ROWS = 7
+_UNROLLED = 8  # a row of no more entries is copied twice as fast when its length is fixed
 _LOOK_UPS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
 
 Size = int | str
@@ -68,7 +69,7 @@ def fingerprint_of(job: Job) -> Fingerprint:
             size[:1] = [f"length_{name}"] if indexed else size[:1]
         elif value.dim():
             size[0] = f"rows_{len(value)}"
-            if value.dim() == 2 and value.shape[1] and job.any_width:
+            if value.dim() == 2 and value.shape[1] > _UNROLLED and job.any_width:
                 size[1] = f"width_{widths.setdefault(value.shape[1], len(widths))}"
             elif value.dim() == 2 and value.shape[1] and indexed == 2:
                 size[1] = f"width_{name}"

@@ -26,7 +26,7 @@ class Job:
     threads: bool = False
     checked_rows: int = 251
     any_width: bool = False
-    """Whether the function only copies whole rows, so that their length is free too."""
+    """Whether the function only copies whole rows, so that the length of long ones is free too."""
 
     def example(self, rows: int) -> list[Tensor]:
         return next(iter(self.examples(rows)))

@@ -12,7 +12,7 @@ from torchgrid.compiler.program import Program
 
 REUSED_BYTES = 2**25 - 2**16
 """glibc can be made to reuse blocks up to this size. Larger ones always come fresh."""
-_PAYS_FROM_BYTES = 2**19
+_PAYS_FROM_BYTES = 2**21
 _KEPT_BLOCKS = 2  # a loop holds one step's results while it makes the next
 
 

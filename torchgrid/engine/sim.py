@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchgrid.compiler.program import compile_all
 from torchgrid.engine import checks, memory, snapshot
-from torchgrid.engine.batch import PAUSED, Batch, flat_name
+from torchgrid.engine.batch import EXTENT, PAUSED, Batch, flat_name
 from torchgrid.engine.close_up import CloseUp, sight_program
 from torchgrid.engine.restarts import ByIndex, Ended, Masked, Restarts, Sampled, Sampler
 from torchgrid.engine.rows import like, true_rows, with_rows
@@ -62,10 +62,13 @@ class Sim:
         self.sample = setup.observer(State.of(level, self.shape))
         self._row_bytes = checks.row_bytes(self.num_envs, level, self.sample)
         self._batch = Batch(level, self.num_envs)
+        for name, value in self.source.extent(self._batch.own["level_id"]).items():
+            self._batch.own[name].copy_(value)
         self.state, self.world = self._batch.state, self._batch.world
 
         self._observed = tuple(self.sample)
         self._returned = (*RESULTS, *self._observed)
+        self._following = (*_COUNTERS, *self._observed)
         self._action_shape = torch.Size([self.num_envs])
         self._last: tuple[Sequence[Tensor], Ended | None] | None = None
         self._sampler = sampler
@@ -180,13 +183,7 @@ class Sim:
         """
         if self._last is None:
             return self.observe()
-        observed, ended = self._last
-        if ended is None:
-            return dict(zip(self._observed, map(Tensor.clone, observed)))  # noqa: B905
-        last = self._observe_some(*map(like, ended.before, self._view_arguments))
-        if ended.rows is not None:
-            last = [*map(with_rows, observed, repeat(ended.rows), last)]
-        return dict(zip(self._observed, last, strict=True))
+        return dict(zip(self._observed, self._before_reset(*self._last), strict=True))
 
     def counters(self) -> Fields:
         """Say where each row's episode stands.
@@ -220,8 +217,8 @@ class Sim:
         """
         rules = self.setup.rules
         fields = snapshot.checked(state, self._batch, rules)
-        areas = fields["level_height"] * fields["level_width"]
-        if not rules.padded and (areas < self.shape[0] * self.shape[1]).any():
+        unlike = (not torch.equal(fields[k].to(self.device), self.state[k]) for k in EXTENT)
+        if not rules.padded and any(unlike):
             self.setup = replace(self.setup, rules=replace(rules, padded=True))
             self._wire()
         self.warm_up()
@@ -259,6 +256,14 @@ class Sim:
     @property
     def restarted(self) -> bool:
         return self._last is not None and self._last[1] is not None
+
+    def transition(self, actions: Tensor) -> tuple[Fields, Fields]:
+        # `step` as TorchRL has it: the step with its last observation, and where to go on from.
+        after = self.step(actions)
+        *counters, after["is_init"] = self._count(*self._counter_arguments)
+        observed, ended = self._last  # type: ignore[misc]
+        after.update(zip(self._observed, self._before_reset(observed, ended)))  # noqa: B905
+        return after, dict(zip(self._following, [*counters, *observed]))  # noqa: B905
 
     def close_up(self, row: int) -> CloseUp:
         return self._close_up(row)
@@ -312,6 +317,12 @@ class Sim:
         self._observe_all, self._observe_some = memory.observing(
             stages.observe, self._view_arguments, [*self.sample.values()]
         )
+
+    def _before_reset(self, observed: Sequence[Tensor], ended: Ended | None) -> Iterable[Tensor]:
+        if ended is None:
+            return map(Tensor.clone, observed)
+        last = self._observe_some(*map(like, ended.before, self._view_arguments))
+        return last if ended.rows is None else map(with_rows, observed, repeat(ended.rows), last)
 
     def _checked(self, actions: Any) -> Tensor:
         if (

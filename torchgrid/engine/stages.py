@@ -14,7 +14,6 @@ from torchgrid.engine.examples import Examples
 from torchgrid.engine.rows import as_words
 from torchgrid.engine.setup import Setup
 from torchgrid.engine.source import Source
-from torchgrid.engine.supply import SUPPLY
 from torchgrid.engine.transitions import progress, restart
 from torchgrid.game import Fields
 
@@ -31,6 +30,7 @@ class Stages:
         self._setup, self._rules, self._source = setup, setup.rules, source
         self._names, self.actions = names, len(setup.rules.game.actions)
         self._sizes = EXTENT[:2] if setup.rules.padded else ()
+        self._supply = ["level_id", "stocked", "depth", *(*EXTENT, "extents") * setup.rules.padded]
         self._examples = Examples(setup.rules, source, setup.device)
         self._checked_rows = max(self.actions, min(251, _CHECKED_BYTES // row_bytes))
         self._title = type(setup.rules.game).__name__
@@ -54,7 +54,7 @@ class Stages:
     ) -> list[Tensor]:
         """All but the rows. The program returns a flag, and then their old `view_arguments`."""
         words = [as_words(fields[name]) for fields in (world, ring) for name in self._names]
-        return [*words, *(own[k] for k in EPISODE | SEQUENCE), *(supply[k] for k in SUPPLY)]
+        return [*words, *(own[k] for k in EPISODE | SEQUENCE), *(supply[k] for k in self._supply)]
 
     def restart(self, masked: bool, depth: int) -> Program:
         """It takes the indices of the rows to restart, or if `masked` a flag for each row."""
@@ -81,7 +81,9 @@ class Stages:
         return list(self._setup.observer(self._rules.state(world, sizes)).values())
 
     def _restart(self, *flat: Tensor) -> list[Tensor]:
-        world, ring, own, supply = named(flat, self._names, self._names, EPISODE | SEQUENCE, SUPPLY)
+        world, ring, own, supply = named(
+            flat, self._names, self._names, EPISODE | SEQUENCE, self._supply
+        )
         rows, chosen = flat[-1], None
         if rows.dtype == torch.bool:
             rows, chosen = torch.arange(rows.shape[0], device=rows.device), rows
@@ -131,8 +133,10 @@ class Stages:
 
 
 def _counters(*flat: Tensor) -> list[Tensor]:
+    """`PROGRESS`, and `is_init` now and right after a step."""
     (episode,) = named(flat, _COUNTED)
-    return [*progress(episode), episode["step_count"][:, None] == 0]
+    is_init = episode["step_count"][:, None] == 0
+    return [*progress(episode), is_init, torch.zeros_like(is_init)]
 
 
 def named(flat: Iterable[Tensor], *groups: Iterable[str]) -> list[Fields]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchgrid.engine.batch import EXTENT, Batch
+from torchgrid.engine.batch import Batch
 from torchgrid.engine.rows import copy_rows, true_rows
 from torchgrid.engine.source import Source
 from torchgrid.engine.streams import drawn, level_of
@@ -10,9 +10,6 @@ from torchgrid.engine.streams import drawn, level_of
 MIN_DEPTH = 4
 _BUDGET_BYTES = 2**23
 _BUDGET_LEVELS = 2**16
-
-SUPPLY = ("level_id", "stocked", "depth", *EXTENT, "extents")
-"""The names of `Supply.arguments`."""
 
 
 class Supply:

@@ -41,7 +41,7 @@ class Rules:
     own_limits: bool = True
     """Whether each level has its own time limit, and not `max_steps`."""
     padded: bool = False
-    """Whether some levels are smaller than `shape`."""
+    """Whether levels differ in their extent, so that some may be smaller than `shape`."""
 
     def state(self, world: Fields, episode: Fields, live: Tensor | None = None) -> State:
         sizes = (episode["level_height"], episode["level_width"]) if self.padded else None
@@ -118,7 +118,9 @@ def restart(
     level_id = supply["level_id"][slots]
     before = {name: value[rows] for name, value in world.items()}
     started = {name: own[name].new_zeros(rows.shape) for name in COUNTERS}
-    started |= {name: supply[name][level_id % supply["extents"]] for name in EXTENT}
+    if "extents" in supply:  # otherwise all levels have the same
+        index = level_id % supply["extents"]
+        started |= {name: supply[name][index] for name in EXTENT}
     started |= {"level_id": level_id, "event_key": drawn(own["stream"][rows], episode)}
     started["episode"] = episode + 1
 

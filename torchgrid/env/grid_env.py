@@ -89,20 +89,16 @@ class GridEnv(EnvBase):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """As in `EnvBase`, in one pass of the engine. `next` holds the true last observation."""
         given = dict(tensordict.items())
-        if "_step" in given or tensordict.device != self.device or "action" not in given:
+        if "_step" in given or tensordict.device != self._device or "action" not in given:
             return super().step_and_maybe_reset(tensordict)
-        sim = self.sim
-        results = sim.step(given["action"])
-        after = results | sim.last_observation()
-        after["is_init"] = torch.zeros_like(results["done"])
+        after, following = self.sim.transition(given["action"])
         if "next" in given:  # a recurrent policy leaves its next state there
             after = dict(given["next"].items()) | after
         tensordict._set_str("next", self._pack(after), validated=True, inplace=False)
-
-        root = given | results | sim.counters()
         for name in _NOT_CARRIED_ON:
-            root.pop(name, None)
-        return tensordict, self._pack(root)
+            given.pop(name, None)
+        given.update(following)
+        return tensordict, self._pack(given)
 
     def _rollout_stop_early(self, **options: Any) -> list[TensorDictBase]:
         """TorchRL pads a row that has ended with copies of its last step. Ours pay nothing."""
@@ -117,7 +113,7 @@ class GridEnv(EnvBase):
 
     def _pack(self, fields: Fields) -> TensorDict:
         # The shapes are the engine's own, and checking them would cost more than a small step.
-        return TensorDict._new_unsafe(fields, batch_size=self._batch_size, device=self._device)
+        return TensorDict._new_unsafe(fields, self._batch_size, self._device, nested=False)
 
     def get_state(self) -> TensorDict:
         """A copy of all that the future depends on, random state included."""
