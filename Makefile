@@ -5,17 +5,25 @@ VENV ?= .venv
 TORCH ?=
 SUITES ?= headline
 BIN := $(VENV)/bin
+PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 
 HAS_TORCH = $(BIN)/python -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null
 PIN = $(if $(TORCH),'$(TORCH)',$$($(HAS_TORCH) || echo -c constraints.txt))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-torch lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/torchgrid train MiniGrid-DoorKey-8x8-v0
 
 test: lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(TESTS)
+	$(BIN)/python -m $(PYTEST) $(TESTS)
+
+# The tests of compiled code on another torch, in a venv of its own: make test-torch TORCH=torch==2.14.1
+test-torch: OWN = .venv-$(subst =,,$(TORCH))
+test-torch:
+	$(if $(TORCH),,$(error name a version, as in make test-torch TORCH=torch==2.14.1))
+	$(MAKE) VENV=$(OWN) $(OWN)/installed-dev
+	$(OWN)/bin/python -m $(PYTEST) -m compiled $(TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

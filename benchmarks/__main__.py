@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import batching, catalogue, evolution, learning, speed, tooling
+from benchmarks import batching, catalogue, evolution, learning, reference, speed, tooling
 from benchmarks.tools import publish
 from torchgrid.cli.bench import hardware
 
@@ -25,6 +25,7 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     ),
     "training.md": (learning.results, catalogue.config_keys),
     "levels.md": (learning.study,),
+    "reference.md": (reference.reference,),
     "games.md": (catalogue.games,),
     "rendering.md": (catalogue.views,),
 }

@@ -191,7 +191,10 @@ def costs() -> str:
                 "the same for a second game, Dynamic-Obstacles-16x16, whose step is the longest",
                 f"{other:.0f} s",
             ),
-            ("in a long run, compiling the generator of MultiRoom-N4-S5-v1", f"{generator:.0f} s"),
+            (
+                "in a long run, compiling the generator of MultiRoom-N4-S5-v1, in another process",
+                f"{generator:.0f} s",
+            ),
             ("from `make` to the first step, in a second process", f"{second:.1f} s"),
             (
                 "peak memory for each further environment",

@@ -43,6 +43,7 @@ def _minigrid_frames(env_id: str, tile: int) -> Run:
 
 def _our_frames(env_id: str, view: torchgrid.RenderView) -> Run:
     env = torchgrid.make(env_id, seed=0)
+    env.sim.sight.compile()  # as a long film has it
     env.reset()
     actions = random_actions(env.sim)
     return _frames_per_second(lambda: env.sim.step(next(actions)), lambda: env.render(view))

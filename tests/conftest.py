@@ -17,6 +17,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests of the compiler, and those that have compiled code in their name or cases."""
+    for item in items:
+        cases = getattr(getattr(item, "callspec", None), "params", {})
+        if "compil" in item.nodeid or "test_contract" in item.nodeid or cases.get("compile"):
+            item.add_marker("compiled")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")

@@ -1,15 +1,17 @@
 """The docs' examples run, and their generated parts are current."""
 
+import inspect
 import re
 import runpy
 import shlex
 import sys
+import tomllib
 import types
 from pathlib import Path
 
 import pytest
 
-from benchmarks import catalogue
+from benchmarks import catalogue, reference
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, drawn, random_actions
 from torchgrid import cli
@@ -62,7 +64,32 @@ def test_the_torchrl_example_learns():
 
 def test_the_generated_pages_are_current():
     assert catalogue.games(draw=False) in (ROOT / "docs" / "games.md").read_text()
+    assert reference.reference() in (ROOT / "docs" / "reference.md").read_text()
     assert catalogue.config_keys() in (ROOT / "docs" / "training.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), reference.public(), ids=lambda v: v if type(v) is str else ""
+)
+def test_a_public_docstring_gives_each_argument_and_the_result(name, value):
+    arguments = re.search(r"Args:\n(.*?)(\n\n|$)", inspect.cleandoc(value.__doc__), re.DOTALL)
+    documented = re.findall(r"^    (\w+): ", arguments[1], re.MULTILINE) if arguments else []
+    assert documented == [parameter.name for parameter in reference.parameters(value) or ()]
+    if inspect.isroutine(value):
+        returns = inspect.signature(value).return_annotation is not None
+        assert ("Returns:" in value.__doc__) == returns
+
+
+def test_the_architecture_page_names_every_folder_in_the_order_of_imports():
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    layers = [
+        {name.strip("/").removesuffix(".py") for name in re.findall("`(.*?)`", row)} for row in rows
+    ]
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
+        "contracts"
+    ]
+    assert layers == [set(layer.split(" | ")) for layer in contract["layers"]]
 
 
 def test_the_benchmarks_plain_room_is_the_same_game():

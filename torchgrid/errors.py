@@ -9,7 +9,7 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """Something given to torchgrid can't be used. The message says what to change."""
+    """A `ValueError` for input that can't be used. The message says what to change."""
 
 
 def check_int(name: str, value: Any, low: int, high: int, why: str = "") -> int:

@@ -17,9 +17,15 @@ Maker = Callable[..., GridEnv]
 
 
 def check_game(game: str | Game, compiled: bool = True, **options: Any) -> None:
-    """Raise an `AssertionError` that names the first promise that a game breaks.
+    """Run the contract test that every built-in game passes.
 
-    `compiled=False` leaves out the one slow check. `options` go to `make`.
+    Args:
+        game: An id, or an instance of a `Game`.
+        compiled: Whether to compare compiled code with eager, which is the one slow check.
+        options: They go to `make`.
+
+    Raises:
+        AssertionError: It names the first promise that the game breaks.
     """
 
     def maker(num_envs: int = _ROWS, **more: Any) -> GridEnv:

@@ -15,10 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torchgrid.trainers.log import Log
 
 import torchgrid
 from torchgrid.trainers import load_policy, train
-from torchgrid.trainers.log import Log
 
 sys.path.append(str(Path(__file__).parent))
 import cases

@@ -42,9 +42,34 @@ def make(
     fps: int = 8,
     **parameters: Any,
 ) -> GridEnv:
-    """A batch of `num_envs` copies of a game, as a TorchRL environment.
+    """Make a batch of one game, as a TorchRL environment.
 
-    docs/getting-started.md describes each option, and docs/games.md each game's parameters.
+    Args:
+        env_id: An id from `list_envs`, or an instance of a `Game`.
+        num_envs: N, the batch size. The batch dimension is there even for 1.
+        device: Where the state and the results are.
+        seed: Fixes every level and random event. None takes one from the system.
+        compile: None compiles where it can, and otherwise warns once. True compiles or raises, and
+            False runs eager. Compiling happens at the first reset, and is cached on disk.
+        max_steps: The time limit. None gives each level the game's own.
+        view: "agent" or "full". None is "agent" for MiniGrid and "full" for GridWorlds.
+        view_size: The side of the agent's view. GridWorlds games also take (rows, columns).
+        encoding: "symbolic", "one_hot" or "rgb".
+        tile_size: Pixels along a cell in "rgb".
+        binary_reward: Pay 1 for success, and nothing else.
+        levels: `Levels`, or the path of a level file or folder, to play in place of generated ones.
+        sampler: An object whose `sample(rows)` gives the level id of each episode that starts.
+        render_mode: "headless" or 1; or "window" or 0, which also shows each rendered frame.
+        video_path: An .mp4, .webm or .gif that gets each rendered frame.
+        frame_size: About the longer side of a frame, in pixels.
+        fps: Frames a second, of the video and the window.
+        parameters: The game's own, under the original's names, such as `size` or `height`.
+
+    Returns:
+        The environment, not yet reset.
+
+    Raises:
+        InputError: The id, an option or a level can't be used. The message says what to change.
     """
     if levels is None and "file" in parameters and registry.configured(env_id, {}).default_levels:
         levels = parameters.pop("file")  # GridWorlds.jl's name for it

@@ -25,10 +25,16 @@ _NOT_CARRIED_ON = ("next", "reward", "_reset")
 
 
 class GridEnv(EnvBase):
-    """A batch of one game. Build it with `torchgrid.make`.
+    """A batch of one game, as a TorchRL `EnvBase`. Get one from `make`.
 
     The state stays in `sim`, not in the tensordicts. Step count, episode reward and `is_init` are
     built in, since wrapping the environment in transforms bypasses its fast `step_and_maybe_reset`.
+    `reset` also takes `level_ids` and `event_keys`, as `Sim.reset` does.
+
+    Attributes:
+        id: The game's id, or the name of its class if it has none.
+        sim: The `Sim` inside, which is the fastest way to step.
+        levels: The stored `Levels` that it plays, or None.
     """
 
     batch_locked = True
@@ -87,7 +93,18 @@ class GridEnv(EnvBase):
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        """As in `EnvBase`, in one pass of the engine. `next` holds the true last observation."""
+        """Step, and reset the rows that end, in one pass of the engine.
+
+        Args:
+            tensordict: The current step, with its `action`.
+
+        Returns:
+            That tensordict, with the true last observation in `next`, and the one to go on from.
+            Each key that the environment wrote has a tensor of its own.
+
+        Raises:
+            InputError: An action is missing or out of range.
+        """
         given = dict(tensordict.items())
         if "_step" in given or tensordict.device != self._device or "action" not in given:
             return super().step_and_maybe_reset(tensordict)
@@ -108,7 +125,11 @@ class GridEnv(EnvBase):
         return steps
 
     def counters(self) -> Fields:
-        """Where each row's episode stands: its endings, step count, reward so far and level."""
+        """Say where each row's episode stands.
+
+        Returns:
+            The same as `Sim.counters`.
+        """
         return self.sim.counters()
 
     def _pack(self, fields: Fields) -> TensorDict:
@@ -116,23 +137,57 @@ class GridEnv(EnvBase):
         return TensorDict._new_unsafe(fields, self._batch_size, self._device, nested=False)
 
     def get_state(self) -> TensorDict:
-        """A copy of all that the future depends on, random state included."""
+        """Take a snapshot.
+
+        Returns:
+            A copy of all that the future depends on, random state included.
+
+        Raises:
+            InputError: No episode has started.
+        """
         return self.sim.get_state()
 
     def set_state(self, state: TensorDict) -> TensorDict:
-        """Restore a snapshot, and return the tensordict to go on from."""
+        """Restore a snapshot.
+
+        Args:
+            state: What `get_state` returned, for the same game, parameters and batch size.
+
+        Returns:
+            The tensordict to go on from.
+
+        Raises:
+            InputError: It does not fit, or has a value out of range. Nothing has changed.
+        """
         self.sim.set_state(state)
         return self._pack(self.sim.observe() | self.counters())
 
     def mission_text(self, tensordict: TensorDictBase | Fields) -> list[str]:
-        """The mission of each row in words. Leading dimensions are flattened."""
+        """Put missions into words.
+
+        Args:
+            tensordict: What a reset, step or rollout returned.
+
+        Returns:
+            The mission of each row, with the leading dimensions flattened.
+        """
         text = parts_of(self.sim.game).missions.mission_text
         if "mission" in self.sim.sample:
             return [text(row) for row in tensordict["mission"].flatten(0, -2).tolist()]
         return [text([])] * tensordict["observation"].shape[:-3].numel()
 
     def state_text(self, env_id: int = 0) -> str:
-        """One row's state as a drawn level, which `parse_levels` reads back."""
+        """Write one row's state as a drawn level.
+
+        Args:
+            env_id: The row.
+
+        Returns:
+            Text that `parse_levels` reads back.
+
+        Raises:
+            InputError: There is no such row, or no episode has started.
+        """
         sim, levels = self.sim, self.levels
         sim.require_reset()
         row = check_int("env_id", env_id, 0, sim.num_envs - 1)
@@ -151,10 +206,22 @@ class GridEnv(EnvBase):
         caption: bool = False,
         replay: Episode | None = None,
     ) -> np.ndarray:
-        """Draw row `env_id`, or several side by side, as uint8 `[H, W, 3]`.
+        """Draw a frame, which also goes to the video and the window if there are any.
 
-        The frame also goes to the video and the window, if there are any. `agent_id` picks the
-        agent to follow where there are several, and `replay` is drawn beside it in pastel green.
+        Args:
+            view_mode: A `RenderView`, or its number or name.
+            draw_traces: Show the episode's path, as far as `render` has seen it.
+            env_id: The row, or up to 64 rows to tile.
+            agent_id: Whom to follow where there are several agents. None: whoever moves next.
+            caption: Add the step, return, mission and what is carried.
+            replay: An `Episode` of the same level, drawn in pastel green.
+
+        Returns:
+            Uint8 `[H, W, 3]`.
+
+        Raises:
+            InputError: An argument is out of range, or no episode has started.
+            OSError: The video can't be written.
         """
         return self.viewer.render(
             self.sim, view_mode, draw_traces, env_id, agent_id, caption, replay
@@ -166,7 +233,11 @@ class GridEnv(EnvBase):
         return self.viewer.window_closed
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        """Finish the video and close the window. Calling it again does nothing."""
+        """Finish the video and close the window. Calling it again does nothing.
+
+        Args:
+            raise_if_closed: Ignored. TorchRL passes it.
+        """
         self.viewer.close()
         super().close(raise_if_closed=False)
 

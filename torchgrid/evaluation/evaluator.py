@@ -37,13 +37,27 @@ _OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a t
 
 
 class Evaluator:
-    """Plays the same `episodes` levels at every `run`, each exactly once.
+    """Scores a policy on the same levels at every `run`, with one episode for each.
 
-    With stored `levels`, no level is played twice, so there may be fewer episodes than asked for.
-    Each of `metrics` maps a batch of transitions to a number for each row, and is summed over the
-    episode. `select` names the episodes to film, or is a function from `Report.per_episode` to
-    their indices. With `regret`, the solver gives each level's best return, and is filmed beside
-    the policy. Other `options` go to `make`.
+    Args:
+        env_id: An id, or an instance of a `Game`.
+        episodes: How many levels to play. No stored one is played twice, so there may be fewer.
+        seed: Chooses the levels, their random events and the policy's draws.
+        greedy: Take the likeliest action instead of a sampled one.
+        regret: Solve each level, report `optimal_return` and `regret`, and film the solver too.
+        metrics: By name, functions from a batch of transitions to a number for each row. Each is
+            summed over the episode.
+        video_dir: Where to film. None films nothing.
+        videos: How many episodes to film at each run.
+        select: Which: "first", "random", "best", "worst", "failed", "regret", or a function from
+            `Report.per_episode` to their indices.
+        views: The `RenderView`s to film each in.
+        caption: Add the step, return and mission to each frame.
+        render_mode: "window" also shows each filmed episode.
+        options: They go to `make`.
+
+    Raises:
+        InputError: An option can't be used, or the videos can't be written there.
     """
 
     def __init__(
@@ -95,11 +109,29 @@ class Evaluator:
         self._solutions = self._solve() if regret or select == "regret" else []
 
     def run(self, policy: Any = None, name: str = "episode") -> Report:
-        """Score `policy`, or random play if it is None. Video file names start with `name`."""
+        """`score` a policy, and `film` it.
+
+        Args:
+            policy: Anything that TorchRL's `rollout` takes, or None for random play.
+            name: The start of each video's file name. No file is ever replaced.
+
+        Returns:
+            The scores and the videos.
+        """
         return self.film(self.score(policy), name)
 
     def score(self, policy: Any = None) -> Report:
-        """`run` without the filming."""
+        """Play every level once. The policy runs in eval mode, and gets its mode back.
+
+        Args:
+            policy: Anything that TorchRL's `rollout` takes, or None for random play.
+
+        Returns:
+            The scores, with no videos.
+
+        Raises:
+            InputError: A metric does not give one number for each row.
+        """
         self._actions = []
         with Actor(policy, self.env, self._mode, self._seed) as actor:
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
@@ -112,7 +144,15 @@ class Evaluator:
         return Report(scores)
 
     def film(self, report: Report, name: str = "episode") -> Report:
-        """Film episodes of the latest `score`, by playing their recorded actions again."""
+        """Film episodes of the latest `score`, by playing their recorded actions again.
+
+        Args:
+            report: What that `score` returned.
+            name: The start of each video's file name.
+
+        Returns:
+            The same scores, with the videos.
+        """
         chosen = self._chosen(report.per_episode)[: self._videos] if self._videos else []
         paths = []
         for index in chosen:
@@ -126,7 +166,17 @@ class Evaluator:
         return Report(report.per_episode, paths, chosen)
 
     def episode(self, index: int) -> Episode:
-        """An episode of the latest `score`, to save, film or draw beside another."""
+        """Get an episode of the latest `score`.
+
+        Args:
+            index: Its place in `Report.per_episode`.
+
+        Returns:
+            The episode, to save, film or draw beside another.
+
+        Raises:
+            InputError: Nothing has been scored yet, or there is no such episode.
+        """
         if not self._actions:
             raise InputError("there are no episodes yet: call run() first")
         index = check_int("the episode's index", index, 0, len(self.level_ids) - 1)

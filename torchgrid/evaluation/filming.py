@@ -29,9 +29,23 @@ def record(
     greedy: bool = False,
     **options: Any,
 ) -> Path:
-    """Film `episodes` of a policy, or of random play if it is None. `options` go to `make`.
+    """Film a live policy. Each episode gives a frame for its first state and one for each step.
 
-    Each episode gives a frame for its first state and one for each step.
+    Args:
+        env_id: An id, or an instance of a `Game`.
+        policy: Anything that TorchRL's `rollout` takes, or None for random play.
+        path: The .mp4, .webm or .gif to write.
+        episodes: How many to film, one after another.
+        view_mode: A `RenderView`, or its number or name.
+        caption: Add the step, return and mission to each frame.
+        greedy: Take the likeliest action instead of a sampled one.
+        options: They go to `make`.
+
+    Returns:
+        The video's path.
+
+    Raises:
+        InputError: An option can't be used, or the path can't be written.
     """
     view_mode = view_of(view_mode)
     check_int("episodes", episodes, 1, 10**6)
@@ -72,7 +86,19 @@ def film(
     beside: Episode | None = None,
     **options: Any,
 ) -> None:
-    """Write a recorded episode as a video, with another on the same level `beside` it if given."""
+    """Film a recorded episode.
+
+    Args:
+        episode: What to play again.
+        path: The .mp4, .webm or .gif to write, or None to only show it in a window.
+        view_mode: A `RenderView`, or its number or name.
+        caption: Add the step, return and mission to each frame.
+        beside: Another episode of the same level, drawn in pastel green.
+        options: They go to `make`, such as `frame_size` or `render_mode`.
+
+    Raises:
+        InputError: The episode is damaged, an option can't be used, or the path can't be written.
+    """
     with replay_env(episode, video_path=path, **options) as env:
         for _ in replay_steps(env, episode):
             env.render(view_mode, caption=caption, replay=beside)

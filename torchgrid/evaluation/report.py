@@ -13,36 +13,58 @@ _Z = 1.959964  # of a 95% interval
 
 @dataclass(frozen=True)
 class Report:
-    """The scores of one evaluation."""
+    """The scores of one evaluation. Get one from an `Evaluator`.
+
+    Attributes:
+        per_episode: `level_id`, `return`, `success`, `length` and each added metric, `[episodes]`.
+        videos: The files that were written.
+        filmed: The episodes in `videos`, which holds each of them in every view.
+    """
 
     per_episode: TensorDict
-    """`level_id`, `return`, `success`, `length` and each added metric, all `[episodes]`."""
     videos: list[Path] = field(default_factory=list)
     filmed: list[int] = field(default_factory=list)
-    """The episodes in `videos`, which holds each of them in every view."""
 
     @property
     def episodes(self) -> int:
+        """How many episodes were scored."""
         return len(self.per_episode)
 
     @property
     def mean_return(self) -> float:
+        """The mean of the episodes' returns."""
         return self.mean("return")
 
     @property
     def success_rate(self) -> float:
+        """The share of the episodes that succeeded."""
         return self.mean("success")
 
     @property
     def mean_length(self) -> float:
+        """The mean number of steps in an episode."""
         return self.mean("length")
 
     def mean(self, name: str) -> float:
-        """The mean over the episodes that have a value."""
+        """Average a score.
+
+        Args:
+            name: A key of `per_episode`.
+
+        Returns:
+            The mean over the episodes that have a value.
+        """
         return self.per_episode[name].double().nanmean().item()
 
     def interval(self, name: str) -> tuple[float, float]:
-        """A 95% confidence interval of the mean: Wilson's for a rate, else the normal one."""
+        """Give a 95% confidence interval of a mean: Wilson's for a rate, else the normal one.
+
+        Args:
+            name: A key of `per_episode`.
+
+        Returns:
+            Its lower and upper end, which are infinite if there are too few values.
+        """
         values, mean = self.per_episode[name], self.mean(name)
         if values.dtype == torch.bool:
             spread = _Z**2 / len(values)
@@ -56,7 +78,11 @@ class Report:
         return mean - half, mean + half
 
     def summary(self) -> dict[str, Any]:
-        """Every mean and interval, ready for JSON. One that is not finite is None."""
+        """Gather the scores for JSON.
+
+        Returns:
+            Every mean and interval. One that is not finite is None.
+        """
         summary: dict[str, Any] = {"episodes": self.episodes}
         for name in self.per_episode.exclude("level_id").sorted_keys:
             key = "success_rate" if name == "success" else f"mean_{name}"

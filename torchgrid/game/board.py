@@ -19,7 +19,7 @@ Sizes = tuple[Tensor, Tensor]
 
 
 class Board:
-    """The cells of a batch, with reads and writes that can't leave it, whatever the position.
+    """The cells of a batch, as `state.board`. No position can read or write outside them.
 
     Levels of several sizes lie at the top left of boards of the largest, padded with walls.
 

@@ -95,9 +95,17 @@ class OwnLayouts(MiniGridTask):
 
 
 def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
-    """A batch whose row `i` starts every episode as the just-reset `envs[i]` stands now.
+    """Carry the layouts and goals of real MiniGrid environments over to one batch.
 
-    Wrappers are ignored: give the matching `options` of `make` instead.
+    Args:
+        envs: Environments of one class and size that have just been reset. Wrappers are ignored.
+        options: They go to `make`. Give those that match the wrappers.
+
+    Returns:
+        A batch whose row `i` starts every episode as `envs[i]` stands now.
+
+    Raises:
+        InputError: The environments differ, or have rules or objects of their own.
     """
     base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
     if not isinstance(envs, Sequence) or not envs:

@@ -24,9 +24,10 @@ _CHUNK = 2**16
 
 
 class Levels:
-    """Get one from `load_levels`, `parse_levels` or `generate_levels`, and pass it to `make`.
+    """A list of levels, to pass to `make`. It has a length, and can be indexed and sliced.
 
-    Drawn levels suit any game that has their objects. Generated ones belong to their game.
+    Get one from `load_levels`, `parse_levels` or `generate_levels`. Drawn levels suit any game that
+    has their objects. Generated ones belong to their game.
     """
 
     def __init__(self, rows: Fields, shared: dict[str, Any]) -> None:
@@ -48,11 +49,26 @@ class Levels:
         return Levels({name: value[chosen] for name, value in self._rows.items()}, self._shared)
 
     def unique(self) -> "Levels":
-        """Without any level whose whole first state equals an earlier one's."""
+        """Remove repeats.
+
+        Returns:
+            The levels whose whole first state differs from every earlier one's.
+        """
         return self[first_seen(self._content(), set())]
 
     def split(self, test: int | float = 0.2, seed: int = 0) -> "tuple[Levels, Levels]":
-        """(train, test), shuffled, with no level twice. `test` is a number or a share."""
+        """Shuffle the distinct levels and divide them in two.
+
+        Args:
+            test: How many go to the test set, or as a float below 1 what share.
+            seed: Fixes the shuffle.
+
+        Returns:
+            (train, test), with no level in both.
+
+        Raises:
+            InputError: There are too few distinct levels.
+        """
         distinct = self.unique()
         count = (
             max(1, round(test * len(distinct)))
@@ -68,7 +84,11 @@ class Levels:
         return distinct[order[count:]], distinct[order[:count]]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `load_levels` reads."""
+        """Write a file that `load_levels` reads.
+
+        Args:
+            path: The file, which is replaced whole or not at all.
+        """
         save_versioned(Path(path), _KIND, VERSION, {"rows": self._rows, "shared": self._shared})
 
     @classmethod

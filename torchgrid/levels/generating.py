@@ -24,7 +24,21 @@ have all been repeats."""
 def generate_levels(
     env_id: str, count: int, *, seed: int = 0, unique: bool = True, **parameters: Any
 ) -> Levels:
-    """`count` levels from a game's generator, all different unless `unique` is false."""
+    """Make a bank of levels with a game's generator.
+
+    Args:
+        env_id: The game's id.
+        count: How many.
+        seed: Fixes which.
+        unique: Whether all must differ.
+        parameters: The game's own, as `make` takes them.
+
+    Returns:
+        The levels, which play only in that game with those parameters.
+
+    Raises:
+        InputError: The game has too few distinct levels, or they would take over 16 GiB.
+    """
     if unique:
         levels = distinct_levels(env_id, count, seed, parameters)
         if len(levels) < count:

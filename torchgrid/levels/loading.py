@@ -19,14 +19,34 @@ MAX_FILE_BYTES = 2**30
 
 
 def parse_levels(text: str) -> Levels:
-    """The levels in a string: Sokoban boards, or maps drawn for any game."""
+    """Read the levels in a string.
+
+    Args:
+        text: Sokoban boards, or maps drawn for any game.
+
+    Returns:
+        The levels, in their order.
+
+    Raises:
+        InputError: There are none, or one is malformed. The message gives its line and column.
+    """
     sheet = Sheet()
     _read(sheet, lambda: io.StringIO(text.removeprefix("\ufeff"), newline=None), "the text")
     return _finished(sheet, "the text")
 
 
 def load_levels(path: str | os.PathLike[str]) -> Levels:
-    """The levels in a text file, a saved bank, or all the level files under a folder."""
+    """Read levels from disk.
+
+    Args:
+        path: A text file, a saved bank, or a folder of .txt, .sok and .xsb files.
+
+    Returns:
+        The levels, with a folder's files in numbered order.
+
+    Raises:
+        InputError: There are none, or one is malformed. The message gives its file and line.
+    """
     path = Path(path).expanduser()
     if not path.exists():
         hint = ": for a map in a string, use parse_levels" if "\n" in str(path) else ""

@@ -13,7 +13,11 @@ from torchgrid.errors import InputError, check_int
 
 
 class InOrder:
-    """Hands out levels 0, 1, 2, ... to rows as they start, and then begins again."""
+    """Hands out levels 0, 1, 2, ... to rows as they start, and then begins again.
+
+    Args:
+        count: The number of levels.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = check_int("count", count, 1, 2**62)
@@ -38,7 +42,16 @@ class OwnRow:
 
 
 class Uniform:
-    """Draws levels with equal chances, or in proportion to `weights` `[count]`."""
+    """Draws levels with equal chances, or by weight.
+
+    Args:
+        count: The number of levels.
+        weights: A number `[count]` for each, in proportion to its chance, or None.
+        seed: Fixes the draws.
+
+    Raises:
+        InputError: A weight is negative or not finite, or all are 0.
+    """
 
     def __init__(self, count: int, weights: Any = None, seed: int = 0) -> None:
         self._count = check_int("count", count, 1, 2**62)
@@ -77,8 +90,16 @@ class LevelReplay(Uniform):
     """Prioritized Level Replay (Jiang, Grefenstette and Rocktäschel, 2021).
 
     A level not scored yet is drawn as often as such levels are common. Among the others, a level's
-    chance mixes `1 / rank ** (1 / temperature)` of its latest score with a share `staleness` for
-    the time since that score. The chances change at each `update`.
+    chance mixes `1 / rank ** (1 / temperature)` of its latest score with the time since that score.
+
+    Args:
+        count: The number of levels.
+        temperature: Lower draws the levels of highest score more often.
+        staleness: The share of the chance that goes by the time since a level's score.
+        seed: Fixes the draws.
+
+    Raises:
+        InputError: An argument is out of range.
     """
 
     def __init__(
@@ -92,7 +113,15 @@ class LevelReplay(Uniform):
         self._age = torch.zeros(count, dtype=torch.int64)  # updates since the score, or 0 for none
 
     def update(self, level_ids: Tensor, scores: Tensor) -> None:
-        """Give each level in `level_ids` the mean of its `scores`, such as absolute advantages."""
+        """Score levels, which changes the chances.
+
+        Args:
+            level_ids: Int64 of any shape.
+            scores: One for each id, such as absolute advantages. A level gets the mean of its own.
+
+        Raises:
+            InputError: An id is out of range, or a score is not finite.
+        """
         ids, scores = level_ids.reshape(-1).cpu(), scores.reshape(-1).double().cpu()
         if ids.shape != scores.shape or not scores.isfinite().all():
             raise InputError("update needs one finite score for each level id, and no NaN")

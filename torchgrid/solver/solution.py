@@ -21,33 +21,49 @@ _ROWS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class Solution:
-    """For each row, a shortest way to succeed from the state that it was in."""
+    """For each row, a shortest way to succeed from the state that it was in. Get one from `solve`.
+
+    Attributes:
+        actions: `[N, T]`, padded with 0.
+        lengths: `[N]`, 0 where not solved.
+        returns: `[N]`, the episode's whole return when it is played so. NaN where not solved.
+        status: "solved", "unsolvable" if no sequence of any length succeeds, or "budget reached".
+    """
 
     actions: Tensor
-    """`[N, T]`, padded with 0."""
     lengths: Tensor
-    """`[N]`, 0 where not solved."""
     returns: Tensor
-    """`[N]`, the episode's whole return when it is played so; NaN where not solved."""
     status: list[str]
-    """"solved", "unsolvable" if no sequence of any length succeeds, or "budget reached"."""
     _env: GridEnv = field(repr=False)
     _start: TensorDict = field(repr=False)
 
     @property
     def solved(self) -> Tensor:
+        """Bool `[N]`: the rows with that status."""
         return self._having(SOLVED)
 
     @property
     def unsolvable(self) -> Tensor:
+        """Bool `[N]`: the rows with that status."""
         return self._having(UNSOLVABLE)
 
     @property
     def budget_reached(self) -> Tensor:
+        """Bool `[N]`: the rows with that status."""
         return self._having(BUDGET)
 
     def episode(self, row: int = 0) -> Episode:
-        """One row's solution, to save, film or draw beside an agent."""
+        """Get one row's solution.
+
+        Args:
+            row: Which.
+
+        Returns:
+            An episode, to save, film or draw beside an agent.
+
+        Raises:
+            InputError: That row has no solution.
+        """
         row = check_int("row", row, 0, len(self.status) - 1)
         if self.status[row] != _WORDS[SOLVED]:
             raise InputError(f"row {row} has no solution: {self.status[row]}")
@@ -55,7 +71,14 @@ class Solution:
         return Episode.at(self._env.id, self._env.sim, self._start[row], actions)
 
     def trajectories(self) -> TensorDict:
-        """Every transition of every solution, one episode after another, for a replay buffer."""
+        """Play the solutions, for a replay buffer.
+
+        Returns:
+            Every transition, one episode after another, with its row in `traj_ids`.
+
+        Raises:
+            InputError: No row has a solution.
+        """
         if not self.lengths.any():
             raise InputError("no row has a solution, so there are no trajectories")
         env = GridEnv(self._env.id, copy.copy(self._env.sim), Viewer(self._env.id))
@@ -73,10 +96,21 @@ class Solution:
 
 
 def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) -> Solution:
-    """Search from each row's present state, which stays as it is.
+    """Search breadth first from each row's present state, which stays as it is.
 
-    A row's budget is reached when it has more than `max_states` states, when it alone needs more
-    than `max_memory` bytes, or when its time limit comes before the search has seen everything.
+    A row's budget is reached at either limit, or when its time limit comes before the search has
+    seen everything.
+
+    Args:
+        env: What `make` returned. It is reset if it has not been.
+        max_states: The most states to see for one row.
+        max_memory: The most bytes for the stored states.
+
+    Returns:
+        Each row's status and shortest solution.
+
+    Raises:
+        InputError: The game's steps are random, or a limit is out of range.
     """
     sim = env.sim
     if sim.game.random_steps:

@@ -103,6 +103,12 @@ class Network(nn.Module):
     A network with a `memory_size` has `forward(observed, memory, starts)` instead:
     `observed` holds `T` steps of `N` rows as `[T * N, ...]`, `starts` `[T, N]` marks the first step
     of each episode, and the memory `[N, memory_size]` after the last step is returned third.
+
+    Args:
+        sim: The `env.sim` of an environment with the observations and actions to fit.
+        hidden: The width of each hidden layer.
+        encoder: "mlp", "conv", or "auto": conv for pixels and for views of over 256 cells.
+        recurrent: Put a memory after the first hidden layer.
     """
 
     def __init__(

@@ -63,7 +63,19 @@ def new_network(config: Config, sim: Sim) -> nn.Module:
 def load_policy(
     run: str | os.PathLike[str], network: nn.Module | None = None, device: str = "cpu"
 ) -> TensorDictModule:
-    """The trained policy of a run's folder. Pass `network` if the run trained one of your own."""
+    """Load the policy of a run.
+
+    Args:
+        run: The run's folder, or its checkpoint.
+        network: A new instance of the network, if the run trained one of your own.
+        device: Where the policy is to run.
+
+    Returns:
+        A TorchRL policy. It samples its actions, unless the exploration type is deterministic.
+
+    Raises:
+        InputError: There is no checkpoint, it is damaged, or it does not fit the network.
+    """
     return policy_from(checkpoint.load(run), network).to(device)
 
 

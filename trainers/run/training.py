@@ -50,10 +50,24 @@ def train(
     network: nn.Module | None = None,
     resume: bool = False,
 ) -> Path:
-    """Train on a game, and return the run's folder.
+    """Train an agent, and write its config, checkpoint, metrics, curve and videos to a folder.
 
-    `settings`, such as `{"train.total_steps": 1e6}`, override the .ini file `config`, which
-    overrides the game's preset. `network` is trained in place; `Network` describes what it must do.
+    Args:
+        env_id: The game, unless the config names it.
+        out: The folder. None makes a new one in `runs/`.
+        algo: "ppo" or "es".
+        seed: Fixes the weights, levels and actions.
+        config: An .ini file, which overrides the game's preset.
+        settings: Keys such as `{"train.total_steps": 1e6}`, which override the file.
+        network: One of your own, which is trained in place. `Network` says what it must do.
+        resume: Continue the run in `out`.
+
+    Returns:
+        The run's folder.
+
+    Raises:
+        InputError: A setting can't be used, `out` already holds a run, or the loss became NaN.
+        KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it saved.
     """
     named = {"env.id": env_id, "train.algo": algo, "train.seed": seed}
     flags = dict(settings or {}) | {name: v for name, v in named.items() if v is not None}
