@@ -69,7 +69,7 @@ def test_the_generated_pages_are_current():
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), reference.public(), ids=lambda v: v if type(v) is str else ""
+    ("name", "value"), [*reference.public()], ids=lambda v: v if type(v) is str else ""
 )
 def test_a_public_docstring_gives_each_argument_and_the_result(name, value):
     arguments = re.search(r"Args:\n(.*?)(\n\n|$)", inspect.cleandoc(value.__doc__), re.DOTALL)

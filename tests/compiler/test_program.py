@@ -56,6 +56,12 @@ def test_another_computation_never_gets_a_cached_build():
     assert with_constant(1) == with_constant(1) != with_constant(2)
 
 
+def test_a_function_that_reads_only_its_arguments_length_serves_every_batch():
+    program = Program(Job("ones", lambda x, y: [torch.ones(x.shape[0], 2)], numbers), CPU)
+    program.compile(strict=True)
+    assert program.run(*numbers(19)[0])[0].tolist() == [[1, 1]] * 19
+
+
 def test_every_setting_is_in_the_key(monkeypatch):
     paths = [adding().direct.path, adding(threads=True).direct.path]
     with config.patch({"cpp.enable_unsafe_math_opt_flag": True}):

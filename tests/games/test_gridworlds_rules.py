@@ -110,10 +110,10 @@ def test_a_snake_grows_follows_its_head_and_dies_on_itself_or_a_wall():
     env = level("Snake", "AF" + "." * 30 + "|" + "." * 32, "")
     assert act(env, "right") == ([1], "")
     _, _, body, food = seen(env)[0]
-    assert body.nonzero().tolist() == [[1, 1], [1, 2]] and food.sum() == 1 and not food[1, 3]
-    assert act(env, "right") == ([0], "")
-    assert seen(env)[0, 2, 1].nonzero().view(-1).tolist() == [2, 3]
-    assert act(env, "left") == ([-4 * 34], "lost")
+    assert body.nonzero().tolist() == [[1, 1], [1, 2]] and food.sum() == 1 and not food[2, 2]
+    assert act(env, "down") == ([0], "")
+    assert seen(env)[0, 2].nonzero().tolist() == [[1, 2], [2, 2]]
+    assert act(env, "up") == ([-4 * 34], "lost")
     assert act(level("Snake", "A.F", ""), "up") == ([-3 * 5], "lost")
 
 

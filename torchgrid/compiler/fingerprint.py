@@ -49,6 +49,11 @@ def fingerprint_of(job: Job) -> Fingerprint:
     with _Watcher() as watcher:
         results = job.function(*arguments)
     watcher.note("return", results)
+    read = {len(value) for value in arguments if value.dim() and id(value) in watcher.indexed}
+    for value in arguments:  # a result may take its length from arguments that are never read
+        if value.dim() and len(value) not in read:
+            read.add(len(value))
+            watcher.note("length", value)
 
     places = {id(value): index for index, value in enumerate(arguments)}
     used = [places[id(value)] for value in watcher.inputs if id(value) in places]
