@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import batching, catalogue, evolution, learning, reference, speed, tooling
+from benchmarks import batching, catalogue, evolution, learning, reference, speed, tooling, training
 from benchmarks.tools import publish
 from torchgrid.cli.bench import hardware
 
 PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "performance.md": (
+        training.against_jax,
+        training.other_paths,
+        training.whole_run,
         speed.headline,
         speed.families,
         speed.gridworlds,
@@ -19,7 +22,6 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
         batching.costs,
         evolution.es_scaling,
         learning.against_sb3,
-        learning.evaluation_cost,
         tooling.rendering,
         tooling.levels,
     ),

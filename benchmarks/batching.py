@@ -26,7 +26,8 @@ from benchmarks.tools import (
 )
 from torchgrid.cli.bench import plot, rate
 from torchgrid.cli.measuring import Case, measure
-from torchgrid.trainers.networks.network import Network, sample
+from torchgrid.trainers.networks.network import Network
+from torchgrid.trainers.networks.sampling import sample
 
 SIZES = [4**power for power in range(11)]
 

@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 import torchgrid
-from benchmarks.learning import SEEDS, SMALL_DOOR_KEY, median_and_each
+from benchmarks.learning import LENGTH, RETURN, SEEDS, SMALL_DOOR_KEY, median_and_each, reaches
 from benchmarks.peer import steps_per_cpu_second
 from benchmarks.plain_room import PlainRoom
 from benchmarks.tools import IMAGES, ROOM, Run, by_batch, in_new_process, one_core, our_run, table
@@ -18,14 +18,14 @@ from torchgrid.cli.bench import rate
 from torchgrid.cli.measuring import Case
 from torchgrid.trainers import Network
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.networks.network import sample
+from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run.policy import as_policy
 from torchgrid.trainers.run.training import new_learner
 
 POPULATIONS = (256, 1024, 4096, 16384)
-LIMIT_S = 90
-TARGETS = {ROOM: ("success_rate", 0.97), SMALL_DOOR_KEY: ("mean_return", 0.9)}
-"""The room's lies above what random play gets."""
+LIMIT_S = 30
+TARGETS = {ROOM: (LENGTH, 8), SMALL_DOOR_KEY: (RETURN, 0.9)}
 
 _PEAK = """
 from torchgrid.cli.measuring import Case, measure
@@ -40,14 +40,14 @@ def _solve(env_id: str, population: int, seed: int) -> tuple[float, float]:
     learner, sim = new_learner(config)
     sim.reset()
     evaluator = torchgrid.Evaluator(env_id, 512, seed=seed, **config.game_options())
-    policy, (score, target) = as_policy(learner.network, sim), TARGETS[env_id]
+    policy, (score, target) = as_policy(learner.network, Inputs.of(sim)), TARGETS[env_id]
     seconds, steps = 0.0, 0
     while seconds < LIMIT_S:
         start = time.process_time()
         while time.process_time() - start < 0.5:
             steps += learner.update(0.0)[0]
         seconds += time.process_time() - start
-        if getattr(evaluator.score(policy), score) >= target:
+        if reaches(score, evaluator.score(policy).summary()[score.removeprefix("eval/")], target):
             return seconds, steps
     return math.inf, math.inf
 
@@ -114,6 +114,6 @@ def es_scaling() -> str:
     figure.savefig(IMAGES / "es_scaling.png", dpi=120)
 
     peak = in_new_process(_PEAK.format(env_id=SMALL_DOOR_KEY, population=POPULATIONS[-1]))
-    header = "population", "SingleRoom: steps", "to 97% success", "DoorKey-5x5: steps"
+    header = "population", "SingleRoom: steps", "to 8 steps to the goal", "DoorKey-5x5: steps"
     rows = table((*header, "to a return of 0.9"), zip(*columns, strict=True))
     return f"{rows}\n\nWith the largest population, DoorKey's process peaks at {peak:,.0f} MiB."

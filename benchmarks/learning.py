@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -19,7 +18,8 @@ from torchgrid.trainers.run.log import RecentMeans, read_metrics
 
 SEEDS = (0, 1, 2)
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
-RETURN, SUCCESS = "eval/mean_return", "eval/success_rate"
+RETURN, SUCCESS, LENGTH = "eval/mean_return", "eval/success_rate", "eval/mean_length"
+_SCORES = {RETURN: "return", SUCCESS: "success", LENGTH: "steps to the goal"}
 Rows = list[dict[str, Any]]
 
 RESULTS: list[tuple[str, str, str, float | None, dict[str, Any]]] = [
@@ -31,12 +31,13 @@ RESULTS: list[tuple[str, str, str, float | None, dict[str, Any]]] = [
     ("PPO", "MiniGrid-FourRooms-v0", RETURN, 0.553, {}),
     ("PPO", "MiniGrid-MultiRoom-N4-S5-v0", SUCCESS, 0.9, {}),
     ("PPO", "MiniGrid-Fetch-5x5-N2-v0", SUCCESS, 0.9, {}),
-    ("recurrent PPO", "MiniGrid-MemoryS7-v0", SUCCESS, 0.9, {}),
+    ("PPO, minimal GRU", "MiniGrid-MemoryS7-v0", SUCCESS, 0.9, {}),
+    ("PPO, GRU", "MiniGrid-MemoryS7-v0", SUCCESS, 0.9, {"train.memory": "gru"}),
     ("PPO, no memory", "MiniGrid-MemoryS7-v0", SUCCESS, None, {"train.recurrent": False}),
     ("PPO", "GridWorlds-DoorKeyDirected-v0", RETURN, None, {}),
     ("PPO", "GridWorlds-GoToTargetUndirected-v0", RETURN, None, {}),
     ("PPO", "GridWorlds-Catcher-v0", RETURN, None, {}),
-    ("ES", ROOM, SUCCESS, 0.95, {"train.algo": "es"}),
+    ("ES", ROOM, LENGTH, 8, {"train.algo": "es"}),
     ("ES", SMALL_DOOR_KEY, RETURN, 0.9, {"train.algo": "es"}),
 ]
 """(trainer, id, score, target, settings besides the preset's)"""
@@ -63,7 +64,12 @@ def _seeds(*jobs: tuple[str, dict[str, Any]]) -> list[list[Rows]]:
 
 
 def _time_to(rows: Rows, score: str, target: float) -> float:
-    return next((r["cpu_seconds"] for r in rows if r.get(score, -1) >= target), float("inf"))
+    scored = (row for row in rows if score in row)
+    return next((r["cpu_seconds"] for r in scored if reaches(score, r[score], target)), math.inf)
+
+
+def reaches(score: str, value: float, target: float) -> bool:
+    return value <= target if score == LENGTH else value >= target
 
 
 def median_and_each(values: list[float], digits: int) -> str:
@@ -75,12 +81,12 @@ def median_and_each(values: list[float], digits: int) -> str:
 
 
 def results() -> str:
-    figure, rows = Figure(figsize=(13, 7), layout="constrained"), []
+    figure, rows = Figure(figsize=(12, 9), layout="constrained"), []
     everything = _seeds(*((env_id, settings) for _, env_id, _, _, settings in RESULTS))
     for axes, (trainer, env_id, score, target, _), runs in zip(
-        figure.subplots(3, 5).flat, RESULTS, everything, strict=True
+        figure.subplots(4, 4).flat, RESULTS, everything, strict=True
     ):
-        what, name = "return" if score == RETURN else "success", env_id.split("-", 1)[1][:-3]
+        what, name = _SCORES[score], env_id.split("-", 1)[1][:-3]
         for run in runs:
             axes.plot(*zip(*((r["cpu_seconds"], r[score]) for r in run if score in r), strict=True))
         axes.set_title(f"{name}\n{trainer}", fontsize=10)
@@ -129,22 +135,6 @@ def against_sb3() -> str:
         sooner = statistics.median(theirs) / statistics.median(ours)
         rows.append((name, median_and_each(ours, 1), f"{sooner:.0f}×" if sooner > 0 else ""))
     return table(("PPO on DoorKey-5x5", "CPU-seconds to a return of 0.9", "sooner by"), rows)
-
-
-@one_core()
-def evaluation_cost() -> str:
-    torchgrid.make(DOOR_KEY).reset()  # so that compiling is not counted
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.process_time()
-        rows = read_metrics(
-            train(DOOR_KEY, folder, settings={"train.total_steps": 6e6, "log.progress": False})
-        )
-        whole, learning = time.process_time() - start, rows[-1]["cpu_seconds"]
-    return (
-        f"In a DoorKey-8x8 run of {whole:.0f} CPU-seconds with the default `[eval]`, "
-        "set-up, evaluation, filming, logging and checkpoints together "
-        f"took {1 - learning / whole:.1%}."
-    )
 
 
 def study() -> str:

@@ -4,6 +4,7 @@ Usage: python peer.py PEER MINIGRID_ID. For each batch size on its input, it pri
 in the steps per CPU-second of one short run, or in 0 if the library lacks the task.
 """
 
+import functools
 import itertools
 import sys
 import time
@@ -116,12 +117,12 @@ def steps_per_cpu_second(work: Work) -> float:
     return steps / (time.process_time() - start)
 
 
-def _serve(peer: Callable[[str, int], Work], env_id: str) -> None:
+def serve(prepare: Callable[[int], Work]) -> None:
     works: dict[int, Work] = {}
     for batch in map(int, sys.stdin):
         if batch not in works:
             try:
-                works[batch] = peer(env_id, batch)
+                works[batch] = prepare(batch)
             except LookupError:
                 print(ANSWER, 0, flush=True)
                 continue
@@ -130,4 +131,5 @@ def _serve(peer: Callable[[str, int], Work], env_id: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve({f.__name__: f for f in (minigrid, envpool, xland, navix)}[sys.argv[1]], sys.argv[2])
+    peers = {peer.__name__: peer for peer in (minigrid, envpool, xland, navix)}
+    serve(functools.partial(peers[sys.argv[1]], sys.argv[2]))

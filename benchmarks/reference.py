@@ -1,17 +1,20 @@
 """The reference page, made from the public docstrings."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torchgrid
+from torchgrid.trainers import ppo
 
 _MORE = {
     "game": ("Outcome", "Level", "Board", "Position", "Flag", "Count", "Cell", "Value"),
     "samplers": torchgrid.samplers.__all__,
     "testing": ("check_game",),
     "trainers": torchgrid.trainers.__all__,
+    "trainers.ppo": ppo.__all__,
 }
 _SECTIONS = ("Args", "Attributes", "Returns", "Raises")
 
@@ -21,8 +24,9 @@ def public() -> Iterator[tuple[str, Any]]:
     names = {name: getattr(torchgrid, name) for name in torchgrid.__all__ if name != "samplers"}
     first = sorted(names, key=lambda name: (name != "make", inspect.isclass(names[name])))
     names = {name: names[name] for name in first}
-    for module, members in _MORE.items():
-        names |= {f"{module}.{name}": getattr(getattr(torchgrid, module), name) for name in members}
+    for module, exported in _MORE.items():
+        home = importlib.import_module(f"torchgrid.{module}")
+        names |= {f"{module}.{name}": getattr(home, name) for name in exported}
     for name, value in names.items():
         yield name, value
         # docs/own-game.md has the board's methods.
@@ -49,6 +53,7 @@ def reference() -> str:
         if given is not None:
             bare = [each.replace(annotation=inspect.Parameter.empty) for each in given]
             call = re.sub(r"<(\w+\.\w+): \d>", r"\1", str(inspect.Signature(bare)))
+            call = re.sub(r"<(?:class '[\w.]*\.|function )(\w+)[^>]*>", r"\1", call)
             call = f"`{name.rpartition('.')[2]}{call}`\n\n"
         heading = f"### `{name}`" if member else f"## `torchgrid.{name}`"
         entries.append(f"{heading}\n\n{call}{_markdown(inspect.cleandoc(value.__doc__))}")

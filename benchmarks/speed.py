@@ -73,7 +73,9 @@ def headline() -> str:
     with contextlib.ExitStack() as stack:
         systems = {
             name: stack.enter_context(
-                peer_runs(peer, DOOR_KEY, (1,) if peer == "minigrid" else (1, 64, 512, 4096))
+                peer_runs(
+                    "peer.py", (peer, DOOR_KEY), (1,) if peer == "minigrid" else (1, 64, 512, 4096)
+                )
             )
             for peer, name in PEERS.items()
         }
@@ -122,7 +124,7 @@ def families() -> str:
         env_id = f"MiniGrid-{name}"
         with contextlib.ExitStack() as stack:
             systems = {"ours": our_runs(env_id, (4096, 16384))} | {
-                peer: stack.enter_context(peer_runs(peer, env_id, sizes))
+                peer: stack.enter_context(peer_runs("peer.py", (peer, env_id), sizes))
                 for peer, sizes in _GOOD_BATCHES.items()
             }
             ours, *peers = by_batch(systems, rounds=5).values()

@@ -54,12 +54,14 @@ def from_peers_venv(script: str, *arguments: object) -> Any:
 
 
 @contextlib.contextmanager
-def peer_runs(peer: str, env_id: str, batches: Iterable[int]) -> Iterator[dict[int, Run]]:
+def peer_runs(
+    script: str, arguments: Iterable[str], batches: Iterable[int]
+) -> Iterator[dict[int, Run]]:
     """A peer in a process of its own. A run gives 0 if it lacks the task, and NaN if it fails."""
     if not PEER_PYTHON.exists():
         yield dict.fromkeys(batches, lambda: math.nan)
         return
-    command = [str(PEER_PYTHON), "-W", "ignore", str(ROOT / "benchmarks" / "peer.py"), peer, env_id]
+    command = [str(PEER_PYTHON), "-W", "ignore", str(ROOT / "benchmarks" / script), *arguments]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as process:
 

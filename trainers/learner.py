@@ -9,9 +9,15 @@ from torchgrid.errors import InputError
 from torchgrid.game.rng import mix
 
 
+class Optimizer(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
 class Learner(Protocol):
     network: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
 
     def update(self, progress: float) -> tuple[int, dict[str, float]]:
         """Learn a little, with `progress` of the run done. Returns the steps taken and metrics."""

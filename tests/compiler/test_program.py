@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from torch._inductor import config, cpp_builder
+from torch._inductor import config, cpp_builder, cpu_vec_isa
 
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
@@ -62,8 +62,20 @@ def test_a_function_that_reads_only_its_arguments_length_serves_every_batch():
     assert program.run(*numbers(19)[0])[0].tolist() == [[1, 1]] * 19
 
 
+def test_the_width_of_vectors_does_not_depend_on_what_was_built_before():
+    widths = []
+    for floats in (False, True, False, True):
+        with inductor.configured(adding(floats=floats).job):
+            widths.append(cpu_vec_isa.pick_vec_isa().bit_width())
+    assert widths == [0, 256 if platform.machine() == "x86_64" else 0] * 2
+
+
 def test_every_setting_is_in_the_key(monkeypatch):
-    paths = [adding().direct.path, adding(threads=True).direct.path]
+    paths = [
+        adding().direct.path,
+        adding(threads=True).direct.path,
+        adding(floats=True).direct.path,
+    ]
     with config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
         paths.append(adding().direct.path)
     with config.patch({"cpp.cxx": (None, "gcc")}):
@@ -88,7 +100,7 @@ def test_ids_that_differ_only_in_numbers_share_builds():
 def test_multiplication_wraps_on_every_platform(system, machine, monkeypatch):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    with inductor.configured(threads=False):
+    with inductor.configured(adding().job):
         assert "fwrapv" in cpp_builder._get_optimization_cflags("g++")[0]
     assert "fwrapv" not in cpp_builder._get_optimization_cflags("g++")[0]
 

@@ -97,3 +97,12 @@ def test_every_preset_is_valid_and_found(path):
     assert env_id in IDS
     layer = ini.with_preset(ini.read_flags({"env.id": env_id, "train.algo": algo}))
     assert ini.read_file(path).keys() <= layer.keys() and ini.resolve(layer).train.algo == algo
+
+
+@pytest.mark.parametrize(
+    ("lines", "cell"),
+    [("", "min_gru"), ("format = 1", "gru"), ("format = 1\nMemory = Min-GRU", "min_gru")],
+)
+def test_a_config_of_format_1_keeps_the_gru(lines, cell, tmp_path):
+    (tmp_path / "a.ini").write_text(f"[env]\nid = MiniGrid-MemoryS7-v0\n[train]\n{lines}")
+    assert ini.resolve(ini.with_preset(ini.read_file(tmp_path / "a.ini"))).train.memory == cell

@@ -18,9 +18,10 @@ from torch import nn
 import torchgrid
 from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
 from torchgrid import InputError
-from torchgrid.trainers import load_policy, train
+from torchgrid.trainers import load_policy, ppo, train
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.log import RecentMeans, read_metrics
+from torchgrid.trainers.run.policy import policy_from
 
 QUICK = {
     "env.compile": False,
@@ -33,7 +34,7 @@ QUICK = {
     "eval.episodes": 0,
     "log.progress": False,
 }
-TIMES = ("cpu_seconds", "steps_per_second")
+TIMES = ("cpu_seconds", "steps_per_second", "acting_seconds", "learning_seconds")
 
 
 def quick(folder, settings=(), env_id=ROOM, **options):
@@ -42,7 +43,7 @@ def quick(folder, settings=(), env_id=ROOM, **options):
 
 def command(folder, settings):
     flags = [f"--{name}={value}" for name, value in (QUICK | settings).items()]
-    return ["-m", "torchgrid", "train", ROOM, "--out", str(folder), *flags]
+    return ["-m", "torchgrid", "train", settings.get("env.id", ROOM), "--out", str(folder), *flags]
 
 
 def weights(run):
@@ -65,6 +66,15 @@ def untimed(run):
             },
             signal.SIGKILL,
         ),
+        (
+            {
+                "env.compile": True,
+                "train.total_steps": 40_000,
+                "train.hidden": "64, 64",
+                "env.id": SMALL_DOOR_KEY,
+            },
+            signal.SIGKILL,
+        ),
         ({"train.algo": "es"}, signal.SIGKILL),
         ({"train.checkpoint_seconds": 999}, signal.SIGTERM),
     ],
@@ -82,7 +92,7 @@ def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending
         process.send_signal(ending)
         message = process.communicate()[1]
     saved = checkpoint.load(killed)["progress"]["steps"]
-    assert 0 < saved < 12_000
+    assert 0 < saved < settings["train.total_steps"]
     if ending == signal.SIGTERM:
         assert (process.returncode, saved) == (
             143,
@@ -90,7 +100,7 @@ def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending
         ) and "--resume" in message
 
     train(out=killed, resume=True)
-    alone = quick(tmp_path / "alone", settings)
+    alone = quick(tmp_path / "alone", settings, settings.get("env.id", ROOM))
     assert torch.equal(weights(killed), weights(alone))
     assert untimed(killed) == untimed(alone)
 
@@ -269,6 +279,70 @@ def test_a_network_of_ones_own_trains_and_loads(algo, tmp_path):
     )
     with pytest.raises(InputError, match="network of your own"):
         load_policy(run)
+
+
+def test_every_part_of_ppo_can_be_replaced(tmp_path):
+    calls = []
+
+    class Collector(ppo.Collector):
+        def collect(self, left=1.0):
+            calls.append("collect")
+            return super().collect(left)
+
+    class Updater(ppo.Updater):
+        def update(self, *arguments):
+            return super().update(*arguments) | {"calls": len(calls)}
+
+    def advantages(*arguments):
+        calls.append("advantages")
+        return ppo.advantages(*arguments)
+
+    def loss(*arguments):
+        total, logged = ppo.ppo_loss(*arguments)
+        return total, logged | {"twice": 2 * total}
+
+    run = quick(tmp_path / "own", parts=ppo.Parts(Collector, advantages, loss, Updater))
+    assert torch.equal(weights(run), weights(quick(tmp_path / "plain")))
+    last = read_metrics(run)[-1]
+    assert (last["calls"], last["twice"]) == (10, pytest.approx(2 * last["loss"]))
+    assert {"approx_kl", "clip_fraction", "explained_variance", "gradient_norm", *TIMES} <= {*last}
+    with pytest.raises(InputError, match="replaced collector, advantages, loss, updater"):
+        train(out=run, resume=True)
+    with pytest.raises(InputError, match="algo = ppo"):
+        quick(tmp_path / "es", algo="es", parts=ppo.Parts(loss=loss))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("env_id", "side", "settings"),
+    [
+        (ROOM, 5, {}),
+        (ROOM, 5, {"train.encoder": "conv"}),
+        (ROOM, 11, {"train.encoder": "conv"}),
+        (ROOM, 23, {"train.algo": "es", "env.view": "full"}),
+        (SMALL_DOOR_KEY, 6, {}),
+        (SMALL_DOOR_KEY, 6, {"env.view": "full"}),
+        (SMALL_DOOR_KEY, 6, {"env.view": "full", "env.encoding": "rgb", "env.tile_size": 2}),
+    ],
+)
+def test_a_policy_needs_only_its_checkpoint(env_id, side, settings, version, tmp_path):
+    rows = [
+        "#" * (side + 2),
+        "#" + ("A" if env_id == ROOM else ">") + "G".rjust(side - 1, ".") + "#",
+    ]
+    rows += [f"#{'.' * side}#"] * (side - 3) + rows[:1]
+    levels = tmp_path / "levels.txt"
+    levels.write_text("\n".join(rows))
+    run = quick(tmp_path / "run", settings | {"env.levels": levels, "train.total_steps": 1}, env_id)
+    contents = checkpoint.load(run)
+    options = {k[4:]: v for k, v in settings.items() if k.startswith("env.")}
+    sim = eager(env_id, levels=levels, **options).sim
+    expected = policy_from(contents, sim=sim).module.network(sim.observe())
+    if version == 1:
+        del contents["inputs"], contents["own_parts"]
+        torch.save(contents | {"version": 1}, run / checkpoint.NAME)
+    levels.unlink()
+    torch.testing.assert_close(load_policy(run).module.network(sim.observe()), expected)
 
 
 def test_a_recurrent_policy_carries_its_memory_through_a_rollout(tmp_path):

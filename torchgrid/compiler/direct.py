@@ -34,7 +34,7 @@ class Direct:
         self._job = job
         self.fingerprint = fingerprint_of(job)
         self._free = [*self.fingerprint.free_sizes().values()]
-        parts = (_builders(), inductor.everything_set(job.threads), self.fingerprint.digest)
+        parts = (_builders(), inductor.everything_set(job), self.fingerprint.digest)
         key = hashlib.sha256(repr(parts).encode()).hexdigest()
         self.path = inductor.cache_folder() / f"{key[:32]}.pt"
 
@@ -58,7 +58,7 @@ class Direct:
         return [*[given[index].size(dim) for index, dim in self._free], *self._constants, *given]
 
     def _open(self, entry: inductor.Build) -> tuple[Any, list[Tensor]]:
-        return inductor.load(entry, self._job.threads), entry["constants"]
+        return inductor.load(entry, self._job), entry["constants"]
 
     def _use(self, opened: tuple[Any, list[Tensor]]) -> None:
         job = self._job
@@ -76,7 +76,7 @@ class Direct:
         print(notice, end="", file=sys.stderr, flush=True)
         try:
             with _no_collections():
-                entry = inductor.build(trace(job, self.fingerprint), job.threads)
+                entry = inductor.build(trace(job, self.fingerprint), job)
             self._use(self._open(entry))
         finally:
             print(f"{time.perf_counter() - start:.0f} s", file=sys.stderr)

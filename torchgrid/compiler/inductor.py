@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
-from torch._inductor import config, cpp_builder
+from torch._inductor import config, cpp_builder, cpu_vec_isa
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from torchgrid.compiler.job import Job
 
 if TYPE_CHECKING:
     from torchgrid.compiler.tracing import Traced
@@ -31,12 +32,12 @@ def cache_folder() -> Path:
     return Path(cache_dir(), "torchgrid")
 
 
-def settings(threads: bool) -> dict[str, Any]:
+def settings(job: Job) -> dict[str, Any]:
     return {
-        "cpp.simdlen": 1,
-        "cpp.vec_isa_ok": False,
-        "cpp.threads": -1 if threads else 1,
-        "cpp.dynamic_threads": threads,
+        "cpp.simdlen": 256 if _vectors(job) else 1,
+        "cpp.vec_isa_ok": True,
+        "cpp.threads": -1 if job.threads else 1,
+        "cpp.dynamic_threads": job.threads,
         "assert_indirect_indexing": False,
         "size_asserts": False,
         "alignment_asserts": False,
@@ -58,15 +59,15 @@ def flags() -> list[str]:
     return ["fwrapv", "g0", *vectorise, f"DCPU_{cpu}"]
 
 
-def everything_set(threads: bool) -> str:
+def everything_set(job: Job) -> str:
     """All that decides a build apart from the function, the user's own settings included."""
-    with config.patch(settings(threads)):
+    with config.patch(settings(job)):
         chosen = sorted(config.save_config_portable().items())
     compilers = [os.path.realpath(shutil.which(name) or name) for name in config.cpp.cxx if name]
     return repr((torch.__version__, sys.version, platform.machine(), compilers, flags(), chosen))
 
 
-def build(traced: "Traced", threads: bool) -> Build:
+def build(traced: "Traced", job: Job) -> Build:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     built: list[Any] = []
@@ -79,7 +80,7 @@ def build(traced: "Traced", threads: bool) -> Build:
         torch._guards.tracing(torch._guards.TracingContext(traced.inputs[-1].fake_mode)),
         torch._functorch.config.patch(enable_autograd_cache=False),
         _safe_fusions(),
-        configured(threads),
+        configured(job),
     ):
         compile_fx(traced.graph, traced.inputs, inner_compile=keep)
     return {
@@ -89,27 +90,31 @@ def build(traced: "Traced", threads: bool) -> Build:
     }
 
 
-def load(entry: Build, threads: bool) -> Any:
+def load(entry: Build, job: Job) -> Any:
     """The generated function, which takes a list of its inputs."""
-    with configured(threads):
+    with configured(job):
         key, path = PyCodeCache.write(entry["source"])
         return PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call
 
 
 @contextlib.contextmanager
-def configured(threads: bool) -> Iterator[None]:
+def configured(job: Job) -> Iterator[None]:
     """Inductor has no setting for further flags, so they follow those that name the CPU."""
     own = cpp_builder._get_cpu_arch_cflags
     more = mock.patch.object(cpp_builder, own.__name__, lambda cxx: [*own(cxx), *flags()])
     # On a machine with no GPU, a CUDA build of torch warns of that as it looks for its headers.
     quiet = mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True)
-    try:
-        with config.patch(settings(threads)), more, quiet:
-            yield
-    finally:
-        # Our settings skip Inductor's slow probe of the CPU, and it would remember "no vectors"
-        # for the user's own `torch.compile` too.
-        valid_vec_isa_list.cache_clear()
+    # Inductor's probe of the CPU is slow, and remembers its first answer for the whole process.
+    # Code written for one width of vector and then built for another writes out of bounds.
+    probe = mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: _vectors(job))
+    with config.patch(settings(job)), more, quiet, probe:
+        yield
+
+
+def _vectors(job: Job) -> list[Any]:
+    """The instruction sets that Inductor's vectoriser may use."""
+    usable = job.floats and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return [cpu_vec_isa.VecAVX2()] if usable else []
 
 
 def _is_gcc_on_x86() -> bool:

@@ -27,6 +27,8 @@ class Job:
     checked_rows: int = 251
     any_width: bool = False
     """Whether the function only copies whole rows, so that the length of long ones is free too."""
+    floats: bool = False
+    """Whether its cost is in functions such as `exp`, which only Inductor can vectorise."""
 
     def example(self, rows: int) -> list[Tensor]:
         return next(iter(self.examples(rows)))

@@ -7,7 +7,7 @@ import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +20,9 @@ from torchgrid.errors import InputError
 if TYPE_CHECKING:
     from torchgrid.compiler.direct import Direct
     from torchgrid.compiler.plan import Plan
+
+Filler = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+"""It takes the tensors for the results, and then the arguments."""
 
 _MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
@@ -76,6 +79,16 @@ class Program:
         """`run`, through a plan if there is one. It may overwrite its first `reused` results."""
         plan = self.plan(arguments)
         return plan.function(reused) if plan else self.run
+
+    def filler(self, arguments: Sequence[Tensor]) -> Filler:
+        """`sized`, for results that go into tensors of the caller's, which must be contiguous."""
+
+        def copy(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
+            for result, value in zip(results, self.run(*arguments), strict=True):
+                result.copy_(value.view_as(result))
+
+        plan = self.plan(arguments)
+        return plan.fill if plan else copy
 
     def _directly(self, strict: bool) -> None:
         if not self._on_cpu:

@@ -11,7 +11,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.compiler.program import compile_all
+from torchgrid.compiler.job import Job
+from torchgrid.compiler.program import Filler, Program, compile_all
 from torchgrid.engine import checks, memory, snapshot
 from torchgrid.engine.batch import EXTENT, PAUSED, Batch, flat_name
 from torchgrid.engine.close_up import CloseUp, sight_program
@@ -71,6 +72,7 @@ class Sim:
         self._following = (*_COUNTERS, *self._observed)
         self._action_shape = torch.Size([self.num_envs])
         self._last: tuple[Sequence[Tensor], Ended | None] | None = None
+        self._fillers: tuple[Tensor, Filler, Filler] | None = None
         self._sampler = sampler
         self._wire()
         self.seed(seed)
@@ -154,6 +156,10 @@ class Sim:
         Raises:
             InputError: No episode has started, or an action is out of range.
         """
+        return self.advance_unseen(actions, mask) | self.observe()
+
+    def advance_unseen(self, actions: Tensor | Sequence[int], mask: Any = None) -> Fields:
+        # `advance` without the observations.
         actions, ending = self._checked(actions), self._batch.own["ending"]
         if mask is not None:
             paused = ~checks.row_mask("the step mask", mask, self.num_envs, self.device)
@@ -164,8 +170,12 @@ class Sim:
         if not status.is_meta and status.item() < 0:
             raise checks.out_of_range(actions, len(self.game.actions))
         self._last = None
-        results += self._observe_all(*self._view_arguments)
-        return dict(zip(self._returned, results))  # noqa: B905
+        return dict(zip(RESULTS, results))  # noqa: B905
+
+    def observe_rows(self, rows: Tensor) -> Fields:
+        # `observe` for the `rows` `[M]` alone.
+        chosen = (value.index_select(0, rows) for value in self._view_arguments)
+        return dict(zip(self._observed, self._observe_some(*chosen), strict=True))
 
     def observe(self) -> Fields:
         """Observe without acting.
@@ -265,6 +275,28 @@ class Sim:
         after.update(zip(self._observed, self._before_reset(observed, ended)))  # noqa: B905
         return after, dict(zip(self._following, [*counters, *observed]))  # noqa: B905
 
+    def step_into(
+        self, actions: Tensor, results: Sequence[Tensor], observed: Sequence[Tensor]
+    ) -> None:
+        # `step` for a trainer: it writes `RESULTS` and the observed fields into contiguous tensors
+        # of the right types and sizes, which nothing checks.
+        if self._fillers is None:
+            stages, arguments = self._stages, [*self._step_arguments, actions]
+            fillers = stages.advance.filler(arguments), stages.observe.filler(self._view_arguments)
+            self._fillers = actions.new_zeros(()), *fillers
+        status, advance, observe = self._fillers
+        advance([status, *results], [*self._step_arguments, actions])
+        ended = self._restarts.after_step(status, results[1], actions)
+        observe(observed, self._view_arguments)
+        self._last = observed, ended
+
+    def compiled_job(self, job: Job, rows: int | None = None) -> Program:
+        # A trainer's own job, compiled if this batch is.
+        program = Program(job, self.device, rows)
+        if self.setup.compile:
+            program.compile(self.setup.strict)
+        return program
+
     def close_up(self, row: int) -> CloseUp:
         return self._close_up(row)
 
@@ -311,6 +343,7 @@ class Sim:
     def _choose_calls(self) -> None:
         """The cheapest way to run each stage at this batch size."""
         stages = self._stages
+        self._fillers = None
         action = self._batch.own["step_count"]  # any int64 `[N]` does for a plan
         self._advance = stages.advance.sized([*self._step_arguments, action], reused=1)  # a status
         self._count = stages.counters.sized(self._counter_arguments)

@@ -6,11 +6,11 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from torchgrid.render.views import view_of, wants_window
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _whole(value: Any) -> Any:
@@ -110,11 +110,21 @@ class Train(_Section):
     hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], BeforeValidator(_listed)] = (
         _key((64, 64), "the width of each hidden layer", min_length=1, max_length=32)
     )
-    recurrent: bool = _key(False, "put a GRU after the first hidden layer")
+    recurrent: bool = _key(False, "put a memory after the first hidden layer")
+    memory: Annotated[Literal["min_gru", "gru"], Word] = _key(
+        "min_gru", "its cell: min_gru or gru; in a file of format 1, gru"
+    )
     checkpoint_seconds: float = _key(30.0, "time between checkpoints; 0: after every update", ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_in_its_format(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"memory": "gru"} | values if _whole(values.get("format")) == 1 else values
 
 
 class Ppo(_Section):
+    """The keys of `[ppo]`, with their defaults, as in `Settings(epochs=4)`."""
+
     rollout_steps: Count = _key(32, "steps of each environment between updates", le=2**16)
     epochs: Count = _key(2, "passes over each rollout", le=1000)
     minibatches: Count = _key(4, "gradient steps in each pass")

@@ -1,5 +1,6 @@
 """Evolution strategies: perturb, play one episode each, and step toward the better members."""
 
+import time
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torchgrid.game import Fields
 from torchgrid.game.rng import mix
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.schema import Es
-from torchgrid.trainers.es.players import Players
+from torchgrid.trainers.es.players import Players, first_sights
 from torchgrid.trainers.es.population import Generation, Population
-from torchgrid.trainers.learner import derived_seed, require_finite
+from torchgrid.trainers.learner import Optimizer, derived_seed, require_finite
 
 
 def centred_ranks(fitness: Tensor) -> Tensor:
@@ -28,41 +29,58 @@ class EsLearner:
 
     def __init__(self, sim: Sim, network: nn.Module, settings: Es, seed: int) -> None:
         self.network = network
-        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-            network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+        self._adam = torch.optim.AdamW(
+            network.parameters(),
+            settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
+        self.optimizer: Optimizer = self._adam
         self._sim, self._settings, self._seed = sim, settings, seed
         self._pairs = settings.population // 2
         share = sim.num_envs // 2
         self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
-        self._population = Population(network, self._pairs, settings.rank, settings.sigma)
+        self._population = Population(
+            network,
+            self._pairs,
+            settings.rank,
+            settings.sigma,
+            first_sights(sim, 256)["observation"],
+        )
         self._players = Players(network, self._population, sim)
         self._generation = 0
 
     @torch.no_grad()
     def update(self, progress: float) -> tuple[int, dict[str, float]]:
+        started = time.process_time()
         # Every rank draws the whole generation from one seed, so only scores cross the network.
         seed = derived_seed(self._seed, self._generation)
         random = torch.Generator(self._sim.device).manual_seed(seed)
         noise = self._population.draw(random, self._pairs)
         last = self._play(self._population.generation(noise).of(self._own), seed)
+        played = time.process_time()
 
-        scores = torch.stack(
-            [last[key].view(2, -1).float() for key in ("episode_reward", "success", "step_count")]
-        )
+        keys = "episode_reward", "success", "step_count"
+        scores = torch.stack([last[key].view(2, -1).float() for key in keys])
         fitness, success, length = torch.cat(ranks.gathered(scores), 2)
         require_finite(fitness, "the fitness")
         plus, minus = centred_ranks(fitness)
         scale = -1 / (self._settings.population * self._settings.sigma)
+        weights, gradients = (scale * (plus - minus)).to(torch.get_default_dtype()), []
         for parameter, each in noise.items():
-            parameter.grad = each.weighted_sum(scale * (plus - minus))
-        self.optimizer.step()
+            gradients.append(self._population.weighted_sum(parameter, each, weights))
+            parameter.grad = gradients[-1]
+        with self._population.scaled_step():
+            self._adam.step()
         self._generation += 1
         return int(length.double().sum()), {
             "episodes": fitness.numel(),
             "mean_return": fitness.mean().item(),
             "success_rate": success.mean().item(),
             "mean_length": length.mean().item(),
+            "gradient_norm": nn.utils.get_total_norm(gradients).item(),
+            "acting_seconds": played - started,
+            "learning_seconds": time.process_time() - played,
         }
 
     def _play(self, generation: Generation, seed: int) -> Fields:
@@ -71,8 +89,8 @@ class EsLearner:
         stream = streams(seed, self._pairs, sim.device)[self._own]
         keys = drawn(stream, 0).repeat(2)
         steps = self._settings.horizon or sim.setup.rules.max_steps
-        first = sim.reset(level_ids=level_of(keys, sim.source.count), event_keys=keys)
-        return self._players.play(generation, mix(stream, -1), first, steps)
+        sim.reset(level_ids=level_of(keys, sim.source.count), event_keys=keys)
+        return self._players.play(generation, mix(stream, -1), steps)
 
     def own_state(self) -> dict[str, Any]:
         return {"generation": self._generation}

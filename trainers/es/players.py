@@ -13,7 +13,10 @@ from torchgrid.engine.streams import level_of
 from torchgrid.game import Fields, State
 from torchgrid.game.rng import Rng, mix
 from torchgrid.trainers.es.population import Generation, Noise, Population
-from torchgrid.trainers.networks.network import Network, act, memory_size, sample
+from torchgrid.trainers.networks.encoders import BitLinear
+from torchgrid.trainers.networks.network import Network, act, memory_size
+from torchgrid.trainers.networks.repeats import words
+from torchgrid.trainers.networks.sampling import draw
 
 _WORTH_SHRINKING = 0.7
 _DICE = 2**24  # sides; a float32 holds each exactly
@@ -29,23 +32,26 @@ class Players:
         self._layout = self._generation(1)
         job = Job("the population's move", self._move, self._examples, checked_rows=11)
         self._program = Program(job, sim.device, sim.num_envs // 2)
-        if sim.setup.compile and type(network) is Network and population.all_linear:
+        built_in = type(network) is Network and population.all_linear
+        self._packs = built_in and type(network.encoder) is BitLinear
+        if sim.setup.compile and built_in:
             self._program.compile(strict=False)
 
-    def play(self, generation: Generation, keys: Tensor, out: Fields, steps: int) -> Fields:
-        """Go on from `out` until all have ended, or for `steps`, and return the last results.
+    def play(self, generation: Generation, keys: Tensor, steps: int) -> Fields:
+        """Go on until all have ended, or for `steps`, and return the last results.
 
         The two of a pair share the dice of its key in `keys` `[pairs]`.
         """
         sim, turn = self._sim, keys.new_zeros(())
-        memory = keys.new_zeros((len(keys), 2, memory_size(self._network)), dtype=torch.float32)
+        memory = torch.zeros(len(keys), 2, memory_size(self._network), device=keys.device)
         fixed, rows = [keys, *_flat(generation)], None
         actions = keys.new_zeros(sim.num_envs)
         for _ in range(steps):
-            seen = [_in_twos(_chosen(out[name], rows)) for name in sim.sample]
-            logits, dice, memory = self._program.run(turn.add_(1), memory, *seen, *fixed)
-            moves = sample(logits.T, dice)  # torch's own softmax is several times the faster
-            out = sim.advance(moves if rows is None else actions.index_copy_(0, rows, moves))
+            seen = self._seen(
+                [*(sim.observe() if rows is None else sim.observe_rows(rows)).values()]
+            )
+            moves, memory = self._program.run(turn.add_(1), memory, *seen, *fixed)
+            out = sim.advance_unseen(moves if rows is None else actions.index_copy_(0, rows, moves))
 
             ended = _chosen(out["done"], rows).view(2, -1)
             live = true_rows(~(ended[0] & ended[1]))
@@ -58,6 +64,10 @@ class Players:
                 generation = generation.of(live)
                 fixed = [keys, *_flat(generation)]
         return out
+
+    def _seen(self, fields: list[Tensor]) -> list[Tensor]:
+        observation, *shown = fields
+        return [*map(_in_twos, [words(observation) if self._packs else observation, *shown])]
 
     def _move(self, turn: Tensor, memory: Tensor, *flat: Tensor) -> list[Tensor]:
         rest = iter(flat)
@@ -72,11 +82,8 @@ class Players:
         with self._population.perturbed(Generation(sigma, centre, noise)):
             logits, _, after = act(self._network, observed, memory.flatten(0, 1), starts)
         dice = Rng(mix(keys, turn)).integers(0, _DICE) / _DICE
-        return [
-            logits.T.contiguous(),
-            torch.cat([dice, dice]),
-            after.reshape(memory.shape).contiguous(),
-        ]
+        moves, _ = draw(logits.T, torch.cat([dice, dice]))
+        return [moves, after.reshape(memory.shape).contiguous()]
 
     def _generation(self, pairs: int) -> Generation:
         random = torch.Generator(self._sim.device).manual_seed(0)
@@ -86,15 +93,20 @@ class Players:
         sim, size = self._sim, memory_size(self._network)
         keys = torch.arange(pairs, device=sim.device)
         memory = torch.linspace(-1, 1, 2 * pairs * size, device=sim.device).view(pairs, 2, size)
-        levels = sim.source(level_of(torch.arange(2 * pairs, device=sim.device), sim.source.count))
-        seen = sim.setup.observer(State.of(levels, sim.shape)).values()
+        seen = first_sights(sim, 2 * pairs).values()
         yield [
             keys.new_ones(()),
             memory,
-            *map(_in_twos, seen),
+            *self._seen([*seen]),
             keys,
             *_flat(self._generation(pairs)),
         ]
+
+
+def first_sights(sim: Sim, count: int) -> Fields:
+    """The first observations of some levels, which are the same for every seed and rank."""
+    levels = sim.source(level_of(torch.arange(count, device=sim.device), sim.source.count))
+    return sim.setup.observer(State.of(levels, sim.shape))
 
 
 def _chosen(values: Tensor, rows: Tensor | None) -> Tensor:

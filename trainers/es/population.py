@@ -8,7 +8,7 @@ Members come in antithetic pairs: row `i` of a batch has the weights `W + σE` o
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.errors import InputError
-from torchgrid.game.tables import constant, settled
-from torchgrid.trainers.networks.network import CELL_CLASSES, CellLinear
+from torchgrid.game.tables import settled
+from torchgrid.trainers.es.signs import Signed, signed
 
 MAX_NOISE_BYTES = 2**33
-_CELL_ROWS = sum(CELL_CLASSES)
-_VALUES = math.prod(CELL_CLASSES)
 _PAIRS_AT_ONCE = 256  # so that unpacked signs stay in cache
 
 
@@ -29,31 +27,14 @@ class Noise(NamedTuple):
     """The noise on one parameter, for each pair."""
 
     left: Tensor
-    """`[pairs, *shape]`, or with low rank `A`, as `[pairs, rows, r]`. For a `CellLinear` its
-    entries are signs, and those of one cell's rows are the bits of an int32: `[pairs, r, cells]`.
+    """`[pairs, *shape]`, or with low rank `A`, as `[pairs, rows, r]`. For a `Signed` layer it is
+    signs, as `[pairs, r, groups]`.
     """
     right: Tensor | None = None
     """With low rank, `B/√r` as `[pairs, columns, r]`."""
 
     def of(self, pairs: slice | Tensor) -> "Noise":
-        return Noise(self.left[pairs], None if self.right is None else self.right[pairs])
-
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """The sum over pairs of `weights` `[pairs]` times the noise."""
-        starts = range(0, len(weights), _PAIRS_AT_ONCE)
-        parts = (slice(start, start + _PAIRS_AT_ONCE) for start in starts)
-        sums = (self.of(part)._summed(weights[part]) for part in parts)
-        return functools.reduce(Tensor.add_, sums)
-
-    def _summed(self, weights: Tensor) -> Tensor:
-        left = self.left
-        if not left.is_floating_point():
-            bits = torch.arange(_CELL_ROWS, dtype=left.dtype, device=left.device)
-            left = (left[..., None] >> bits).bitwise_and_(1).flatten(2).float().mul_(2).sub_(1).mT
-        if self.right is None:
-            return torch.tensordot(weights, left, 1)
-        right = self.right * weights[:, None, None]
-        return (right.mT.flatten(0, 1).T @ left.mT.flatten(0, 1)).T.contiguous()
+        return Noise(*(part if part is None else _rows(part, pairs) for part in self))  # type: ignore[arg-type]
 
 
 class Generation(NamedTuple):
@@ -75,21 +56,22 @@ class Generation(NamedTuple):
 
 
 class Population:
-    def __init__(self, network: nn.Module, pairs: int, rank: int, sigma: float) -> None:
-        self._rank, self._sigma = rank, sigma
-        self._layers = [m for m in network.modules() if next(m.parameters(False), None) is not None]
-        for layer in self._layers:
-            if next(layer.children(), None) is not None:
-                raise InputError(
-                    f"ES perturbs layer by layer, and {type(layer).__name__} has both layers and "
-                    "parameters of its own: move those parameters into a layer"
-                )
-        self._signed = {layer.weight for layer in self._layers if type(layer) is CellLinear}
-        self._shapes = {
-            parameter: self._noise_shapes(layer, parameter)
-            for layer in self._layers
-            for parameter in layer.parameters()
-        }
+    """Only parameters that require gradients are perturbed. `typical` holds some observations."""
+
+    def __init__(
+        self, network: nn.Module, pairs: int, rank: int, sigma: float, typical: Tensor
+    ) -> None:
+        self._rank, self._sigma, self._typical = rank, sigma, typical
+        self._signed: dict[nn.Parameter, Signed] = {}
+        self._shapes: dict[nn.Parameter, list[tuple[int, ...]]] = {}
+        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        self._add(network)
+        if not self._shapes:
+            raise InputError("the network has nothing to train: no parameter has requires_grad")
+        self.all_linear = len(self._shapes) == len([*network.parameters()]) and all(
+            forward.func is not _one_by_one  # type: ignore[attr-defined]
+            for forward in self._forwards.values()
+        )
         each = sum(math.prod(shape) for shapes in self._shapes.values() for shape in shapes)
         size = 4 * pairs * each
         if size > MAX_NOISE_BYTES:
@@ -98,17 +80,13 @@ class Population:
                 f"{MAX_NOISE_BYTES // 2**30}: lower [es] population, or use a low [es] rank"
             )
 
-    @property
-    def all_linear(self) -> bool:
-        return all(type(layer) in (nn.Linear, CellLinear) for layer in self._layers)
-
     def draw(self, random: torch.Generator, pairs: int) -> dict[nn.Parameter, Noise]:
         """Noise of unit variance. The same seed gives the same on every rank."""
         noise, device = {}, random.device
         for parameter, (first, *second) in self._shapes.items():
             if parameter in self._signed:
                 left = torch.empty(pairs, *first, dtype=torch.int32, device=device)
-                left.random_(2**_CELL_ROWS, generator=random)
+                left.random_(2 ** self._signed[parameter].bits, generator=random)
             else:
                 left = torch.randn(pairs, *first, generator=random, device=device)
             right = [torch.randn(pairs, *s, generator=random, device=device) for s in second]
@@ -116,48 +94,90 @@ class Population:
         return noise
 
     def generation(self, noise: dict[nn.Parameter, Noise]) -> Generation:
-        centre = {p: _whole_cell_table(p.data) if p in self._signed else p.data for p in noise}
+        centre = {p: self._signed[p].table() if p in self._signed else p.data for p in noise}
         device = next(iter(noise)).device
         return Generation(torch.tensor([self._sigma, -self._sigma], device=device), centre, noise)
+
+    def weighted_sum(self, parameter: nn.Parameter, noise: Noise, weights: Tensor) -> Tensor:
+        """The sum over pairs of `weights` `[pairs]` times a parameter's noise."""
+        layer = self._signed.get(parameter)
+        if layer is None:
+            return _summed(noise, weights)
+        starts = range(0, len(weights), _PAIRS_AT_ONCE)
+        parts = (slice(start, start + _PAIRS_AT_ONCE) for start in starts)
+        sums = (
+            _summed(each._replace(left=layer.unpacked(each.left).mT), weights[part])
+            for part in parts
+            for each in [noise.of(part)]
+        )
+        return layer.as_weight(functools.reduce(Tensor.add_, sums)) * layer.scale
 
     @contextlib.contextmanager
     def perturbed(self, generation: Generation) -> Iterator[None]:
         """Within this, each row of the network's batch is another member."""
         with contextlib.ExitStack() as undo:
-            for layer in self._layers:
-                method = {nn.Linear: _linear, CellLinear: _cells}.get(type(layer), _one_by_one)
-                layer.forward = functools.partial(method, layer, generation)
+            for layer, forward in self._forwards.items():
+                layer.forward = functools.partial(forward, generation)
                 undo.callback(delattr, layer, "forward")
             yield
 
-    def _noise_shapes(self, layer: nn.Module, parameter: Tensor) -> list[tuple[int, ...]]:
-        if parameter in self._signed:
-            cells, width = len(parameter) // _CELL_ROWS, parameter.shape[1]
-            return [(self._rank, cells), (width, self._rank)] if self._rank else [(width, cells)]
-        if self._rank and type(layer) is nn.Linear and parameter.dim() == 2:
-            return [(side, self._rank) for side in parameter.shape]
-        return [tuple(parameter.shape)]
+    @contextlib.contextmanager
+    def scaled_step(self) -> Iterator[None]:
+        """Around the optimiser's step. Adam moves all weights alike, whatever their noise."""
+        before = {weight: weight.clone() for weight in self._signed}
+        yield
+        for weight, layer in self._signed.items():
+            weight.copy_(before[weight].lerp_(weight, layer.scale))
+
+    def _add(self, layer: nn.Module) -> None:
+        """Choose the noise and the perturbed pass of a layer, or of those within it."""
+        trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+        whole, rank = len(trained) == len([*layer.parameters()]), self._rank
+        shapes = {parameter: [tuple(parameter.shape)] for parameter in trained}
+        if whole and (first := signed(layer, self._typical)):
+            self._signed[first.weight], groups, width = first, first.groups, first.width
+            shapes[first.weight] = [(rank, groups), (width, rank)] if rank else [(width, groups)]
+            forward = functools.partial(_looked_up, first)
+        elif whole and type(layer) is nn.Linear:
+            if rank:
+                shapes[layer.weight] = [(side, rank) for side in layer.weight.shape]  # type: ignore[index]
+            forward = functools.partial(_linear, layer)
+        elif not any(parameter.requires_grad for parameter in layer.parameters(False)):
+            for child in layer.children():
+                self._add(child)
+            return
+        elif next(layer.children(), None) is None:
+            forward = functools.partial(_one_by_one, layer)
+        else:
+            raise InputError(
+                f"ES perturbs layer by layer, and {type(layer).__name__} has both layers and "
+                "parameters of its own: move those parameters into a layer"
+            )
+        self._shapes |= shapes
+        self._forwards[layer] = forward
 
 
-def _cells(layer: Any, generation: Generation, observation: Tensor) -> Tensor:
-    """A cell has three ones in the one-hot input, so its noise is three bits of its signs."""
+def _rows(values: Tensor, pairs: slice | Tensor) -> Tensor:
+    return values[pairs] if isinstance(pairs, slice) else values.index_select(0, pairs)
+
+
+def _summed(noise: Noise, weights: Tensor) -> Tensor:
+    if noise.right is None:
+        return torch.tensordot(weights, noise.left, 1)
+    right = noise.right * weights[:, None, None]
+    return (right.mT.flatten(0, 1).T @ noise.left.mT.flatten(0, 1)).T.contiguous()
+
+
+def _looked_up(layer: Signed, generation: Generation, observation: Tensor) -> Tensor:
     signs, right = generation.noise[layer.weight]
-    kinds, colours, states = CELL_CLASSES
-    pairs, _, cells = signs.shape
-    # One flat loop over the bytes, which the C++ compiler vectorises: the masks free it of checks.
-    kind, colour, state = (observation.reshape(-1, 3).int() & 15).unbind(1)
-    value = (kind * colours + colour) * states + state
-    codes = settled(value << 16 | kind | colour << 4 | state << 8).view(2, pairs, 1, cells)
-
-    first = constant(signs.device, tuple(range(0, cells * _VALUES, _VALUES)), torch.int32)
-    rows = settled((codes >> 16) + first).view(-1, cells)
+    rows, sums = layer.read(observation, signs)
     output = functional.embedding_bag(rows, generation.centre[layer.weight], mode="sum")
-    a, b, c = (
-        (signs >> start >> (codes >> 4 * part & 15)) & 1
-        for part, start in enumerate((0, kinds, kinds + colours))
-    )
-    change = (2 * (a + b + c).sum(3, dtype=torch.int32) - 3 * cells).float()[:, :, None]
-    return generation.moved(output, change if right is None else _times(change, right))
+    change = sums.to(output.dtype)[:, :, None]
+    change = change if right is None else _times(change, right)
+    if layer.bias is not None:
+        output = output + generation.centre[layer.bias]
+        change = change + generation.noise[layer.bias].left[:, None]
+    return generation.moved(output, change)
 
 
 def _linear(layer: Any, generation: Generation, inputs: Tensor) -> Tensor:
@@ -176,6 +196,7 @@ def _one_by_one(layer: Any, generation: Generation, *inputs: Tensor) -> Tensor:
     members = {
         name: parameter + torch.cat([noise[parameter].left * sigma for sigma in sigmas])
         for name, parameter in layer.named_parameters()
+        if parameter.requires_grad
     }
 
     def member(weights: dict[str, Tensor], *own: Tensor) -> Tensor:
@@ -186,12 +207,6 @@ def _one_by_one(layer: Any, generation: Generation, *inputs: Tensor) -> Tensor:
         return torch.vmap(member)(members, *inputs)
     finally:
         layer.forward = perturbing
-
-
-def _whole_cell_table(weight: Tensor) -> Tensor:
-    """A row for each place and (type, colour, state), so a cell takes one look-up, not three."""
-    kind, colour, state = weight.unflatten(0, (-1, _CELL_ROWS)).split(list(CELL_CLASSES), 1)
-    return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(0, 3)
 
 
 def _times(vectors: Tensor, matrices: Tensor) -> Tensor:

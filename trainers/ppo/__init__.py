@@ -1,1 +1,20 @@
-"""Proximal policy optimisation."""
+"""Proximal policy optimisation, in parts that can be used alone or replaced."""
+
+from torchgrid.trainers.config.schema import Ppo as Settings
+from torchgrid.trainers.ppo.collector import Collector
+from torchgrid.trainers.ppo.learner import Parts
+from torchgrid.trainers.ppo.loss import Minibatch, Weights, ppo_loss
+from torchgrid.trainers.ppo.rollout import Rollout, advantages
+from torchgrid.trainers.ppo.updater import Updater
+
+__all__ = [
+    "Collector",
+    "Minibatch",
+    "Parts",
+    "Rollout",
+    "Settings",
+    "Updater",
+    "Weights",
+    "advantages",
+    "ppo_loss",
+]

@@ -12,7 +12,7 @@ from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 
 NAME = "checkpoint.pt"
-VERSION = 1
+VERSION = 2
 _KIND = "checkpoint"
 
 
@@ -26,7 +26,8 @@ def load(run: str | os.PathLike[str]) -> dict[str, Any]:
     if not path.exists():
         raise InputError(f"there is no {NAME} in {run}: name a folder that `torchgrid train` wrote")
     keys = ("config", "network", "optimizer", "ranks", "progress", "own_network")
-    return load_versioned(path, _KIND, VERSION, keys)
+    contents = load_versioned(path, _KIND, VERSION, keys)
+    return {"own_parts": [], "inputs": None} | contents  # which version 1 lacks
 
 
 def config_of(contents: dict[str, Any]) -> Config:

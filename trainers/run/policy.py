@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, exploration_type
 
 from torchgrid.engine.sim import Sim
-from torchgrid.env.factory import make
 from torchgrid.errors import InputError
-from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.networks.network import Network, act, memory_size, sample
+from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.networks.network import Network, act, memory_size
+from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.first_version import inferred_inputs
 
 
 class _Chooser(nn.Module):
@@ -40,12 +41,12 @@ class _Chooser(nn.Module):
         return (action, memory) if size else action
 
 
-def as_policy(network: nn.Module, sim: Sim) -> TensorDictModule:
+def as_policy(network: nn.Module, inputs: Inputs) -> TensorDictModule:
     """The live network, not a copy. It samples unless TorchRL's exploration type says otherwise.
 
     A recurrent one keeps its state under `memory`, which TorchRL carries from step to step.
     """
-    names, recurrent = list(sim.sample), memory_size(network) > 0
+    names, recurrent = ["observation", *inputs.shown], memory_size(network) > 0
     return TensorDictModule(
         _Chooser(network, names),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,
@@ -53,11 +54,11 @@ def as_policy(network: nn.Module, sim: Sim) -> TensorDictModule:
     )
 
 
-def new_network(config: Config, sim: Sim) -> nn.Module:
+def new_network(config: Config, inputs: Inputs) -> nn.Module:
     train = config.train
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(train.seed)
-        return Network(sim, train.hidden, train.encoder, train.recurrent)
+        return Network(inputs, train.hidden, train.encoder, train.recurrent, train.memory)
 
 
 def load_policy(
@@ -89,10 +90,12 @@ def policy_from(
             "call load_policy(run, network=...) from Python"
         )
     config = checkpoint.config_of(contents)
-    if sim is None:
-        options = LevelChoice(config).training
-        options.update(device="cpu", compile=False)
-        sim = make(config.env.id, **options).sim
-    network = new_network(config, sim) if network is None else network
+    if sim is not None:
+        inputs = Inputs.of(sim)
+    elif contents["inputs"] is not None:
+        inputs = Inputs(**contents["inputs"])
+    else:
+        inputs, config = inferred_inputs(config, contents)
+    network = new_network(config, inputs) if network is None else network
     checkpoint.load_weights(network, contents)
-    return as_policy(network, sim)
+    return as_policy(network, inputs)

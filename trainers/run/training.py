@@ -24,7 +24,8 @@ from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.es.learner import EsLearner
 from torchgrid.trainers.learner import Learner, derived_seed, require_finite
-from torchgrid.trainers.ppo.learner import PpoLearner
+from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.ppo.learner import Parts, PpoLearner
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import Log, reported
 from torchgrid.trainers.run.policy import as_policy, new_network
@@ -49,6 +50,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     network: nn.Module | None = None,
     resume: bool = False,
+    parts: Parts | None = None,
 ) -> Path:
     """Train an agent, and write its config, checkpoint, metrics, curve and videos to a folder.
 
@@ -61,6 +63,7 @@ def train(
         settings: Keys such as `{"train.total_steps": 1e6}`, which override the file.
         network: One of your own, which is trained in place. `Network` says what it must do.
         resume: Continue the run in `out`.
+        parts: Parts of PPO to use in place of the built-in ones.
 
     Returns:
         The run's folder.
@@ -77,7 +80,7 @@ def train(
         first = _plan(given, out, resume) if ranks.rank() == 0 else None
         chosen, run_folder, saved = ranks.from_first(first)  # type: ignore[misc]
         with using_threads(chosen.train.threads):
-            run = _Run(chosen, run_folder, network)
+            run = Run(chosen, run_folder, network, parts)
             if saved is not None:
                 run.restore(saved)
             elif ranks.rank() == 0 and not resume:
@@ -106,7 +109,10 @@ def _plan(
 
 
 def new_learner(
-    config: Config, network: nn.Module | None = None, levels: LevelChoice | None = None
+    config: Config,
+    network: nn.Module | None = None,
+    levels: LevelChoice | None = None,
+    parts: Parts | None = None,
 ) -> tuple[Learner, Sim]:
     """This rank's learner, and the environments that it plays, which are not yet reset."""
     train, rows = config.train, config.env.num_envs
@@ -124,13 +130,13 @@ def new_learner(
             sim.source.count, ppo.replay_temperature, ppo.replay_staleness, seed
         )
     if network is None:
-        network = new_network(config, sim)
+        network = new_network(config, Inputs.of(sim))
     else:
         network.load_state_dict(ranks.from_first(network.state_dict()))
     network.to(sim.device)
     if train.algo == "es":
         return EsLearner(sim, network, config.es, train.seed), sim
-    return PpoLearner(sim, network, config.ppo, train.seed), sim
+    return PpoLearner(sim, network, config.ppo, train.seed, parts or Parts()), sim
 
 
 @dataclass
@@ -142,16 +148,29 @@ class _Progress:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class _Run:
-    def __init__(self, config: Config, run_folder: Path, network: nn.Module | None) -> None:
+class Run:
+    def __init__(
+        self,
+        config: Config,
+        run_folder: Path,
+        network: nn.Module | None = None,
+        parts: Parts | None = None,
+    ) -> None:
+        self._own_parts = [
+            name
+            for name, part in vars(parts or Parts()).items()
+            if part is not getattr(Parts, name)
+        ]
+        if self._own_parts and config.train.algo != "ppo":
+            raise InputError("parts= holds parts of PPO, so it needs [train] algo = ppo")
         self._config, self._folder, self._own_network = config, run_folder, network is not None
         self._first = ranks.rank() == 0
         if config.log.wandb:
             import_extra("wandb", "wandb")
         levels, videos = LevelChoice(config), run_folder / folder.VIDEOS
-        self._learner, self._sim = new_learner(config, network, levels)
+        self._learner, self._sim = new_learner(config, network, levels, parts)
         self._evaluators = evaluators(config, videos, levels) if self._first else {}
-        self._policy = as_policy(self._learner.network, self._sim)
+        self._policy = as_policy(self._learner.network, Inputs.of(self._sim))
         self._progress = _Progress()
         self._log: Log | None = None
         self._sim.reset()
@@ -165,6 +184,9 @@ class _Run:
             )
         if saved["own_network"] and not self._own_network:
             raise InputError("can't resume without the run's own network: pass network=... again")
+        if saved["own_parts"] != self._own_parts:
+            own = ", ".join(saved["own_parts"]) or "nothing"
+            raise InputError(f"can't resume with other parts=: the run replaced {own}")
         checkpoint.load_weights(self._learner.network, saved)
         self._learner.optimizer.load_state_dict(saved["optimizer"])
         own = saved["ranks"][ranks.rank()]
@@ -175,20 +197,23 @@ class _Run:
             torch.set_rng_state(own["global_random"])
         self._progress = _Progress(**saved["progress"])
 
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[None]:
+        progress = self._progress
+        with contextlib.ExitStack() as exits:
+            if self._first:
+                kept = progress.steps, progress.metrics_bytes
+                self._log = Log(self._folder, self._config, progress.run_id, *kept)
+                exits.callback(self._log.close)
+            yield
+
     def go(self) -> None:
         train, progress = self._config.train, self._progress
-        if self._first:
-            self._log = Log(
-                self._folder, self._config, progress.run_id, progress.steps, progress.metrics_bytes
-            )
-        with contextlib.ExitStack() as exits:
-            if self._log is not None:
-                exits.callback(self._log.close)
-            received = exits.enter_context(_deferred_signals())
+        with self.logging(), _deferred_signals() as received:
             self._save()
             saved_at = time.monotonic()
             while progress.steps < train.total_steps:
-                self._update()
+                self.update()
                 due = time.monotonic() - saved_at >= train.checkpoint_seconds
                 due, stop = ranks.summed(torch.tensor([due, len(received)])).tolist()
                 if due or stop or progress.steps >= train.total_steps:
@@ -197,20 +222,22 @@ class _Run:
                 if stop:
                     raise Stopped(self._folder, received[0] if received else signal.SIGTERM)
 
-    def _update(self) -> None:
+    def update(self) -> int:
+        """Learn, evaluate if that is due, and log. Returns the steps taken."""
         total, progress = self._config.train.total_steps, self._progress
         cpu, clock = time.process_time(), time.perf_counter()
         steps, metrics = self._learner.update(progress.steps / total)
         progress.cpu_seconds += time.process_time() - cpu
         progress.steps += steps
         if self._log is None:
-            return
+            return steps
         row = {"step": progress.steps, **metrics, "cpu_seconds": progress.cpu_seconds}
         row["steps_per_second"] = steps / (time.perf_counter() - clock)
         interval = self._config.eval.interval or -(-total // 3)
         due = progress.steps // interval > (progress.steps - steps) // interval
         videos = self._evaluate(row) if due or progress.steps >= total else []
         self._log.write(row, videos)
+        return steps
 
     def _evaluate(self, row: dict[str, Any]) -> list[Path]:
         videos = []
@@ -240,6 +267,8 @@ class _Run:
             "config": self._config.model_dump(),
             "network": network.state_dict(),
             "own_network": self._own_network,
+            "own_parts": self._own_parts,
+            "inputs": asdict(Inputs.of(self._sim)),
             "optimizer": self._learner.optimizer.state_dict(),
             "ranks": everyone,
             "progress": asdict(self._progress),

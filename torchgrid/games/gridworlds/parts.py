@@ -69,7 +69,9 @@ class LayerVision(Vision):
             first = Axis(((1, 0),) * 4, rows, row)
             second = Axis(((0, 1),) * 4, columns, col)
         positions, inside = window(state.board, pose, first, second)
-        return Sight(state.board[positions] * inside, torch.where(inside, positions, -1), inside)
+        own = torch.arange(pose.shape[0], device=pose.device)[:, None, None]
+        cells = settled(state.board.cells[own, positions]) * settled(inside.to(torch.uint8))
+        return Sight(cells, torch.where(inside, positions, -1), inside)
 
 
 class LayerLooks(Looks):

@@ -1,0 +1,107 @@
+"""PPO's speed end to end, beside a fully jitted JAX PPO."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.tools import DOOR_KEY, Run, by_batch, in_turns, one_core, peer_runs, table
+from torchgrid.cli.bench import rate
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run import training
+from torchgrid.trainers.run.log import read_metrics
+
+_ROWS, _BATCHES, _SECONDS = 256, (256, 1024), 0.5
+_JAX = {"tuned": (("lookup", "pooled"), _BATCHES), "usual": (("product", "wrapper"), (_ROWS,))}
+_MEMORIES = {"none": "no memory", "min_gru": "minimal GRU", "gru": "GRU"}
+
+
+@contextlib.contextmanager
+def _ppo(settings: dict[str, Any], by_clock: bool = False) -> Iterator[Run]:
+    """A real run with the default settings, which logs but is not evaluated. It is still at its
+    first learning rate, and its policy learns while it is timed.
+    """
+    flags = {"env.id": DOOR_KEY, "train.total_steps": 2**60, "eval.episodes": 0}
+    config = ini.resolve(ini.read_flags(flags | {"log.progress": False} | settings))
+    clock = time.perf_counter if by_clock else time.process_time
+
+    def timed() -> float:
+        with training.using_threads(config.train.threads):
+            steps, start = 0, clock()
+            while clock() - start < _SECONDS:
+                steps += run.update()
+            return steps / (clock() - start)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with training.using_threads(config.train.threads):
+            run = training.Run(config, Path(folder))
+        with run.logging():
+            timed()
+            yield timed
+
+
+@one_core()
+def against_jax() -> str:
+    with contextlib.ExitStack() as stack:
+        systems = {}
+        for memory in _MEMORIES:
+            cell = {} if memory == "none" else {"train.recurrent": True, "train.memory": memory}
+            systems[f"ours {memory}"] = {
+                rows: stack.enter_context(_ppo(cell | {"env.num_envs": rows})) for rows in _BATCHES
+            }
+            for name, (choices, batches) in _JAX.items():
+                runs = peer_runs("jax_ppo.py", (memory, *choices), batches)
+                systems[f"{name} {memory}"] = stack.enter_context(runs)
+        rates = by_batch(systems, rounds=9)
+
+    rows = []
+    for memory, name in _MEMORIES.items():
+        ours, tuned, usual = (rates[f"{system} {memory}"] for system in ("ours", "tuned", "usual"))
+        compared = [(rate(x[_ROWS]), f"{ours[_ROWS] / x[_ROWS]:.1f}×") for x in (tuned, usual)]
+        best = [max(each.values()) for each in (ours, tuned)]
+        at_best = f"{rate(best[0])} ÷ {rate(best[1])} = {best[0] / best[1]:.1f}×"
+        rows.append((name, rate(ours[_ROWS]), *compared[0], *compared[1], at_best))
+    header = "network", "torchgrid", "JAX, tuned", "ratio", "JAX, as usual", "ratio"
+    return table((*header, "each at its better batch"), rows)
+
+
+def other_paths() -> str:
+    cases: dict[str, dict[str, Any]] = {
+        "the default": {},
+        "`[ppo] bonus`": {"ppo.bonus": 0.02},
+        "a full view": {"env.view": "full"},
+        "a mission: Fetch-8x8-N3": {"env.id": "MiniGrid-Fetch-8x8-N3-v0"},
+        "layers: GridWorlds DoorKeyDirected": {"env.id": "GridWorlds-DoorKeyDirected-v0"},
+        "convolutions": {"train.encoder": "conv"},
+        "1,024 environments": {"env.num_envs": 1024},
+        "1,024 environments, two threads": {"env.num_envs": 1024, "train.threads": 2},
+    }
+    with contextlib.ExitStack() as stack:
+        runs = {name: stack.enter_context(_ppo(case, True)) for name, case in cases.items()}
+        rates = in_turns(runs, rounds=9)
+    return table(("PPO with", "steps a second"), ((name, rate(x)) for name, x in rates.items()))
+
+
+@one_core()
+def whole_run() -> str:
+    rows: list[tuple[str, ...]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "cache"))}
+        for name, more in (
+            ("empty", []),
+            ("warm", []),
+            ("warm, no evaluation", ["--eval.episodes=0"]),
+        ):
+            out, start = Path(folder, str(len(rows))), time.time()
+            command = [sys.executable, "-m", "torchgrid", "train", DOOR_KEY, "--out", str(out)]
+            subprocess.run([*command, *more], env=variables, check=True, capture_output=True)
+            whole, last = time.time() - start, read_metrics(out)[-1]
+            films = [path.stat().st_mtime - start for path in out.glob("videos/*")]
+            times = (max(films, default=None), whole, last["cpu_seconds"])
+            rows.append((name, *("" if x is None else f"{x:.1f} s" for x in times)))
+    return table(("the cache", "to the last video", "to the exit", "of which in updates"), rows)

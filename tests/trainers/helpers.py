@@ -1,0 +1,22 @@
+import torch
+
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run.training import new_learner
+
+
+def learner_for(env_id, **settings):
+    flags = {
+        "env.id": env_id,
+        "env.compile": False,
+        "env.num_envs": 8,
+        "env.max_steps": 5,
+        "train.hidden": 8,
+    }
+    flags |= {"ppo.rollout_steps": 12, "ppo.minibatches": 2, "ppo.epochs": 1, "es.population": 8}
+    learner, sim = new_learner(ini.resolve(ini.read_flags(flags | settings)))
+    sim.reset()
+    return learner, sim
+
+
+def weights(network):
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach()

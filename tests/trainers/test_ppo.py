@@ -1,0 +1,182 @@
+"""PPO's parts, beside TorchRL's and torch's own."""
+
+import copy
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torchrl.modules import ProbabilisticActor
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, eager
+from tests.trainers.helpers import learner_for, weights
+from torchgrid.trainers import Network, ppo
+from torchgrid.trainers.networks.network import act
+from torchgrid.trainers.ppo.adam import FlatAdam
+
+EMPTY, ROWS, STEPS = "MiniGrid-Empty-Random-5x5-v0", 96, 6
+
+
+class Own(Network):
+    """To a trainer, a network of the user's."""
+
+
+def plainly_played(sim, network, actions, memory):
+    """What TorchRL's objectives take, `[N, T]`, from a plain loop with one pass for each step."""
+    steps = []
+    for action in actions:
+        goes_on = torch.zeros(1, sim.num_envs, dtype=torch.bool)
+        logits, value, memory = act(network, sim.observe(), memory, goes_on)
+        after = sim.step(action)
+        after["state_value"] = act(network, sim.last_observation(), memory, goes_on)[1][:, None]
+        memory = memory * ~after["done"]
+        step = {"own_logits": logits, "own_value": value[:, None], "action": action, "next": after}
+        steps.append(TensorDict(step, [sim.num_envs]))
+    return torch.stack(steps, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "compile", "way"),
+    [
+        (Network, {}, True, "FusedGradients"),
+        (Network, {"hidden": (8, 8), "memory": "min_gru"}, True, "FusedGradients"),
+        (Network, {}, False, "SharedGradients"),
+        (Network, {"hidden": (8, 8), "memory": "min_gru"}, False, "SharedGradients"),
+        (Network, {"hidden": (8, 8), "memory": "gru"}, False, "SharedGradients"),
+        (Network, {"encoder": "conv"}, False, "SharedGradients"),
+        (Own, {"hidden": (8,), "memory": "gru"}, False, "Gradients"),
+    ],
+)
+def test_the_gradients_are_those_of_torchrls_ppo(kind, options, compile, way, monkeypatch):
+    torch.manual_seed(0)
+    sim, twin = (eager(EMPTY, ROWS, max_steps=4, compile=c).sim for c in (compile, False))
+    network = kind(sim, recurrent="memory" in options, **options)
+    torch.nn.init.normal_(network.head.weight, std=0.2)
+    settings = ppo.Settings(rollout_steps=STEPS, epochs=1, minibatches=1)
+    collector, updater = ppo.Collector(sim, network, settings), ppo.Updater(sim, network, settings)
+    assert type(updater._gradients).__name__ == way
+    collector.collect()  # so that the next begins in mid-episode, with a memory
+    start, rollout = sim.get_state(), collector.collect()
+    memory = rollout.memory * ~rollout.start[0, :, None]
+
+    twin.set_state(start)
+    old = plainly_played(twin, network, rollout.action, memory).detach()
+    assert old["next", "terminated"].any() and old["next", "truncated"].any()
+    old["state_value"] = old["own_value"]
+    old["action_log_prob"] = torch.distributions.Categorical(logits=old["own_logits"]).log_prob(
+        old["action"]
+    )
+    GAE(gamma=settings.gamma, lmbda=settings.gae_lambda, value_network=None)(old)
+    advantage = ppo.advantages(rollout, settings.gamma, settings.gae_lambda)
+    torch.testing.assert_close(advantage.T, old["advantage"][..., 0])
+    torch.testing.assert_close(rollout.log_prob.T, old["action_log_prob"])
+
+    with torch.no_grad():  # as in a later epoch, so that some ratios are clipped
+        network.head.bias += torch.linspace(-0.3, 0.3, 8)
+    plain = copy.deepcopy(network)
+    twin.set_state(start)
+    data = old.update(plainly_played(twin, plain, rollout.action, memory).exclude("next"))
+    data["advantage"] = (advantage.T - advantage.mean())[..., None] / advantage.std(correction=0)
+    logits = TensorDictModule(torch.nn.Identity(), ["own_logits"], ["logits"])
+    losses = ClipPPOLoss(
+        ProbabilisticActor(
+            logits,
+            "logits",
+            distribution_class=torch.distributions.Categorical,
+            return_log_prob=True,
+        ),
+        TensorDictModule(torch.nn.Identity(), ["own_value"], ["state_value"]),
+        clip_epsilon=settings.clip,
+        entropy_coeff=settings.entropy,
+        critic_coeff=settings.value_weight,
+        loss_critic_type="l2",
+        functional=False,
+    )(data.reshape(-1))
+    total = losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]
+    expected = torch.autograd.grad(total, [*plain.parameters()])
+
+    monkeypatch.setattr(updater.optimizer, "step", lambda *_: torch.ones(()))
+    logged = updater.update(rollout, advantage)
+    assert 0 < logged["clip_fraction"] < 1
+    assert logged["clip_fraction"] == pytest.approx(losses["clip_fraction"].item())
+    assert logged["loss"] == pytest.approx(total.item(), abs=1e-5)
+    gradients = [parameter.grad for parameter in network.parameters()]
+    torch.testing.assert_close(gradients, [*expected], atol=1e-5, rtol=1e-4)
+    assert all(gradient.abs().max() > 1e-3 for gradient in gradients)
+
+    log_ratio = torch.distributions.Categorical(logits=data["own_logits"]).log_prob(data["action"])
+    log_ratio = log_ratio - old["action_log_prob"]
+    kl = (log_ratio.exp() - 1 - log_ratio).mean().item()
+    explained = (
+        1 - (old["value_target"] - rollout.value.T[..., None]).var() / old["value_target"].var()
+    )
+    assert logged["approx_kl"] == pytest.approx(kl, abs=1e-5)
+    assert logged["explained_variance"] == pytest.approx(explained.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_the_compiled_trainer_follows_the_eager_one_through_many_minibatches(rows):
+    settings = {
+        "train.hidden": "64, 64",
+        "env.num_envs": rows,
+        "ppo.epochs": 2,
+        "ppo.minibatches": 5,
+    }
+    slow, fast = (
+        learner_for(SMALL_DOOR_KEY, **settings, **{"env.compile": choice, "ppo.bonus": 0.1})[0]
+        for choice in (False, True)
+    )
+    before = weights(slow.network)
+    for learner in (slow, fast):
+        learner.update(0)
+    torch.testing.assert_close(weights(fast.network), weights(slow.network), atol=1e-3, rtol=0)
+    assert (weights(slow.network) - before).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_flat_optimiser_is_torchs_adam_after_clipping(compile):
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2))
+    theirs, sim = copy.deepcopy(ours), eager(ROOM, compile=compile).sim
+    flat, adam = FlatAdam(ours, sim), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    for step, scale in enumerate((1, 1e-4, 30, 1)):
+        if step == 2:  # a checkpoint of torch's Adam
+            flat = FlatAdam(ours, sim)
+            flat.load_state_dict(adam.state_dict())
+        inputs = torch.randn(7, 3)
+        for network in (ours, theirs):
+            (scale * network(inputs).square().mean()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        adam.step()
+        adam.zero_grad()
+        torch.testing.assert_close(flat.step(0.01, 0.5), norm)
+        torch.testing.assert_close(weights(ours), weights(theirs))
+
+
+def test_a_rollout_reuses_its_buffers_and_stores_what_the_engine_returns():
+    (learner, sim), (_, twin) = (learner_for(DOOR_KEY) for _ in range(2))
+    first = learner.collector.collect()
+    for t, action in enumerate(first.action):
+        assert all(torch.equal(first.observed[k][t], v) for k, v in twin.observe().items())
+        out = twin.step(action)
+        assert all(torch.equal(value[t], out[k].view(-1)) for k, value in first.results.items())
+    assert (sim.state == twin.state).all()
+    assert learner.collector.collect().action.data_ptr() == first.action.data_ptr()
+
+
+def test_the_bonus_is_paid_once_for_each_new_cell_of_an_episode():
+    learner, _ = learner_for(ROOM, **{"ppo.bonus": 0.5, "env.max_steps": 9, "ppo.rollout_steps": 4})
+    parts = [copy.deepcopy(learner.collector.collect(left=0.5)) for _ in range(8)]
+    cells = torch.cat([p.observed["observation"][:, :, 0].flatten(2).argmax(2) for p in parts])
+    start, done, reward = (
+        torch.cat([vars(p)[k] for p in parts]) for k in ("start", "done", "reward")
+    )
+    success = torch.cat([part.results["success"] for part in parts])
+    for row in range(8):
+        visited = set()
+        for t in range(31):
+            visited = {int(cells[t, row])} | (set() if start[t, row] else visited)
+            new = not done[t, row] and int(cells[t + 1, row]) not in visited
+            assert reward[t, row] == success[t, row] + 0.25 * new

@@ -1,0 +1,106 @@
+"""The layers that read an observation."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchgrid.games.minigrid.cells import AGENT, OPEN_DOOR
+from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+
+FILTERS = 16
+
+
+class CellLinear(nn.Module):
+    """A linear layer over the one-hot form of MiniGrid's symbolic cells, which it never builds
+    in full.
+    """
+
+    starts: Tensor
+
+    def __init__(self, cells: int, width: int) -> None:
+        super().__init__()
+        counts = torch.tensor(CELL_CLASSES).repeat(cells)
+        self.register_buffer("starts", (counts.cumsum(0) - counts).int(), persistent=False)
+        self.weight = nn.Parameter(torch.randn(int(counts.sum()), width) / math.sqrt(3 * cells))
+
+    @torch.no_grad()
+    def emphasise_objects(self) -> None:
+        """Make doors, keys and the like stand out from the start, partly alike wherever they lie.
+
+        Otherwise one object is a faint part of the features, and too little of it reaches a memory.
+        """
+        objects = self.weight.unflatten(0, (-1, sum(CELL_CLASSES)))[:, OPEN_DOOR:AGENT]
+        objects.normal_(std=0.7).add_(torch.randn_like(objects[0]), alpha=0.7)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        ones = observation.flatten(1).int().add_(self.starts)
+        if not torch.is_grad_enabled():
+            return functional.embedding_bag(ones, self.weight, mode="sum")
+        # embedding_bag's backward pass is slow, so this multiplies by the columns in use.
+        used = torch.bincount(ones.view(-1), minlength=len(self.weight)) > 0
+        columns = (used.cumsum(0) - 1).index_select(0, ones.view(-1)).view(ones.shape)
+        weight = self.weight[used]
+        return weight.new_zeros(len(ones), len(weight)).scatter_(1, columns, 1.0) @ weight
+
+
+class Planes(nn.Module):
+    """Any observation as float planes `[B, channels, rows, columns]`."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self._kind, self._channels_last = inputs.kind, inputs.channels_last
+
+    def forward(self, observation: Tensor) -> Tensor:
+        if self._kind == "cells":
+            parts = zip(observation.long().unbind(-1), CELL_CLASSES, strict=True)
+            observation = torch.cat([functional.one_hot(part, n) for part, n in parts], -1)
+        planes = observation.to(torch.get_default_dtype())
+        planes = planes / 128 - 1 if self._kind == "pixels" else planes
+        return planes.permute(0, 3, 1, 2) if self._channels_last else planes
+
+
+class BitLinear(nn.Sequential):
+    """A linear layer over planes of zeros and ones, which a trainer can read eight at a time."""
+
+    def __init__(self, inputs: Inputs, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.inputs = inputs
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def convolves(inputs: Inputs, choice: str) -> bool:
+    large = inputs.kind == "pixels" or inputs.rows * inputs.columns > 256
+    return choice != "mlp" and (choice != "auto" or large)
+
+
+def halvings(rows: int, columns: int) -> tuple[tuple[int, ...], int]:
+    """The strides of the convolutions that shrink a board, and how many cells they leave."""
+    strides: list[int] = []
+    while not strides or rows * columns > 100:
+        strides.append(2 if rows * columns > 100 else 1)
+        rows, columns = -(-rows // strides[-1]), -(-columns // strides[-1])
+    return tuple(strides), rows * columns
+
+
+def new_encoder(inputs: Inputs, choice: str, width: int) -> nn.Module:
+    cells, tile = inputs.rows * inputs.columns, inputs.tile_size
+    if not convolves(inputs, choice):
+        if inputs.kind == "cells":
+            return CellLinear(cells, width)
+        dense = Planes(inputs), nn.Flatten(), linear(inputs.channels * cells, width)
+        return BitLinear(inputs, *dense) if inputs.kind == "bits" else nn.Sequential(*dense)
+
+    # The first layer reads one cell's pixels at a time.
+    layers = [Planes(inputs), nn.Conv2d(inputs.channels, FILTERS, tile, tile), nn.ReLU()]
+    strides, left = halvings(inputs.rows // tile, inputs.columns // tile)
+    for stride in strides:
+        layers += [nn.Conv2d(FILTERS, FILTERS, 3, stride, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), linear(FILTERS * left, width))

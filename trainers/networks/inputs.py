@@ -1,0 +1,40 @@
+"""What a network must fit, in plain values that a checkpoint can hold."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from torchgrid.engine.sim import Sim
+from torchgrid.games.minigrid.task import MiniGridTask
+
+CELL_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
+Kind = Literal["cells", "bits", "pixels", "numbers"]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    kind: Kind
+    """MiniGrid's symbolic cells, planes of zeros and ones, a picture, or anything else."""
+    channels: int
+    """For cells, those of their one-hot form."""
+    rows: int
+    columns: int
+    channels_last: bool
+    tile_size: int
+    shown: dict[str, tuple[int, int]]
+    """For each other observed field, its entries and the classes of each."""
+    actions: int
+
+    @classmethod
+    def of(cls, sim: Sim) -> Self:
+        observer, minigrid = sim.setup.observer, isinstance(sim.game, MiniGridTask)
+        observation, pixels = sim.sample["observation"], observer.encoding == "rgb"
+        last = minigrid or pixels
+        channels, rows, columns = observation.movedim(3 if last else 1, 1).shape[1:]
+        kind: Kind = "pixels" if pixels else "numbers"
+        if minigrid and observer.encoding == "symbolic":
+            kind, channels = "cells", sum(CELL_CLASSES)
+        elif observer.high == 1 and observation.element_size() == 1:
+            kind = "bits"
+        shown = {name: (sim.sample[name].numel(), n) for name, n in sim.game.shown().items()}
+        tile = observer.tile_size if pixels else 1
+        return cls(kind, channels, rows, columns, last, tile, shown, len(sim.game.actions))

@@ -1,0 +1,93 @@
+"""Adam with gradient clipping, on one flat buffer. For a small network, an op for each parameter
+would cost more than the arithmetic.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchgrid.compiler.job import Job
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.trainers import ranks
+
+BETAS, EPSILON = (0.9, 0.999), 1e-5
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class FlatAdam:
+    """The trained parameters and their gradients become views of flat tensors, one for each dtype.
+
+    The `state_dict` has moments for each parameter, as that of torch's Adam does.
+    """
+
+    def __init__(self, network: nn.Module, sim: Sim) -> None:
+        trained = {i: p for i, p in enumerate(network.parameters()) if p.requires_grad}
+        if not trained:
+            raise InputError("the network has nothing to train: no parameter has requires_grad")
+        self._moments: dict[int, dict[str, Tensor]] = {}
+        self._buffers: list[Tensor] = []
+        for dtype in dict.fromkeys(parameter.dtype for parameter in trained.values()):
+            group = {index: p for index, p in trained.items() if p.dtype == dtype}
+            weights = torch.cat([parameter.detach().flatten() for parameter in group.values()])
+            self._buffers += [weights, *(torch.zeros_like(weights) for _ in range(3))]
+            pieces = (
+                flat.split([*map(Tensor.numel, group.values())]) for flat in self._buffers[-4:]
+            )
+            for (index, parameter), *views in zip(group.items(), *pieces, strict=True):
+                parameter.data, parameter.grad, *moments = (v.view_as(parameter) for v in views)
+                self._moments[index] = dict(zip(_MOMENTS, moments, strict=True))
+        self._steps = 0
+        self._arguments = [*(torch.zeros((), device=sim.device) for _ in range(3)), *self._buffers]
+        examples = functools.partial(_examples, self._buffers[::4])
+        job = Job("the optimiser", _descend, examples, floats=True)
+        self._descend = sim.compiled_job(job).sized(self._arguments)
+
+    def step(self, learning_rate: float, max_norm: float) -> Tensor:
+        """Descend along the mean gradient of all ranks, and clear it. Returns its norm."""
+        if ranks.count() > 1:
+            for gradient in self._buffers[1::4]:
+                ranks.summed(gradient).div_(ranks.count())
+        self._steps += 1
+        first, second = (1 - beta**self._steps for beta in BETAS)
+        numbers = learning_rate * math.sqrt(second) / first, EPSILON * math.sqrt(second), max_norm
+        for argument, number in zip(self._arguments, numbers, strict=False):
+            argument.fill_(number)
+        return self._descend(*self._arguments)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        step = {"step": self._steps}
+        return {"state": {index: step | moments for index, moments in self._moments.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = max((int(saved["step"]) for saved in state["state"].values()), default=0)
+        for index in state["state"].keys() & self._moments.keys():
+            for name, moment in self._moments[index].items():
+                moment.copy_(state["state"][index][name])
+
+
+def _descend(rate: Tensor, epsilon: Tensor, max_norm: Tensor, *buffers: Tensor) -> list[Tensor]:
+    """`rate` and `epsilon` include Adam's corrections for its first steps."""
+    norm = sum(
+        (g.square().sum().to(rate.dtype) for g in buffers[1::4]), torch.zeros_like(rate)
+    ).sqrt()
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for weights, gradient, mean, square in zip(*[iter(buffers)] * 4, strict=True):
+        clipped = gradient * scale
+        mean.mul_(BETAS[0]).add_(clipped, alpha=1 - BETAS[0])
+        square.mul_(BETAS[1]).addcmul_(clipped, clipped, value=1 - BETAS[1])
+        weights.sub_(rate * mean / (square.sqrt() + epsilon))
+        gradient.zero_()
+    return [norm]
+
+
+def _examples(likes: list[Tensor], rows: int) -> Iterator[list[Tensor]]:
+    random = torch.Generator().manual_seed(0)
+    for max_norm in (0.01, 1e3):
+        numbers = [torch.tensor(x, device=likes[0].device) for x in (0.1, 1e-3, max_norm)]
+        sizes = [(rows + index, like) for index, like in enumerate(likes) for _ in range(4)]
+        yield [*numbers, *(torch.rand(n, generator=random).to(like) for n, like in sizes)]

@@ -1,0 +1,165 @@
+"""Acting: a network plays a batch of environments, into buffers that are made once."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from torchgrid.engine.memory import keep_freed_memory
+from torchgrid.engine.rows import true_rows
+from torchgrid.engine.sim import Sim
+from torchgrid.engine.transitions import RESULTS
+from torchgrid.errors import InputError
+from torchgrid.game import Fields
+from torchgrid.trainers.config.schema import Ppo
+from torchgrid.trainers.networks.first_layers import rows_of
+from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.ppo.actors import actor_for
+from torchgrid.trainers.ppo.bonus import NewCells
+from torchgrid.trainers.ppo.rollout import Rollout
+
+MAX_ROLLOUT_BYTES = 2**34
+_BYTES_A_SAMPLE = 1024  # about what a small network makes and frees
+
+
+class Collector:
+    """Collects rollouts. Each goes on where the last one stopped.
+
+    Args:
+        sim: The `env.sim` to play. Reset it before the first rollout.
+        network: A `Network`, or one of your own that does the same.
+        settings: The `[ppo]` keys, of which it reads `rollout_steps` and `bonus`.
+        random: Draws the actions. None is torch's global generator.
+
+    Raises:
+        InputError: A rollout would be over 16 GiB.
+    """
+
+    def __init__(
+        self, sim: Sim, network: nn.Module, settings: Ppo, random: torch.Generator | None = None
+    ) -> None:
+        steps, rows, device = settings.rollout_steps, sim.num_envs, sim.device
+        if steps * rows * sim.sample["observation"].nbytes > MAX_ROLLOUT_BYTES:
+            raise InputError(
+                "a rollout is over 16 GiB: lower [env] num_envs or [ppo] rollout_steps"
+            )
+        keep_freed_memory(device, steps * rows * _BYTES_A_SAMPLE)
+        self._sim, self._random, self._bonus = sim, random, settings.bonus
+        self._actor = actor_for(sim, network)
+        self._cells = NewCells(sim, steps) if settings.bonus else None
+        self._memory = torch.zeros(rows, memory_size(network), device=device)
+
+        # Each is `[T, N, ...]`, or has one more step for what follows the last.
+        self._observed = {
+            name: value.new_zeros((steps + 1, rows, *value.shape[1:]))
+            for name, value in sim.sample.items()
+        }
+        self._starts = torch.ones(steps + 1, rows, dtype=torch.bool, device=device)
+        like = sim.counters() | {"reward": sim.state["episode_reward"]}
+        self._results = {name: like[name].new_zeros(steps, rows) for name in RESULTS}
+        self._results["done"] = self._starts[1:]
+        self._uniform, self._log_prob, self._value = (
+            torch.zeros(steps, rows, device=device) for _ in range(3)
+        )
+        self._action = torch.zeros(steps, rows, dtype=torch.int64, device=device)
+
+        # Taking a step's views anew would cost as much as a small step.
+        self._seen = _by_step(self._observed)
+        self._steps = [
+            *zip(
+                self._starts[:-1, None],
+                self._uniform,
+                zip(self._action, self._log_prob, self._value, strict=True),
+                _by_step(self._results),
+                strict=True,
+            )
+        ]
+
+    @torch.no_grad()
+    def collect(self, left: float = 1.0) -> Rollout:
+        """Play `rollout_steps` steps in every row.
+
+        Args:
+            left: The share of the bonus that annealing has left.
+
+        Returns:
+            The rollout, which holds until the next call.
+        """
+        sim, seen, cells, actor = self._sim, self._seen, self._cells, self._actor
+        sim.require_reset()
+        actor.freeze()
+        for name, value in sim.observe().items():
+            seen[0][name].copy_(value)
+        self._starts[0] = self._starts[-1]
+        self._uniform.uniform_(generator=self._random)
+        first_memory = memory = self._memory
+        at_limit = []
+
+        for t, (starts, uniform, chosen, results) in enumerate(self._steps):
+            if cells:
+                cells.note(t)
+            memory = actor.act(seen[t], memory, starts, uniform, chosen)
+            sim.step_into(chosen[0], [*results.values()], [*seen[t + 1].values()])
+            if sim.restarted and len(cut := true_rows(results["truncated"])):
+                last = rows_of(sim.last_observation() | {"memory": memory}, cut)
+                at_limit.append(last | {"place": cut + t * sim.num_envs})
+
+        self._memory, reward = memory, self._results["reward"]
+        if cells:
+            cells.note(-1)
+            reward = reward + self._bonus * left * cells.entered(self._starts)
+        return Rollout(
+            {name: value[:-1] for name, value in self._observed.items()},
+            first_memory,
+            self._starts[:-1],
+            self._action,
+            self._log_prob,
+            self._value,
+            self._next_values(at_limit),
+            reward,
+            self._results["done"],
+            self._results["terminated"],
+            dict(self._results),
+        )
+
+    def _next_values(self, at_limit: list[Fields]) -> Tensor:
+        """`at_limit` has the last observations of the episodes whose time ran out."""
+        final = self._actor.outputs(self._seen[-1], self._memory, self._starts[-1:])[0][-1]
+        values = torch.cat([self._value[1:], final[None]]).masked_fill_(self._results["done"], 0)
+        if at_limit:
+            last = {name: torch.cat([each[name] for each in at_limit]) for name in at_limit[0]}
+            places, memory = last.pop("place"), last.pop("memory")
+            starts = self._starts.new_zeros(1, len(places))
+            values.view(-1)[places] = self._actor.outputs(last, memory, starts)[0][-1]
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        """Say where the episodes stand, for a checkpoint.
+
+        Returns:
+            Tensors and plain values.
+        """
+        return {
+            "environments": self._sim.get_state().to_dict(),
+            "memory": self._memory.clone(),
+            "starts": self._starts[-1].clone(),
+            "visited": self._cells.visited.clone() if self._cells else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        sim = self._sim
+        sim.set_state(TensorDict(state["environments"], [sim.num_envs], device=sim.device))
+        self._memory = state["memory"].to(sim.device)
+        self._starts[-1] = state["starts"]
+        if self._cells:
+            self._cells.visited.copy_(state["visited"])
+
+
+def _by_step(fields: Fields) -> list[Fields]:
+    return [dict(zip(fields, step, strict=True)) for step in zip(*fields.values(), strict=True)]
