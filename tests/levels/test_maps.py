@@ -83,7 +83,7 @@ def test_several_maps_share_a_batch():
         (ROOM, "#####\n#AAG#\n#####", "line 2, column 3: this is a second agent"),
         (ROOM, "#####\n#ALG#\n#####", "line 2, column 3: 'lava': SingleRoom has no such object"),
         (ROOM, "####\n#>G#\n####", "line 2, column 2: .*draw it as A"),
-        (ROOM, "####\n#AG.\n####", "line 2, column 4: the agent can walk off"),
+        (ROOM, "####\n#AG.\n###", "line 2, column 4: the agent can walk off"),
         (ROOM, "####\n#AG#\n####\nspeed = 3", "line 4: 'speed' is no setting"),
         (ROOM, "#" * 300 + "\n#AG#", "at most 256"),
         (DOOR_KEY, "####\n#>R#\n####\nR = pink key", "'pink key': DoorKey has no such object"),

@@ -98,8 +98,7 @@ class Levels:
 
     def stored(self, game: Game) -> tuple[Stored, Shape]:
         # The levels as the engine plays them in `game`, and the shape of their boards.
-        states, shape = self.states(game)
-        sizes = self._rows.get("size", torch.tensor([shape]))
+        states, shape, sizes = self._states(game)
         distinct, which = by_size(sizes)
         extents = torch.tensor([(*size, game.time_limit(size)) for size in distinct])
         columns = (extents[which] if len(distinct) > 1 else extents).T
@@ -108,25 +107,29 @@ class Levels:
         ), shape
 
     def states(self, game: Game) -> tuple[Fields, Shape]:
-        # The first state of each level in `game`, and the shape of their boards.
+        return self._states(game)[:2]
+
+    def _states(self, game: Game) -> tuple[Fields, Shape, Tensor]:
+        """The first state of each level in `game`, the boards' shape, and their own sizes."""
         if not len(self):
             raise InputError("there are no levels in this bank")
         if "drawn" in self._rows:
             binder = Binder(game, self._rows, self._shared)
-            states, shape = binder.states(), binder.shape
+            states, shape, sizes = binder.states(), binder.shape, binder.sizes
         elif self._shared["signature"] != game_signature(game):
             raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
         else:
             states, shape = self._rows, tuple(self._shared["shape"])
+            sizes = torch.tensor([shape])
             blank = schema_of(game).blank(1, shape, states)
             wanted = {name: (v.dtype, v.shape[1:]) for name, v in blank.items()}
             if {name: (v.dtype, v.shape[1:]) for name, v in states.items()} != wanted:
                 raise InputError(f"these levels are damaged: they lack the state of {game}")
         schema_of(game).check(states, shape, "a level")
-        return states, shape
+        return states, shape, sizes
 
     def size_of(self, level_id: int) -> Shape | None:
-        # A drawn level's own height and width, without the padding of its batch.
+        # A level's height and width as it was drawn.
         if "size" not in self._rows:
             return None
         height, width = self._rows["size"][level_id % len(self)].tolist()

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from torchgrid.compiler.program import should_compile
 from torchgrid.engine.checks import MAX_BYTES
 from torchgrid.engine.sim import MAX_SEED
 from torchgrid.engine.source import Generator
 from torchgrid.engine.streams import drawn, streams
-from torchgrid.errors import InputError, check_int
+from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields, Game
 from torchgrid.games.registry import configured
 from torchgrid.levels.bank import Levels, first_seen
@@ -22,7 +23,13 @@ have all been repeats."""
 
 
 def generate_levels(
-    env_id: str, count: int, *, seed: int = 0, unique: bool = True, **parameters: Any
+    env_id: str,
+    count: int,
+    *,
+    seed: int = 0,
+    unique: bool = True,
+    compile: bool | None = None,
+    **parameters: Any,
 ) -> Levels:
     """Make a bank of levels with a game's generator.
 
@@ -31,6 +38,7 @@ def generate_levels(
         count: How many.
         seed: Fixes which.
         unique: Whether all must differ.
+        compile: True compiles the generator first, which pays only for millions of levels.
         parameters: The game's own, as `make` takes them.
 
     Returns:
@@ -39,8 +47,10 @@ def generate_levels(
     Raises:
         InputError: The game has too few distinct levels, or they would take over 16 GiB.
     """
+    check_choice("compile", compile, (None, True, False))
+    compiled = should_compile(bool(compile), torch.device("cpu"))
     if unique:
-        levels = distinct_levels(env_id, count, seed, parameters)
+        levels = distinct_levels(env_id, count, seed, parameters, compiled)
         if len(levels) < count:
             raise InputError(
                 f"{env_id} has only {len(levels):,} distinct levels, and {count:,} were asked for"
@@ -52,7 +62,7 @@ def generate_levels(
     check_int("count", count, 1, 2**62)
     states: Fields = {}
     for start, chunk in zip(
-        range(0, count, _CHUNK), _chunks(game, count, seed, _CHUNK), strict=False
+        range(0, count, _CHUNK), _chunks(game, count, seed, _CHUNK, compiled), strict=False
     ):
         states = states or {k: v.new_empty((count, *v.shape[1:])) for k, v in chunk.items()}
         for name, value in chunk.items():
@@ -60,14 +70,16 @@ def generate_levels(
     return Levels.of_game(game, states, game.shape)
 
 
-def distinct_levels(env_id: str, most: int, seed: int, parameters: dict[str, Any]) -> Levels:
+def distinct_levels(
+    env_id: str, most: int, seed: int, parameters: dict[str, Any], compile: bool = False
+) -> Levels:
     """Up to `most` different levels, or all that the game seems to have."""
     game = configured(env_id, parameters)
     if game.default_levels is not None:
         return load_levels(game.default_levels)[:most]
     seen: set[bytes] = set()
     found, repeats = [], 0
-    for chunk in _chunks(game, most, seed, min(_CHUNK, max(1024, 2 * most))):
+    for chunk in _chunks(game, most, seed, min(_CHUNK, max(1024, 2 * most)), compile):
         new = torch.tensor(first_seen(chunk, seen), dtype=torch.int64)
         found.append({name: value[new] for name, value in chunk.items()})
         repeats = 0 if len(new) else repeats + len(chunk["board"])
@@ -77,11 +89,12 @@ def distinct_levels(env_id: str, most: int, seed: int, parameters: dict[str, Any
     return Levels.of_game(game, states, game.shape)
 
 
-def _chunks(game: Game, count: int, seed: int, size: int) -> Iterator[Fields]:
+def _chunks(game: Game, count: int, seed: int, size: int, compile: bool) -> Iterator[Fields]:
     cells = game.shape[0] * game.shape[1]
     check_int("count", count, 1, MAX_BYTES // (cells + 32), "more would take over 16 GiB")
     cpu = torch.device("cpu")
-    generator = Generator(game, cpu, compile=False, threads=False)
+    generator = Generator(game, cpu, compile, threads=False)
+    generator.compile()
     stream = streams(check_int("seed", seed, 0, MAX_SEED), 1, cpu)
     start = 0
     while True:

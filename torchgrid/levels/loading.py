@@ -5,24 +5,24 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from torchgrid.errors import InputError
 from torchgrid.levels.bank import Levels
-from torchgrid.levels.text import maps, xsb
+from torchgrid.levels.text import maps, slc, xsb
 from torchgrid.levels.text.sheet import Sheet
 
-SUFFIXES = (".txt", ".sok", ".xsb")
+SUFFIXES = (".txt", ".sok", ".xsb", ".slc")
 MAX_FILE_BYTES = 2**30
 
 
-def parse_levels(text: str) -> Levels:
+def parse_levels(text: str | Sequence[str]) -> Levels:
     """Read the levels in a string.
 
     Args:
-        text: Sokoban boards, or maps drawn for any game.
+        text: Sokoban boards, or maps drawn for any game. A list holds rows, or whole maps.
 
     Returns:
         The levels, in their order.
@@ -30,8 +30,8 @@ def parse_levels(text: str) -> Levels:
     Raises:
         InputError: There are none, or one is malformed. The message gives its line and column.
     """
-    sheet = Sheet()
-    _read(sheet, lambda: io.StringIO(text.removeprefix("\ufeff"), newline=None), "the text")
+    sheet, whole = Sheet(), _joined(text).removeprefix("\ufeff")
+    _read(sheet, lambda: io.StringIO(whole, newline=None), "the text")
     return _finished(sheet, "the text")
 
 
@@ -39,7 +39,7 @@ def load_levels(path: str | os.PathLike[str]) -> Levels:
     """Read levels from disk.
 
     Args:
-        path: A text file, a saved bank, or a folder of .txt, .sok and .xsb files.
+        path: A text file, a saved bank, or a folder of .txt, .sok, .xsb and .slc files.
 
     Returns:
         The levels, with a folder's files in numbered order.
@@ -81,6 +81,20 @@ def as_levels(levels: Any) -> Levels:
     )
 
 
+def _joined(text: Any) -> str:
+    if isinstance(text, str):
+        return text
+    try:
+        parts = [part if isinstance(part, str) else "".join(part) for part in text]
+    except TypeError:
+        hint = ": for a file, use load_levels" if isinstance(text, os.PathLike) else ""
+        raise InputError(
+            f"parse_levels takes a string or a list of strings, not {text!r:.40}{hint}"
+        ) from None
+    parts = [part.rstrip("\r\n") for part in parts]
+    return ("\n\n" if any("\n" in part for part in parts) else "\n").join(parts)
+
+
 def _level_files(folder: Path) -> list[Path]:
     """In the order that people number them: 2 before 10."""
     files = [
@@ -95,9 +109,13 @@ def _level_files(folder: Path) -> list[Path]:
 
 def _read(sheet: Sheet, opened: Callable[[], TextIO], source: str) -> None:
     with opened() as lines:
-        sokoban = _is_sokoban(lines, source)
+        xml = slc.START.match(next((line for line in lines if line.strip()), ""))
     with opened() as lines:
-        if sokoban:
+        sokoban = not xml and _is_sokoban(lines, source)
+    with opened() as lines:
+        if xml:
+            sheet.add(slc.read(lines, source), xsb.LEGEND, sokoban=True)
+        elif sokoban:
             sheet.add(xsb.read(lines, source), xsb.LEGEND, sokoban=True)
         else:
             sheet.add(*maps.read(lines, source), sokoban=False)

@@ -12,6 +12,7 @@ from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 from torchgrid.levels.text import settings
 from torchgrid.levels.text.drawing import Drawing
+from torchgrid.levels.text.edges import barrier_codes, walled
 from torchgrid.levels.text.maps import meaning_of, words_of
 from torchgrid.levels.text.sheet import drawing_at
 
@@ -24,7 +25,10 @@ def by_size(sizes: Tensor) -> tuple[list[Shape], Tensor]:
 
 class Binder:
     def __init__(self, game: Game, rows: Fields, shared: dict[str, Any]) -> None:
+        rows = walled(game, rows, shared)
         self._game, self._rows, self._shared = game, rows, shared
+        self.sizes = rows["size"]
+        self._barriers = barrier_codes(game, shared["meanings"])
         self._schema, self._parts = schema_of(game), parts_of(game)
         self._notation = self._parts.notation
         self._title = type(game).__name__
@@ -73,7 +77,13 @@ class Binder:
         for row in (self._rows["origin"][levels, 3] >= 0).nonzero().view(-1).tolist():
             drawing = self._drawing(int(levels[row]))
             self._check_walls(drawing, state["agent"][row].view(-1).tolist(), size[1])
-            self._apply_settings(drawing, {k: v[row] for k, v in state.items()}, size, needed)
+            self._apply_settings(
+                drawing,
+                {k: v[row] for k, v in state.items()},
+                size,
+                needed,
+                int(self._rows["margin"][levels[row]]),
+            )
         for message, faulty in self._notation.faults(state, size).items():
             if faulty.any():
                 raise self._drawing(int(levels[faulty][0])).error(message)
@@ -138,15 +148,7 @@ class Binder:
         return torch.from_numpy(self._by_meaning(directions, np.uint8).max(1)).long()
 
     def _check_walls(self, drawing: Drawing, agents: list[int], width: int) -> None:
-        things = self._parts.looks.things()
-        barriers = "".join(
-            chr(code)
-            for code, meaning in enumerate(self._meanings)
-            if any(
-                t.kind in self._notation.barriers
-                for t in things.get(self._cells.get(meaning.words, -1), ())
-            )
-        )
+        barriers = self._barriers
         for position in agents:
             start = divmod(position, width)
             if drawing.rows[start[0]][start[1]] in barriers:
@@ -155,7 +157,7 @@ class Binder:
                 raise drawing.error("the agent can walk off the map here: close the wall", *gap)
 
     def _apply_settings(
-        self, drawing: Drawing, row: Fields, size: Shape, needed: list[str]
+        self, drawing: Drawing, row: Fields, size: Shape, needed: list[str], margin: int
     ) -> None:
         free = sorted(row.keys() - settings.DRAWN)
         given: set[str] = set()
@@ -168,7 +170,7 @@ class Binder:
                 )
             given.add(name)
             try:
-                row[name].copy_(settings.read(self._game, name, text, row[name], size))
+                row[name].copy_(settings.read(self._game, name, text, row[name], size, margin))
             except (ValueError, KeyError, RuntimeError):
                 raise InputError(
                     f"{where}: can't read {name} = {text}; env.state_text() shows how to write it"

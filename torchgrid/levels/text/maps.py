@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchgrid.errors import InputError
 from torchgrid.levels.text.drawing import Drawing
+from torchgrid.levels.text.prose import rows_among
 
 FACINGS = {"right": (0, 1), "down": (1, 0), "left": (0, -1), "up": (-1, 0)}
 
@@ -40,9 +41,6 @@ _ALSO = {symbol.swapcase(): meaning for symbol, meaning in LEGEND.items()} | dic
 LEGEND_LINE = re.compile(r"([^\s#])(?:\s*=|:|\s+-)\s*([^\W\d].*)")
 _SETTING = re.compile(r"(\w\w+)\s*[=:]\s*(.*)")
 _NOTES = ("title", "author", "comment", "name")
-_PROSE = re.compile(
-    r"[^#]*[^\W\d_]{3}[^#]*|\d+|#+ *[^\W\d_]{3}.*[^#]|#+ .*[^\W\d_]{3}.*[^#]|::.*|//.*"
-)
 _FILLERS = {"and", "on", "a", "an", "the", "facing", "with"}
 
 
@@ -79,8 +77,14 @@ def read(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str, st
     agents = "".join(s for s, text in legend.items() if meaning_of(text).agent is not None)
 
     drawings = [_dedented(block) for block in blocks]
+    walls = "".join(symbol for symbol, text in legend.items() if "wall" in words_of(text))
     starts = [(drawing, spot) for drawing in drawings for spot in drawing.find(agents)]
-    if len(starts) == 1 and len(blocks) > 1 and starts[0][0].gap(starts[0][1]):
+    # A map with no outer wall is joined only if each row stands alone: its parts could be maps.
+    spaced = len(starts) == 1 and len(blocks) > 1 and starts[0][0].gap(starts[0][1], walls)
+    if spaced and (
+        all(len(block.rows) == 1 for block in blocks)
+        or not (whole := _dedented(_joined(blocks))).gap(whole.find(agents)[0], walls)
+    ):
         drawings = [_dedented(_joined(blocks))]  # one map, with blank lines between its rows
 
     for drawing in drawings:
@@ -100,17 +104,23 @@ def read(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str, st
 
 
 def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str, str]]:
-    blocks: list[Drawing] = []
     legend: dict[str, str] = {}
-    in_map = False
+    kept: list[tuple[int, str]] = []
     for number, typed in enumerate(lines, 1):
         line = typed.partition(";")[0].rstrip()
-        text, was_in_map, in_map = line.lstrip(), in_map, False
-        if entry := LEGEND_LINE.fullmatch(text):
+        if entry := LEGEND_LINE.fullmatch(line.lstrip()):
             symbol, meaning = entry[1], " ".join(entry[2].lower().split())
             if legend.setdefault(symbol, meaning) != meaning:
                 raise InputError(f"{source}, line {number}: {symbol!r} is already {legend[symbol]}")
-        elif setting := _SETTING.fullmatch(text):
+        kept.append((number, "" if entry else line))
+
+    texts = ["" if _SETTING.fullmatch(line.lstrip()) else line.lstrip() for _, line in kept]
+    walls = {symbol for symbol, text in (LEGEND | legend).items() if "wall" in words_of(text)}
+    rows = rows_among(texts, {*LEGEND}, {*legend}, walls)
+    blocks: list[Drawing] = []
+    for index, (number, line) in enumerate(kept):
+        text = line.lstrip()
+        if setting := _SETTING.fullmatch(text):
             name = setting[1].lower()
             if name in _NOTES or (not blocks and "=" not in text):
                 continue
@@ -121,16 +131,15 @@ def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str,
             blocks[-1] = blocks[-1]._replace(
                 settings=(*blocks[-1].settings, (name, setting[2], number))
             )
-        elif "#" not in text and ("=" in text or _lacks_equals_sign(text)):
+        elif "#" not in text and (("=" in text and "=" not in legend) or _lacks_equals_sign(text)):
             raise InputError(
                 f"{source}, line {number}: a legend line is like `R = red key`, one to a line"
             )
-        elif text and not _PROSE.fullmatch(text):
-            if not was_in_map:
+        elif index in rows:
+            if index - 1 not in rows:
                 blocks.append(Drawing(source, len(blocks) + 1, [], []))
             blocks[-1].rows.append(line)
             blocks[-1].lines.append(number)
-            in_map = True
     return blocks, legend
 
 

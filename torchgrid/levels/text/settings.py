@@ -41,18 +41,23 @@ def write(game: Game, name: str, value: Tensor, width: int) -> str:
     return " ".join(map(str, numbers))
 
 
-def read(game: Game, name: str, text: str, like: Tensor, size: Shape) -> Tensor:
-    """The inverse of `write`. It raises a ValueError, KeyError or RuntimeError if it can't."""
+def read(game: Game, name: str, text: str, like: Tensor, size: Shape, margin: int) -> Tensor:
+    """The inverse of `write`. It raises a ValueError, KeyError or RuntimeError if it can't.
+
+    `margin` is the width of a wall that was added around the map as it was typed.
+    """
     field, words = schema_of(game).fields[name], re.findall(r"[^\s,()]+", text.lower())
     number = float if like.is_floating_point() else int
     values: list[float]
     if name == "mission":
         values = [*parts_of(game).missions.missions_by_text()[" ".join(text.lower().split())]]
     elif field.per_cell:
-        marked = dict(zip(_positions(words, 3, size), map(number, words[2::3]), strict=True))
+        marked = dict(
+            zip(_positions(words, 3, size, margin), map(number, words[2::3]), strict=True)
+        )
         values = [marked.get(position, 0) for position in range(len(like))]
     elif isinstance(field.kind, Position):
-        values = [*_positions(words, 2, size)]
+        values = [*_positions(words, 2, size, margin)]
     elif isinstance(field.kind, Flag):
         values = [_FLAGS[word] for word in words]
     elif isinstance(field.kind, Cell) or (like.dtype == torch.uint8 and text[:1].isalpha()):
@@ -68,13 +73,14 @@ def read(game: Game, name: str, text: str, like: Tensor, size: Shape) -> Tensor:
     return result
 
 
-def _positions(words: list[str], step: int, size: Shape) -> list[int]:
+def _positions(words: list[str], step: int, size: Shape, margin: int) -> list[int]:
     """From groups of `step` words that start with a row and a column."""
     groups = list(zip(*(words[start::step] for start in range(step)), strict=True))
     cells = [(int(group[0]), int(group[1])) for group in groups]
-    if not all(0 <= row < size[0] and 0 <= col < size[1] for row, col in cells):
+    height, width = (side - 2 * margin for side in size)
+    if not all(0 <= row < height and 0 <= col < width for row, col in cells):
         raise ValueError(words)
-    return [row * size[1] + col for row, col in cells]
+    return [(row + margin) * size[1] + col + margin for row, col in cells]
 
 
 def _cell(game: Game, text: str, held: bool) -> int:

@@ -24,6 +24,7 @@ class Sheet:
         """For each meaning, the first symbol that stood for it."""
         self._sources: list[str] = []
         self._notes: list[list[Any]] = []
+        self._ragged: list[int] = []  # the notes of maps whose rows differ in length
         self._cells = bytearray()
         self._facts = array("i")  # for each level: height, width, source, number, line, note
         self._largest = (0, 0)
@@ -54,6 +55,8 @@ class Sheet:
             if not sokoban:
                 note = len(self._notes)
                 self._notes.append([drawing.lines, drawing.indent, drawing.settings])
+                if min(map(len, drawing.rows)) < width:
+                    self._ragged.append(note)
             self._facts.extend(
                 (height, width, len(self._sources) - 1, drawing.number, drawing.lines[0], note)
             )
@@ -78,7 +81,7 @@ class Sheet:
             "size": torch.from_numpy(facts[:, :2]),
             "origin": torch.from_numpy(facts[:, 2:]),
         }
-        shared = {"meanings": self.meanings, "symbols": self.symbols}
+        shared = {"meanings": self.meanings, "symbols": self.symbols, "ragged": self._ragged}
         return rows, shared | {"sources": self._sources, "notes": self._notes}
 
 
@@ -88,5 +91,7 @@ def drawing_at(rows: Fields, shared: dict[str, Any], index: int) -> Drawing:
         rows[k][index].tolist() for k in ("size", "origin")
     )
     lines, indent, settings = shared["notes"][note] if note >= 0 else ([line] * height, 0, ())
+    if "margin" in rows and rows["margin"][index]:  # a wall that nobody typed
+        lines, indent = [lines[0], *lines, lines[-1]], indent - 1
     text = ["".join(map(chr, row)) for row in rows["drawn"][index, :height, :width].tolist()]
     return Drawing(shared["sources"][source], number, text, lines, indent, settings)

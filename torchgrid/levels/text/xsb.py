@@ -40,12 +40,12 @@ def read(lines: Iterable[str], source: str) -> Iterator[Drawing]:
     piece: Block = []
     failure: InputError | None = None
     for block, after_blanks in _boards(lines, source):
-        level = _level(block, source, number)
+        level = level_of(block, source, number)
         if failure is not None:
             if isinstance(level, Drawing) or not after_blanks or len(piece) > MAX_SIDE:
                 raise failure
             block = piece + block
-            level = _level(block, source, number)
+            level = level_of(block, source, number)
         if isinstance(level, Drawing):
             yield level
             number, failure = number + 1, None
@@ -55,7 +55,7 @@ def read(lines: Iterable[str], source: str) -> Iterator[Drawing]:
         raise failure
 
 
-def _level(block: Block, source: str, number: int) -> Drawing | InputError:
+def level_of(block: Block, source: str, number: int) -> Drawing | InputError:
     drawing = Drawing(source, number, [row for _, row in block], [line for line, _ in block])
     try:
         if not _PLAIN_ROW.fullmatch("".join(drawing.rows)):

@@ -1,0 +1,80 @@
+"""Sokoban collections in XML."""
+
+import pytest
+import torch
+
+from torchgrid import InputError, load_levels, parse_levels
+
+BOARDS = ["  ####\n###  #\n#@$ .#\n######", "#####\n#+$*#\n#   #\n#####"]
+
+
+def xml(boards=BOARDS, encoding="ISO-8859-1", before=""):
+    levels = "".join(
+        f'<Level Id="{n}" Width="6">\n'
+        + "".join(f"  <L>{row}</L>\n" for row in board.split("\n"))
+        + "</Level>\n"
+        for n, board in enumerate(boards, 1)
+    )
+    return (
+        f'<?xml version="1.0" encoding="{encoding}"?>\n{before}<SokobanLevels>\n'
+        "<Title>Café &amp; #1 $</Title><Description>\n#####\n#@$.#\n#####\n</Description>\n"
+        f'<LevelCollection Copyright="Zoë">\n{levels}</LevelCollection></SokobanLevels>\n'
+    )
+
+
+def same(levels, boards):
+    return torch.equal(levels._rows["drawn"], parse_levels(boards)._rows["drawn"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        xml().encode("latin-1"),
+        xml(encoding="utf-8").encode("utf-8-sig"),
+        xml(encoding="utf-8").encode("latin-1"),
+        ("\n\n " + xml()).replace("\n", "\r\n").encode("latin-1"),
+        xml()
+        .replace("\n", "")
+        .replace("<L>#", "<l>&#35;")
+        .replace("</L>", "</l>")
+        .replace("<L>", "<l>")
+        .encode(),
+    ],
+)
+def test_a_collection_holds_the_boards_of_its_rows(content, tmp_path):
+    (tmp_path / "a.SLC").write_bytes(content)
+    (tmp_path / "b.sok").write_text(BOARDS[0])
+    assert same(load_levels(tmp_path / "a.SLC"), BOARDS)
+    assert same(load_levels(tmp_path), [*BOARDS, BOARDS[0]])
+    assert same(parse_levels(content.decode("utf-8", "replace")), BOARDS)
+
+
+def test_a_published_collection_is_the_same_as_xml(collections):
+    text = load_levels(collections / "microban1.txt")
+    symbols = dict(enumerate(" #@+$*."))
+    meanings = ["empty", "wall", "agent", "agent and target", "box", "box and target", "target"]
+    assert text._shared["meanings"] == meanings
+    boards = [
+        "\n".join("".join(map(symbols.get, row)) for row in board)
+        for board in text._rows["drawn"].tolist()
+    ]
+    assert torch.equal(parse_levels(xml(boards))._rows["drawn"], text._rows["drawn"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (xml(before='<!DOCTYPE a [<!ENTITY x "y"><!ENTITY z "&x;&x;">]>'), "entities such as &x;"),
+        (xml(before='<!DOCTYPE a [<!ENTITY x SYSTEM "other.txt">]>'), "not expanded"),
+        (xml()[:-40], "not whole XML"),
+        (
+            xml([BOARDS[0], "#####\n#@$?#\n#####"]),
+            "level 2, line 17.*'\\?' is not a Sokoban symbol",
+        ),
+        (xml([""]), "has no rows"),
+        ('<?xml version="1.0"?><other/>', "holds no levels"),
+    ],
+)
+def test_a_faulty_collection_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_levels(text)
