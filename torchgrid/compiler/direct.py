@@ -20,6 +20,7 @@ from torch import Tensor
 from torchgrid.compiler import inductor
 from torchgrid.compiler.fingerprint import fingerprint_of
 from torchgrid.compiler.job import Job
+from torchgrid.compiler.mending import forget_headers
 from torchgrid.compiler.plan import Plan, rehearse
 from torchgrid.files import write_atomically
 
@@ -44,7 +45,12 @@ class Direct:
         with contextlib.suppress(Exception):
             known = _loaded.get(self.path)
             return self._use(known or self._open(torch.load(self.path, weights_only=True)))
-        self._build()
+        try:
+            self._build()
+        except Exception as error:
+            if not forget_headers(getattr(error, "inner_exception", error)):
+                raise
+            self._build()
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         results: Sequence[Tensor] = self._wrapper(self._inputs(arguments))

@@ -19,6 +19,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from torchgrid.compiler.job import Job
+from torchgrid.compiler.mending import mended
 
 if TYPE_CHECKING:
     from torchgrid.compiler.tracing import Traced
@@ -107,7 +108,7 @@ def configured(job: Job) -> Iterator[None]:
     # Inductor's probe of the CPU is slow, and remembers its first answer for the whole process.
     # Code written for one width of vector and then built for another writes out of bounds.
     probe = mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: _vectors(job))
-    with config.patch(settings(job)), more, quiet, probe:
+    with config.patch(settings(job)), more, quiet, probe, mended():
         yield
 
 

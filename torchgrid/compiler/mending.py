@@ -1,0 +1,55 @@
+"""Inductor trusts any file in its cache, also one that a full disk left empty or cut off."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch._inductor import codecache
+from torch.utils._filelock import FileLock
+
+
+@contextlib.contextmanager
+def mended() -> Iterator[None]:
+    """Within this, a damaged source, library or precompiled header is made again."""
+    write = codecache.write
+
+    def checked(content: str | bytes, *arguments: Any, **options: Any) -> tuple[str, str]:
+        key, name = write(content, *arguments, **options)
+        path, wanted = Path(name), content.encode() if isinstance(content, str) else content
+        if path.stat().st_size < len(wanted.strip()):
+            codecache.write_atomic(name, content)
+        if path.suffix == ".cpp":
+            # Another process may be writing the library, and holds this lock until it is whole.
+            with FileLock(os.path.join(codecache.get_lock_dir(), f"{key}.lock")):
+                library = path.with_suffix(".so")
+                if library.exists() and not _is_whole(library):
+                    library.unlink()
+        return key, name
+
+    with mock.patch.object(codecache, "write", checked):
+        yield
+
+
+def forget_headers(error: Exception) -> bool:
+    """Remove the precompiled headers that a failed compile used. Returns whether it had any."""
+    command = getattr(error, "cmd", None) or ()
+    headers = [Path(f"{word}.gch") for word in command if str(word).endswith(".h")]
+    found = [header for header in headers if header.exists()]
+    for header in found:
+        header.unlink(missing_ok=True)
+    codecache._precompile_header.cache_clear()
+    return bool(found)
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a cut-off library kills the process. An ELF file ends with its table of sections."""
+    with library.open("rb") as file:
+        header = file.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF\x02"):
+        return len(header) == 64 and any(header)
+    table, entry_size, entries = struct.unpack_from("=Q10xHH", header, 40)
+    return library.stat().st_size >= table + entry_size * entries
