@@ -5,7 +5,17 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import batching, catalogue, evolution, learning, reference, speed, tooling, training
+from benchmarks import (
+    batching,
+    catalogue,
+    drop_in,
+    evolution,
+    learning,
+    reference,
+    speed,
+    tooling,
+    training,
+)
 from benchmarks.tools import publish
 from torchgrid.cli.bench import hardware
 
@@ -26,6 +36,7 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
         tooling.levels,
     ),
     "training.md": (learning.results, catalogue.config_keys),
+    "minigrid.md": (drop_in.drop_in,),
     "levels.md": (learning.study,),
     "reference.md": (reference.reference,),
     "games.md": (catalogue.games,),

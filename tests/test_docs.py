@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import catalogue, reference
+from benchmarks import catalogue, drop_in, reference
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, drawn, random_actions
 from torchgrid import cli
@@ -60,6 +60,34 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_torchrl_example_learns():
     assert runpy.run_path(str(ROOT / "docs" / "torchrl_ppo.py"))["report"].mean_return > 0.9
+
+
+def test_the_dqn_example_learns():
+    assert runpy.run_path(str(ROOT / "docs" / "torchrl_dqn.py"))["report"].mean_return > 0.9
+
+
+@pytest.mark.parametrize("name", drop_in.SCRIPTS)
+def test_a_minigrid_script_runs_with_two_lines_changed(name):
+    ours, theirs = (drop_in.source(name, on_minigrid) for on_minigrid in (False, True))
+    lines = zip(ours.splitlines(), theirs.splitlines(), strict=True)
+    assert sum(a != b for a, b in lines) == 2 and "torchgrid" not in theirs
+    exec(ours, results := {})
+    assert results["mean_return"] > 0.85 if "sb3" in name else results["observation"].size == 2835
+    exec(re.sub(r"\d0_000", "100", theirs).replace("64, deterministic", "1, deterministic"), {})
+
+
+def test_sb3_trains_on_the_gymnasium_adapter_behind_minigrids_wrapper():
+    script = drop_in.source("sb3_ppo.py", on_minigrid=True).replace(
+        "MiniGrid-", "torchgrid/MiniGrid-"
+    )
+    script = script.replace("ENV_ID, 64,", "ENV_ID, 4,").replace("n_steps=32", "n_steps=256")
+    exec(
+        script.replace("50_000", "25_000")
+        .replace(', "normalize_images": False', "")
+        .replace("/ 10", "* 25"),
+        results := {},
+    )
+    assert results["mean_return"] > 0.8
 
 
 def test_the_generated_pages_are_current():

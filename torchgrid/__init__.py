@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchgrid.evaluation.report import Report
     from torchgrid.game import Game
     from torchgrid.interop.minigrid import from_minigrid
+    from torchgrid.interop.sb3 import sb3_vec_env
     from torchgrid.levels.bank import Levels
     from torchgrid.levels.generating import generate_levels
     from torchgrid.levels.loading import load_levels, parse_levels
@@ -47,6 +48,7 @@ _HOMES = {
     "make": "env.factory",
     "parse_levels": "levels.loading",
     "record": "evaluation.filming",
+    "sb3_vec_env": "interop.sb3",
     "solve": "solver.solution",
 }
 
@@ -71,6 +73,7 @@ __all__ = [
     "record",
     "register",
     "samplers",
+    "sb3_vec_env",
     "solve",
 ]
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torchgrid.env  # noqa: F401 - before TorchRL
+
+# isort: split
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv, check_env_specs

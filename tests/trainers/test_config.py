@@ -106,3 +106,18 @@ def test_every_preset_is_valid_and_found(path):
 def test_a_config_of_format_1_keeps_the_gru(lines, cell, tmp_path):
     (tmp_path / "a.ini").write_text(f"[env]\nid = MiniGrid-MemoryS7-v0\n[train]\n{lines}")
     assert ini.resolve(ini.with_preset(ini.read_file(tmp_path / "a.ini"))).train.memory == cell
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        '["full_sim_state", "agent_persp"]',
+        "('full_sim_state','agent_persp',)",
+        '"0", "2"',
+        "[0, 2]",
+    ],
+)
+def test_a_list_may_be_typed_as_in_python(typed, tmp_path):
+    (tmp_path / "a.ini").write_text(f"[env]\nid = MiniGrid-Unlock-v0\n[eval]\nviews = {typed}")
+    views = ini.resolve(ini.read_file(tmp_path / "a.ini")).eval.views
+    assert views == ("full_sim_state", "agent_persp")

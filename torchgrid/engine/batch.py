@@ -36,10 +36,9 @@ class Batch:
         self.own = zeros(EPISODE | SEQUENCE, rows, device)
         self.state = TensorDict(flat(self.world, self.own), [rows], device=device)
 
-    def seed(self, streams: Tensor) -> None:
-        self.own["stream"].copy_(streams)
-        self.own["episode"].zero_()
-        self.own["chosen_episodes"].zero_()
+    def seed(self, rows: Tensor, streams: Tensor) -> None:
+        for name, value in (dict.fromkeys(SEQUENCE, 0) | {"stream": streams}).items():
+            self.own[name][rows] = value
 
     def next_event_keys(self, rows: Tensor) -> Tensor:
         """New keys for `rows` `[M]`, whose levels are chosen and not drawn."""

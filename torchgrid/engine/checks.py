@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,10 +36,17 @@ def row_bytes(rows: int, level: Fields, observed: Fields) -> int:
     return each
 
 
+def _tensor(values: Any, device: torch.device) -> Tensor:
+    """torch refuses a reversed array, and warns of one that is read-only."""
+    return torch.as_tensor(
+        values.copy() if isinstance(values, np.ndarray) else values, device=device
+    )
+
+
 def row_mask(name: str, mask: Any, length: int, device: torch.device) -> Tensor:
     """`mask` as a bool `[length]`."""
     try:
-        tensor = torch.as_tensor(mask, device=device)
+        tensor = _tensor(mask, device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be bool [{length}]: {error}") from error
     if tensor.dtype != torch.bool or tensor.numel() != length:
@@ -49,7 +57,7 @@ def row_mask(name: str, mask: Any, length: int, device: torch.device) -> Tensor:
 def whole_numbers(name: str, values: Any, length: int, device: torch.device) -> Tensor:
     """`values` as a contiguous int64 `[length]`."""
     try:
-        tensor = torch.as_tensor(values, device=device)
+        tensor = _tensor(values, device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be a tensor of integers: {error}") from error
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:

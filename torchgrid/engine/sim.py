@@ -77,17 +77,27 @@ class Sim:
         self._wire()
         self.seed(seed)
 
-    def seed(self, seed: int | None) -> None:
+    def seed(self, seed: int | None, mask: Any = None) -> None:
         """Start every row's sequence of levels and random events anew, from the next reset on.
 
         Args:
             seed: From 0 to 2⁶³ - 1, or None for one from the system.
+            mask: Bool `[N]`: the rows to seed, or None for all. Before the first reset, all are.
 
         Raises:
-            InputError: The seed is out of range.
+            InputError: The seed is out of range, or the mask has the wrong shape or type.
         """
         seed = secrets.randbits(63) if seed is None else check_int("seed", seed, 0, MAX_SEED)
-        self._batch.seed(streams(seed, self.num_envs, self.device))
+        rows = self._rows(mask)
+        self._batch.seed(rows, streams(seed, self.num_envs, self.device)[rows])
+        self._restarts.forget()
+
+    def seed_each(self, seeds: Sequence[int | None], mask: Any = None) -> None:
+        # Each row with a seed gets the sequence that a batch of one has with it.
+        rows = [row for row in self._rows(mask).tolist() if seeds[row] is not None]
+        own = [check_int("a seed", seeds[row], 0, MAX_SEED) for row in rows]
+        rows_tensor, keys = (self.state["stream"].new_tensor(each) for each in (rows, own))
+        self._batch.seed(rows_tensor, streams(keys, 1, self.device))
         self._restarts.forget()
 
     def reset(self, mask: Any = None, level_ids: Any = None, event_keys: Any = None) -> Fields:
@@ -108,9 +118,7 @@ class Sim:
         """
         count, batch, source = self.num_envs, self._batch, self.source
         ids, keys = checks.chosen_levels(level_ids, event_keys, count, self.device, source.count)
-        rows = torch.arange(count, device=self.device)
-        if mask is not None and self.started:
-            rows = true_rows(checks.row_mask("the reset mask", mask, count, self.device))
+        rows = self._rows(mask)
         self.warm_up()
         self.started, self._last = True, None
         if len(rows) and ids is not None:
@@ -356,6 +364,13 @@ class Sim:
             return map(Tensor.clone, observed)
         last = self._observe_some(*map(like, ended.before, self._view_arguments))
         return last if ended.rows is None else map(with_rows, observed, repeat(ended.rows), last)
+
+    def _rows(self, mask: Any) -> Tensor:
+        if mask is not None:
+            mask = checks.row_mask("the reset mask", mask, self.num_envs, self.device)
+        if mask is None or not self.started:
+            return torch.arange(self.num_envs, device=self.device)
+        return true_rows(mask)
 
     def _checked(self, actions: Any) -> Tensor:
         if (

@@ -102,7 +102,11 @@ class Stages:
     def _counter_examples(self, rows: int) -> Iterator[list[Tensor]]:
         _, own = self._examples.start(rows)
         index = torch.arange(rows, device=self._setup.device)
-        own |= {"ending": index.byte() % 8, "step_count": index % 3, "episode_reward": index / 2}
+        own |= {
+            "ending": index.byte() % 8,
+            "step_count": index % 3,
+            "episode_reward": index.float() / 2,
+        }
         yield self.counter_arguments(own)
 
     def _restart_examples(self, masked: bool, depth: int, rows: int) -> Iterator[list[Tensor]]:
@@ -118,7 +122,7 @@ class Stages:
             own |= {
                 "ending": index.byte() % 8,
                 "step_count": index + 1,
-                "episode_reward": index / 2,
+                "episode_reward": index.float() / 2,
             }
             ring, coming = self._examples.start(rows * depth, shift=spare)
             supply = extents | {

@@ -7,13 +7,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchgrid.engine.episode import Episode
 from torchgrid.engine.sim import Sim
+from torchgrid.env import extensions
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields
+from torchgrid.game.board import along
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 from torchgrid.levels.bank import Levels
@@ -53,6 +56,9 @@ class GridEnv(EnvBase):
         def flag() -> Categorical:
             return Categorical(2, (rows, 1), dtype=torch.bool)
 
+        def score() -> Unbounded:
+            return Unbounded((rows, 1), dtype=torch.float32)
+
         def shape(name: str) -> tuple[int, ...]:
             return rows, *sim.sample[name].shape[1:]
 
@@ -69,11 +75,11 @@ class GridEnv(EnvBase):
             success=flag(),
             is_init=flag(),
             step_count=Categorical(sim.setup.rules.max_steps + 1, (rows, 1)),
-            episode_reward=Unbounded((rows, 1)),
+            episode_reward=score(),
             level_id=Unbounded((rows,), dtype=torch.int64),
         )
         self.full_action_spec = composite(action=Categorical(len(sim.game.actions), (rows,)))
-        self.full_reward_spec = composite(reward=Unbounded((rows, 1)))
+        self.full_reward_spec = composite(reward=score())
         self.full_done_spec = composite(done=flag(), terminated=flag(), truncated=flag())
 
     def _set_seed(self, seed: int | None) -> None:
@@ -114,8 +120,23 @@ class GridEnv(EnvBase):
         tensordict._set_str("next", self._pack(after), validated=True, inplace=False)
         for name in _NOT_CARRIED_ON:
             given.pop(name, None)
-        given.update(following)
-        return tensordict, self._pack(given)
+        carried = {name: value for name, value in given.items() if name not in following}
+        return tensordict, self._pack(self._carried_on(carried, after["done"]) | following)
+
+    def _carried_on(self, entries: dict[str, Any], done: torch.Tensor) -> dict[str, Any]:
+        """What the policy wrote, as `EnvBase` hands it on: in nested tensordicts of their own, and
+        zeroed in the rows that were reset, unless all were.
+        """
+        if not self.sim.restarted:
+            return {k: v if isinstance(v, torch.Tensor) else v.copy() for k, v in entries.items()}
+        cleared = done.view(-1) & ~done.all()
+
+        def clear(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.masked_fill(along(cleared, value), 0)
+            return value.copy() if is_non_tensor(value) else value.apply(clear, filter_empty=False)
+
+        return {name: clear(value) for name, value in entries.items()}
 
     def _rollout_stop_early(self, **options: Any) -> list[TensorDictBase]:
         """TorchRL pads a row that has ended with copies of its last step. Ours pay nothing."""
@@ -252,6 +273,9 @@ class GridEnv(EnvBase):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+extensions.serve(GridEnv)
 
 
 def _action(tensordict: TensorDictBase) -> torch.Tensor:

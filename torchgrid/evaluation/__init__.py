@@ -1,1 +1,3 @@
 """Scoring and filming policies."""
+
+import torchgrid.env  # noqa: F401 - before TorchRL

@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import TransformedEnv
+from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl.envs.utils import ExplorationType, _make_compatible_policy, set_exploration_type
 from torchrl.modules.utils import get_primers_from_module
 
 from torchgrid.env.grid_env import GridEnv
+from torchgrid.evaluation.transforming import PlayedAction, own_copy
 
 
 class Actor:
@@ -20,13 +21,22 @@ class Actor:
     """
 
     def __init__(
-        self, policy: Any, env: GridEnv, mode: ExplorationType, seed: int | None = None
+        self,
+        policy: Any,
+        env: GridEnv,
+        mode: ExplorationType,
+        seed: int | None = None,
+        transform: Transform | None = None,
     ) -> None:
         self._modules = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
         self._mode, self._seed = mode, seed
         self._grid = self._env = env
+        parts = [] if transform is None else [own_copy(transform)]
         if self._modules and (primers := get_primers_from_module(policy, warn=False)) is not None:
-            self._env = TransformedEnv(env, primers)  # recurrent state, zeroed at each reset
+            parts.append(primers)  # recurrent state, zeroed at each reset
+        self._played = PlayedAction() if parts else None
+        if parts:
+            self._env = TransformedEnv(env, Compose(self._played, *parts))
         if policy is None:
             self._policy = self._env.rand_action
         else:
@@ -60,6 +70,10 @@ class Actor:
         """The transition from `data`, with its `action` and `next`."""
         data.update(self._policy(data))
         return self._env.step(data)
+
+    def played(self, transition: TensorDictBase) -> torch.Tensor:
+        """The actions that the game got in the latest step."""
+        return transition["action"] if self._played is None else self._played.action
 
     def go_on(self, transition: TensorDictBase) -> TensorDictBase:
         """What the policy is given next, with whatever it left under `next` for itself."""

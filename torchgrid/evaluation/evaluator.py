@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs.utils import ExplorationType
 
-from torchgrid.engine.batch import flat
+from torchgrid.engine.batch import TRUNCATED, flat
 from torchgrid.engine.episode import Episode
 from torchgrid.engine.streams import drawn, streams
 from torchgrid.env.factory import make
@@ -20,6 +20,7 @@ from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.evaluation.acting import Actor
 from torchgrid.evaluation.filming import film
 from torchgrid.evaluation.report import Report
+from torchgrid.evaluation.transforming import check_transform
 from torchgrid.files import unused_path
 from torchgrid.game import Game
 from torchgrid.render.viewer import Viewer
@@ -54,6 +55,8 @@ class Evaluator:
         views: The `RenderView`s to film each in.
         caption: Add the step, return and mission to each frame.
         render_mode: "window" also shows each filmed episode.
+        transform: The TorchRL transform that the policy was trained behind, such as `CatFrames`.
+            Each score uses a copy, with its statistics frozen. Scores are the game's own rewards.
         options: They go to `make`.
 
     Raises:
@@ -75,8 +78,11 @@ class Evaluator:
         views: Sequence[RenderView | int | str] = (RenderView.FULL_SIM_STATE,),
         caption: bool = True,
         render_mode: int | str = "headless",
+        transform: Any = None,
         **options: Any,
     ) -> None:
+        check_transform(transform)
+        self._transform = transform
         episodes = check_int("episodes", episodes, 1, MAX_EPISODES)
         self._seed = check_int("seed", seed, 0, 2**63 - 1)
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
@@ -133,7 +139,7 @@ class Evaluator:
             InputError: A metric does not give one number for each row.
         """
         self._actions = []
-        with Actor(policy, self.env, self._mode, self._seed) as actor:
+        with Actor(policy, self.env, self._mode, self._seed, self._transform) as actor:
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
         scores = TensorDict.cat(batches)
         if self._solutions:
@@ -217,24 +223,27 @@ class Evaluator:
         return ids[:count].argsort()[:episodes].sort().values
 
     def _play(self, actor: Actor, ids: Tensor) -> TensorDict:
-        rows = self.env.sim.num_envs
+        sim, rows = self.env.sim, self.env.sim.num_envs
         data = actor.start(self._padded(ids), self._padded(self._event_keys(ids)))
         sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
         live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
         while live[: len(ids)].any():
             transition = actor.step(data)
-            actions.append(torch.where(live, transition["action"], -1).short())
+            actions.append(torch.where(live, actor.played(transition), -1).short())
             for name, metric in self._metrics.items():
                 value = torch.as_tensor(metric(transition), device=ids.device)
                 if value.numel() != rows:
                     raise InputError(f"the metric {name!r} must give one number for each row")
                 sums[name] += torch.where(live, value.reshape(rows), 0)
             data = actor.go_on(transition)
-            live = ~data["done"].view(-1)
+            live &= ~data["done"].view(-1)
+            if self._transform is not None:  # it may end an episode that the game would go on with
+                sim.state["ending"] |= (~live & (sim.state["ending"] == 0)).byte() * TRUNCATED
         self._actions.append(torch.stack(actions, 1).cpu())
         keys = {"return": "episode_reward", "length": "step_count", "success": "success"}
-        scores = {name: data[key].view(-1) for name, key in keys.items()}
-        return TensorDict({"level_id": data["level_id"], **scores, **sums}, [rows])[
+        last = sim.counters()
+        scores = {name: last[key].view(-1) for name, key in keys.items()}
+        return TensorDict({"level_id": last["level_id"], **scores, **sums}, [rows])[
             : len(ids)
         ].cpu()
 

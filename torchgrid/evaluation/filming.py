@@ -14,6 +14,7 @@ from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import check_int
 from torchgrid.evaluation.acting import Actor
+from torchgrid.evaluation.transforming import check_transform
 from torchgrid.game import Game
 from torchgrid.render.views import RenderView, view_of
 
@@ -27,6 +28,7 @@ def record(
     view_mode: RenderView | int | str = RenderView.FULL_SIM_STATE,
     caption: bool = False,
     greedy: bool = False,
+    transform: Any = None,
     **options: Any,
 ) -> Path:
     """Film a live policy. Each episode gives a frame for its first state and one for each step.
@@ -39,6 +41,7 @@ def record(
         view_mode: A `RenderView`, or its number or name.
         caption: Add the step, return and mission to each frame.
         greedy: Take the likeliest action instead of a sampled one.
+        transform: The TorchRL transform that the policy was trained behind. A copy is used.
         options: They go to `make`.
 
     Returns:
@@ -48,11 +51,12 @@ def record(
         InputError: An option can't be used, or the path can't be written.
     """
     view_mode = view_of(view_mode)
+    check_transform(transform)
     check_int("episodes", episodes, 1, 10**6)
     options = {"compile": False} | options  # drawing takes longer than an eager step
     with make(env_id, video_path=path, **options) as env:
         mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-        with Actor(policy, env, mode, options.get("seed")) as actor:
+        with Actor(policy, env, mode, options.get("seed"), transform) as actor:
             for _ in range(episodes):
                 data = actor.start()
                 env.render(view_mode, caption=caption)

@@ -5,101 +5,51 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from torchgrid.engine.sim import MAX_SEED
-from torchgrid.env.factory import make
-from torchgrid.errors import InputError, check_choice
+from torchgrid.errors import InputError
 from torchgrid.game import Fields
-from torchgrid.game.overrides import parts_of
-from torchgrid.game.schema import schema_of
-from torchgrid.games.minigrid.task import MiniGridTask
+from torchgrid.interop.arrays import ArrayBatch, Arrays
+from torchgrid.interop.rows import Row
 
 _METADATA = {"render_modes": ["rgb_array", "human"], "render_fps": 8}
-Arrays = dict[str, Any]
 
 
-class _Batch:
-    """What the two adapters share: an environment whose tensors come out as arrays."""
-
-    def __init__(
-        self, env_id: str, rows: int, render_mode: str | None, options: dict[str, Any]
-    ) -> None:
-        check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
-        self._human = render_mode == "human"
-        self.env = make(
-            env_id, rows, render_mode="window" if self._human else "headless", **options
-        )
-        self.sim = sim = self.env.sim
-        picture = "image" if isinstance(sim.game, MiniGridTask) else "observation"
-        self._keys = {name: name for name in sim.sample} | {"observation": picture}
-
-        shape, high = sim.sample["observation"].shape[1:], sim.setup.observer.high
-        parts: dict[str, spaces.Space] = {picture: spaces.Box(0, high, tuple(shape), np.uint8)}
-        for name, count in schema_of(sim.game).shown.items():
-            many = name == "mission"
-            parts[name] = (
-                spaces.MultiDiscrete([*parts_of(sim.game).missions.mission_sizes()])
-                if many
-                else spaces.Discrete(count)
-            )
-        self.observation_space = spaces.Dict(parts)
-        self.action_space = spaces.Discrete(len(sim.game.actions))
-
-    def reset(self, seed: int | None, mask: Any, level_ids: Any) -> Fields:
-        if seed is not None:
-            self.sim.seed(seed & MAX_SEED)
-        return self.shown(self.sim.reset(mask, level_ids))
-
-    def shown(self, results: Fields) -> Fields:
-        if self._human:
-            self.env.render()
-        return results
-
-    def observation(self, results: Fields) -> Arrays:
-        return {key: results[name].numpy(force=True) for name, key in self._keys.items()}
-
-
-class TorchgridEnv(gymnasium.Env):
+class TorchgridEnv(Row, gymnasium.Env):
     """One environment. `options` go to `torchgrid.make`."""
 
     metadata: ClassVar[dict[str, Any]] = _METADATA  # type: ignore[misc]
 
     def __init__(self, env_id: str, render_mode: str | None = None, **options: Any) -> None:
-        self._batch = _Batch(env_id, 1, render_mode, options)
-        self.render_mode = render_mode
-        self.observation_space = self._batch.observation_space
-        self.action_space = self._batch.action_space
-        self._actions = torch.arange(int(self.action_space.n), device=self._batch.sim.device).split(
-            1
-        )
-        self.mission = ""
+        self._batch = batch = ArrayBatch(env_id, 1, render_mode, **options)
+        self._watch(batch.env, 0, *batch.looks)
+        self.observation_space, self.action_space = batch.observation_space, batch.action_space
+        self._actions = torch.arange(len(batch.sim.game.actions), device=batch.sim.device).split(1)
+        self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
         """`options={"level_id": n}` plays that level."""
         super().reset(seed=seed)
-        level = (options or {}).get("level_id")
-        batch = self._batch
+        level, batch, self._ended = (options or {}).get("level_id"), self._batch, False
         results = batch.reset(seed, None, None if level is None else [level])
-        (self.mission,) = batch.env.mission_text(results)
         info = {"level_id": int(batch.sim.state["level_id"]), "mission": self.mission}
         return self._first(results), info
 
     def step(self, action: Any) -> tuple[Arrays, float, bool, bool, Arrays]:
+        batch = self._batch
         known = isinstance(action, int | np.integer) and 0 <= action < len(self._actions)
         given = self._actions[action] if known else torch.as_tensor(action).reshape(-1)
-        results = self._batch.shown(self._batch.sim.advance(given))
+        if self._ended and batch.minigrid:  # MiniGrid plays on, which its `NoDeath` relies on
+            batch.sim.state["ending"].zero_()
+        results = batch.shown(batch.advance(given))
         reward, terminated, truncated, success = (
             results[name].item() for name in ("reward", "terminated", "truncated", "success")
         )
+        self._ended = bool(terminated or truncated)
         return self._first(results), reward, bool(terminated), bool(truncated), {"success": success}
-
-    def render(self) -> Any:
-        return self._batch.env.render() if self.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         self._batch.env.close()
@@ -121,9 +71,7 @@ class TorchgridVectorEnv(VectorEnv):
         **options: Any,
     ) -> None:
         self._mode = AutoresetMode(autoreset_mode)
-        self._batch = _Batch(
-            env_id, num_envs, render_mode, {"max_steps": max_episode_steps} | options
-        )
+        self._batch = ArrayBatch(env_id, num_envs, render_mode, max_episode_steps, **options)
         self.metadata = _METADATA | {"autoreset_mode": self._mode}
         self.num_envs, self.render_mode = num_envs, render_mode
         self.single_observation_space = self._batch.observation_space
@@ -132,55 +80,65 @@ class TorchgridVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
-        """`options` may hold a `reset_mask` and `level_ids`."""
-        if seed is not None and not isinstance(seed, int):
-            raise InputError("give one seed for the whole batch, or level_ids in options")
-        super().reset(seed=seed)
-        options = options or {}
-        results = self._batch.reset(seed, options.get("reset_mask"), options.get("level_ids"))
-        return self._batch.observation(results), self._info(
-            level_id=self._batch.sim.state["level_id"].clone()
-        )
+        """`seed` may be a list, and `options` may hold a `reset_mask` and `level_ids`."""
+        super().reset(seed=int(seed) if isinstance(seed, int | np.integer) else None)
+        options, sim = options or {}, self._batch.sim
+        mask = options.get("reset_mask") if sim.started else None
+        results = self._batch.reset(seed, mask, options.get("level_ids"))
+        marked = np.ones(self.num_envs, bool) if mask is None else np.array(mask).reshape(-1)
+        info = {"level_id": sim.state["level_id"].numpy(force=True) * marked, "_level_id": marked}
+        return self._batch.observation(results), info
 
     def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Arrays]:
         batch, sim = self._batch, self._batch.sim
         ended = sim.state["ending"] != 0
-        results = (
-            sim.step(actions) if self._mode == AutoresetMode.SAME_STEP else sim.advance(actions)
-        )
+        same_step = self._mode == AutoresetMode.SAME_STEP
+        results, last = batch.step(actions) if same_step else (batch.advance(actions), None)
         if self._mode == AutoresetMode.NEXT_STEP and ended.any():
             results |= sim.reset(ended)
             results |= {
                 k: results[k] & ~ended[:, None] for k in ("terminated", "truncated", "success")
             }
-        reward, terminated, truncated, done = (
+        reward, terminated, truncated, done, success = (
             results[name].view(-1).numpy(force=True)
-            for name in ("reward", "terminated", "truncated", "done")
+            for name in ("reward", "terminated", "truncated", "done", "success")
         )
-        info = self._info(success=results["success"].view(-1))
-        if self._mode == AutoresetMode.SAME_STEP and done.any():
-            last, final = batch.observation(sim.last_observation()), np.full(self.num_envs, None)
+        info: Arrays = {"success": success, "_success": np.ones(self.num_envs, bool)}
+        if last is not None and done.any():
+            seen, final = batch.observation(last), np.full(self.num_envs, None)
             for row in np.flatnonzero(done):
-                final[row] = {key: value[row] for key, value in last.items()}
-            final_info = {"success": info["success"], "_success": done}
+                final[row] = {key: value[row] for key, value in seen.items()}
             info |= {
                 "final_obs": final,
                 "_final_obs": done,
-                "final_info": final_info,
+                "final_info": {"success": success, "_success": done},
                 "_final_info": done,
             }
         return batch.observation(batch.shown(results)), reward, terminated, truncated, info
 
     def render(self) -> Any:
-        if self.render_mode != "rgb_array":
-            return None
-        return tuple(self._batch.env.render(env_id=row) for row in range(self.num_envs))
+        return self.call("render") if self.render_mode == "rgb_array" else None
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        """Each row's attribute, or the result of its method."""
+        members = (getattr(row, name) for row in self._batch.rows)
+        return tuple(m(*arguments, **options) if _is_method(m) else m for m in members)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise InputError(f"give one value, or a list of {self.num_envs}, not of {len(values)}")
+        for row, value in zip(self._batch.rows, values, strict=True):
+            setattr(row, name, value)
 
     def close_extras(self, **options: Any) -> None:
         self._batch.env.close()
 
-    def _info(self, **values: torch.Tensor) -> Arrays:
-        masks = {f"_{name}": np.ones(self.num_envs, bool) for name in values}
-        return {name: value.numpy(force=True) for name, value in values.items()} | masks
+
+def _is_method(member: Any) -> bool:
+    return callable(member) and not isinstance(member, type)  # `actions` is an enum

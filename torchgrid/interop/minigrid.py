@@ -1,7 +1,6 @@
 """`from_minigrid`: the layouts and goals of real MiniGrid environments, as one batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,26 +8,16 @@ import torch
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, import_extra
-from torchgrid.game import Shape
 from torchgrid.game.overrides import parts_of
-from torchgrid.game.rng import Rng
 from torchgrid.game.schema import schema_of
 from torchgrid.games import registry
 from torchgrid.games.minigrid import cells
-from torchgrid.games.minigrid.task import Layout, MiniGridTask
+from torchgrid.games.minigrid.task import MiniGridTask
+from torchgrid.interop import refusals
+from torchgrid.interop.imported import Altered, OwnLayouts
 from torchgrid.levels.bank import Levels
 from torchgrid.levels.samplers import OwnRow
 from torchgrid.levels.text.drawing import Drawing
-
-_RULE_METHODS = (
-    "step",
-    "_reward",
-    "gen_obs",
-    "gen_obs_grid",
-    "get_view_exts",
-    "front_pos",
-    "dir_vec",
-)
 
 _TWINS = {
     "EmptyEnv": "Empty-8x8",
@@ -68,38 +57,25 @@ _POSITIONS: dict[str, Callable[[Any], list[Any]]] = {
 }
 
 
-@dataclass(frozen=True)
-class OwnLayouts(MiniGridTask):
-    """MiniGrid's plain rules, on boards that a user's subclass laid out."""
-
-    missions: tuple[str, ...] = ("",)
-    see_through_walls: bool = False  # type: ignore[misc]
-
-    @property
-    def shape(self) -> Shape:
-        return 3, 3
-
-    def mission_sizes(self) -> tuple[int, ...]:
-        return (len(self.missions),) if len(self.missions) > 1 else ()
-
-    def mission_text(self, mission: list[int]) -> str:
-        return self.missions[mission[0] if mission else 0]
-
-    def generate(self, rng: Rng) -> Layout:
-        """Levels are always given. This only shows what a state holds."""
-        level = Layout(rng, self.shape)
-        level.put_agent(1, 1)
-        if self.mission_sizes():
-            level.mission = level.direction[:, None]
-        return level
+_GOALS: dict[str, Callable[[Any], list[int]]] = {
+    "Fetch": lambda env: [0, _colour(env.targetColor), ("key", "ball").index(env.targetType)],
+    "PutNear": lambda env: [
+        _colour(env.moveColor),
+        cells.ITEMS.index(env.move_type),
+        _colour(env.target_color),
+        cells.ITEMS.index(env.target_type),
+    ],
+}
+"""Where the rules read `mission`, its entries. MiniGrid's rules read attributes, not the text."""
 
 
 def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     """Carry the layouts and goals of real MiniGrid environments over to one batch.
 
     Args:
-        envs: Environments of one class and size that have just been reset. Wrappers are ignored.
-        options: They go to `make`. Give those that match the wrappers.
+        envs: Environments of one class and size that have just been reset. Wrappers are left out,
+            with a warning for those that change more than the observation.
+        options: They go to `make`. Give those that match the observation wrappers.
 
     Returns:
         A batch whose row `i` starts every episode as `envs[i]` stands now.
@@ -110,11 +86,12 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
     if not isinstance(envs, Sequence) or not envs:
         raise InputError("from_minigrid takes a list of one or more MiniGrid environments")
+    refusals.warn_of_wrappers(envs)
     envs = [getattr(env, "unwrapped", env) for env in envs]
     for index, env in enumerate(envs):
         if not isinstance(env, base):
             raise InputError(f"item {index} is a {type(env).__name__}, not a MiniGrid environment")
-        _check_rules(env, f"environment {index} ({type(env).__name__})")
+        refusals.check_rules(env, _name(index, env))
         for name, value in _settings(env).items():
             if value != (first := _settings(envs[0])[name]):
                 raise InputError(
@@ -122,16 +99,14 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
                     f"and number 0 has {first}"
                 )
 
-    first, game = envs[0], _game(envs)
+    first, task = envs[0], _task(envs)
+    game, missions = _game(task, envs)
     shape = first.height, first.width
-    boxes = any(thing and thing.contains for env in envs for thing in env.grid.grid)
+    boxes = any(t and t.contains for env in envs for t in (*env.grid.grid, env.carrying))
     states = schema_of(game).blank(len(envs), shape, ["contents"] * boxes)
-    missions = parts_of(game).missions.missions_by_text()
-    for index, env in enumerate(envs):
-        name = f"environment {index} ({type(env).__name__})"
-        if "mission" in states and env.mission not in missions:
-            raise InputError(f"{name} has a mission that its task does not: {env.mission!r}")
-        for field, value in _fields(env, game, name, missions).items():
+    for index, (env, mission) in enumerate(zip(envs, missions, strict=True)):
+        refusals.check_goal(env, task, _name(index, env))
+        for field, value in (_fields(env, task, _name(index, env)) | {"mission": mission}).items():
             if field in states:
                 states[field][index] = torch.tensor(value).view(states[field].shape[1:])
 
@@ -143,25 +118,16 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     return make(game, len(envs), levels=Levels.of_game(game, states, shape), **(defaults | options))
 
 
-def _is_own(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in ("minigrid", "gymnasium", "typing", "builtins")
-
-
-def _check_rules(env: Any, name: str) -> None:
-    if any(".babyai" in cls.__module__ for cls in type(env).__mro__):
-        raise InputError(f"{name}: BabyAI is not supported yet")
-    for owner in (env, *filter(_is_own, type(env).__mro__)):
-        for method in set(_RULE_METHODS) & vars(owner).keys():
-            raise InputError(
-                f"{name} has rules of its own, in {method}: only a layout can be carried over"
-            )
-    if env.agent_pos is None or getattr(env, "step_count", None) != 0:
-        raise InputError(f"{name} is not at the start of an episode: call its reset() first")
+def _name(index: int, env: Any) -> str:
+    return f"environment {index} ({type(env).__name__})"
 
 
 def _settings(env: Any) -> dict[str, Any]:
     return {
         "class": type(env).__name__,
+        "rules": getattr(_family(env), "__name__", None),
+        "action_space": env.action_space,
+        "actions": [getattr(env.actions, name, None) for name in refusals.ACTION_NAMES],
         "size": (env.width, env.height),
         "max_steps": env.max_steps,
         "agent_view_size": env.agent_view_size,
@@ -172,9 +138,14 @@ def _settings(env: Any) -> dict[str, Any]:
     }
 
 
-def _game(envs: list[Any]) -> MiniGridTask:
-    env, settings = envs[0], _settings(envs[0])
-    family = next((c for c in type(env).__mro__ if c.__name__ in _TWINS and not _is_own(c)), None)
+def _family(env: Any) -> type | None:
+    stock = (cls for cls in type(env).__mro__ if not refusals.is_own(cls))
+    return next((cls for cls in stock if cls.__name__ in _TWINS), None)
+
+
+def _task(envs: list[Any]) -> MiniGridTask:
+    """The game with the same rules."""
+    env, settings, family = envs[0], _settings(envs[0]), _family(envs[0])
     if family is not None and ("step" in vars(family) or family is type(env)):
         env_id = f"MiniGrid-{_TWINS[family.__name__]}-v0"
         parameters = {
@@ -186,22 +157,58 @@ def _game(envs: list[Any]) -> MiniGridTask:
             parameters["size"] = max(env.width, 2 * parameters["n_obstacles"])
         game = registry.configured(env_id, parameters)
         assert isinstance(game, MiniGridTask)
-        if game.see_through_walls == env.see_through_walls:
+        if game.see_through_walls == env.see_through_walls or "step" in vars(family):
             return game
-        if "step" in vars(family):
-            raise InputError(
-                f"{type(env).__name__} changes see_through_walls, which its task fixes"
-            )
     missions = tuple(dict.fromkeys(each.mission for each in envs))
     return OwnLayouts(missions=missions, see_through_walls=bool(env.see_through_walls))
 
 
-def _fields(env: Any, game: MiniGridTask, name: str, missions: dict[str, Any]) -> dict[str, Any]:
-    things, (x, y) = env.grid.grid, env.agent_pos
-    board = [_cell(thing, name) for thing in things]
-    inside = [thing and thing.contains for thing in things]
+def _game(task: MiniGridTask, envs: list[Any]) -> tuple[MiniGridTask, list[list[int]]]:
+    """`task`, altered if the environments differ from it, and each one's `mission`."""
+    env, known = envs[0], parts_of(task).missions.missions_by_text()
+    meanings = refusals.action_meanings(env, task, _name(0, env))
+    missions = [known.get(each.mission) for each in envs]
+    goals = [_goal(task, index, each) for index, each in enumerate(envs)]
+    verbs = type(task).__name__ == "Fetch"  # its first entry is no part of the goal
+    agree = type(task).__name__ not in _GOALS or all(
+        mission and mission[verbs:] == goal[verbs:]
+        for mission, goal in zip(missions, goals, strict=True)
+    )
+    texts: tuple[str, ...] = ()
+    if None in missions or not agree:
+        texts = tuple(dict.fromkeys(each.mission for each in envs))
+        own = ([texts.index(each.mission)] * (len(texts) > 1) for each in envs)
+        missions = [goal + index for goal, index in zip(goals, own, strict=True)]
+    sight = bool(env.see_through_walls)
+    same = meanings == tuple(range(len(task.actions))) and sight == task.see_through_walls
+    altered = Altered(task=task, meanings=meanings, missions=texts, see_through_walls=sight)
+    game = task if same and not texts else altered
+    return game, [mission or [] for mission in missions]
+
+
+def _goal(task: MiniGridTask, index: int, env: Any) -> list[int]:
+    """The entries of `mission` where the text is not the task's."""
+    if type(task).__name__ not in _GOALS:
+        return [0] * len(parts_of(task).missions.mission_sizes())
+    try:
+        return _GOALS[type(task).__name__](env)
+    except (AttributeError, ValueError):
+        raise InputError(f"{_name(index, env)} has a target that its task never has") from None
+
+
+def _colour(name: str) -> int:
+    return cells.COLOURS.index(name)
+
+
+def _fields(env: Any, game: MiniGridTask, name: str) -> dict[str, Any]:
+    things, (x, y) = [*env.grid.grid, env.carrying], env.agent_pos
+    *board, carrying = (_cell(thing, name) for thing in things)
+    inside = [thing.contains if thing and thing.type == "box" else None for thing in things]
     if any(thing and thing.contains for thing in inside):
         raise InputError(f"{name} has a box within a box that holds something: that is too deep")
+    *contents, carried_contents = (_cell(thing, name) for thing in inside)
+    if env.carrying and not env.carrying.can_pickup():
+        raise InputError(f"{name} carries a {env.carrying.type}, which can't be picked up")
 
     barriers = parts_of(game).notation.barriers
     blocks = [any(thing.kind in barriers for thing in cells.THINGS[cell]) for cell in board]
@@ -216,10 +223,11 @@ def _fields(env: Any, game: MiniGridTask, name: str, missions: dict[str, Any]) -
 
     return {
         "board": board,
-        "contents": [_cell(thing, name) for thing in inside],
+        "contents": contents,
+        "carrying": carrying,
+        "carried_contents": carried_contents,
         "agent": int(y * env.width + x),
         "direction": int(env.agent_dir),
-        "mission": missions.get(env.mission),
         **{
             field: [int(y * env.width + x) for x, y in _POSITIONS[field](env)]
             for field in schema_of(game).positions
@@ -233,11 +241,9 @@ def _cell(thing: Any, name: str) -> int:
     kind = thing.type
     if kind == "door":
         kind = f"{'open' if thing.is_open else 'locked' if thing.is_locked else 'closed'} door"
-    if _is_own(type(thing)) or f"{thing.color} {kind}" not in cells.NAMES:
-        raise InputError(
-            f"{name} has an object of its own, a {type(thing).__name__}: "
-            "only MiniGrid's can be carried over"
-        )
+    refusals.check_object(thing, name)
+    if f"{thing.color} {kind}" not in cells.NAMES:
+        raise InputError(f"{name} has a {thing.color} {kind}, which MiniGrid does not")
     return cells.NAMES[f"{thing.color} {kind}"]
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,7 +26,7 @@ def _whole(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     if isinstance(value, str):
-        return value.strip("[]()").replace(",", " ").split()
+        return re.findall(r"""[^\s,"']+""", value.strip().strip("[](){}"))
     return value if isinstance(value, list | tuple) else [value]
 
 

@@ -67,7 +67,9 @@ class Players:
 
     def _seen(self, fields: list[Tensor]) -> list[Tensor]:
         observation, *shown = fields
-        return [*map(_in_twos, [words(observation) if self._packs else observation, *shown])]
+        if self._packs:  # with as many dimensions as the network expects
+            observation = words(observation)[:, None, None]
+        return [*map(_in_twos, [observation, *shown])]
 
     def _move(self, turn: Tensor, memory: Tensor, *flat: Tensor) -> list[Tensor]:
         rest = iter(flat)

@@ -24,6 +24,9 @@ class Network(nn.Module):
     `observed` holds `T` steps of `N` rows as `[T * N, ...]`, `starts` `[T, N]` marks the first step
     of each episode, and the memory `[N, memory_size]` after the last step is returned third.
 
+    The built-in network also takes a TorchRL rollout `[N, T]`, and returns `[N, T, ...]`. `starts`
+    is then its `is_init`, and the memory starts at zero unless it is given.
+
     Args:
         sim: The `env.sim` of an environment with the observations and actions to fit.
         hidden: The width of each hidden layer.
@@ -60,9 +63,28 @@ class Network(nn.Module):
     def forward(
         self, observed: Fields, memory: Tensor | None = None, starts: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        features, memory = self.hidden(self.encode(observed), memory, starts)
+        lead, recurrent = observed["observation"].shape[:-3], self.gru is not None
+        names = "observation", *self.inputs.shown
+        fields = {name: observed[name] for name in names}
+        if recurrent and len(lead) == 2:  # from a rollout's `[N, T]`
+            fields = {name: value.transpose(0, 1) for name, value in fields.items()}
+            starts = None if starts is None else starts.reshape(lead).T
+        if len(lead) != 1:
+            fields = {k: v.reshape(lead.numel(), *v.shape[len(lead) :]) for k, v in fields.items()}
+        features = self.encode(fields)
+        if recurrent and starts is None:
+            shape = lead[::-1] if len(lead) == 2 else (1, lead.numel())
+            starts = features.new_zeros(shape, dtype=torch.bool)
+        if recurrent and memory is None:
+            memory = features.new_zeros(starts.shape[1], self.memory_size)  # type: ignore[union-attr]
+
+        features, memory = self.hidden(features, memory, starts)
         output = self.head(features)
-        logits, value = output[:, :-1], output[:, -1]
+        if recurrent and len(lead) == 2:
+            output = output.unflatten(0, lead[::-1]).transpose(0, 1)
+        elif len(lead) != 1:
+            output = output.view(*lead, -1)
+        logits, value = output[..., :-1], output[..., -1]
         return (logits, value) if memory is None else (logits, value, memory)
 
     def encode(self, observed: Fields) -> Tensor:

@@ -1,9 +1,10 @@
 """A network as a TorchRL policy, and the one that a run's config describes."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, exploration_type
@@ -25,29 +26,82 @@ class _Chooser(nn.Module):
         self._names = names
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        observed = dict(zip(self._names, inputs, strict=False))
-        rows, size = len(inputs[0]), memory_size(self.network)
-        memory, starts = inputs[len(self._names) :] if size else (None, None)
+        """One step, from the observed fields and then any `memory` and `is_init`."""
+        data = dict(zip([*self._names, "memory", "is_init"], inputs, strict=False))
+        with torch.no_grad():
+            logits, memory = self.logits(data, data.get("memory"))
+        return (_chosen(logits), memory) if memory_size(self.network) else _chosen(logits)
+
+    def logits(self, data: Any, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One step of a batch of any shape, and the memory after it."""
+        observation, size = data["observation"], memory_size(self.network)
+        lead, starts = observation.shape[:-3], data.get("is_init", None)
+        rows = lead.numel()
+        observed = {k: data[k].reshape(rows, *data[k].shape[len(lead) :]) for k in self._names}
         if memory is None:
-            memory = torch.zeros(rows, size, device=inputs[0].device)
+            memory = torch.zeros(rows, size, device=observation.device)
         if starts is None:
             starts = memory.new_zeros(rows, dtype=torch.bool)
+        logits, _, memory = act(
+            self.network, observed, memory.reshape(rows, size), starts.reshape(1, rows)
+        )
+        return logits.reshape(*lead, -1), memory.reshape(*lead, size)
+
+
+class _Policy(TensorDictModule):
+    """It samples unless TorchRL's exploration type says otherwise.
+
+    A recurrent one keeps its state under `memory`, which TorchRL carries from step to step. So a
+    rollout has the state after each step there, and the one before it under `earlier_memory`.
+    """
+
+    dist_sample_keys: ClassVar = ["action"]
+    log_prob_keys: ClassVar = ["action_log_prob"]
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        if len(arguments) != 1 or options or not isinstance(arguments[0], TensorDictBase):
+            return super().forward(*arguments, **options)
+        data, recurrent = arguments[0], memory_size(self.module.network) > 0
         with torch.no_grad():
-            logits, _, memory = act(self.network, observed, memory, starts.view(1, rows))
-        if exploration_type() in (None, ExplorationType.RANDOM):
-            action = sample(logits, torch.rand(rows, device=logits.device))
-        else:
-            action = logits.argmax(1)
-        return (action, memory) if size else action
+            if recurrent and data.names[-1:] == ["time"]:
+                logits = self._logits(data)
+            else:
+                before = data.get("memory", None) if recurrent else None
+                logits, memory = self.module.logits(data, before)
+                if recurrent:
+                    data["earlier_memory"] = torch.zeros_like(memory) if before is None else before
+                    data["memory"] = memory
+        data["action"] = action = _chosen(logits)
+        data["action_log_prob"] = logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
+        return data
+
+    def get_dist(self, data: TensorDictBase) -> torch.distributions.Categorical:
+        """What TorchRL's losses ask an actor for."""
+        return torch.distributions.Categorical(logits=self._logits(data))
+
+    def _logits(self, data: TensorDictBase) -> Tensor:
+        """Of steps that were taken before. A memory runs along a rollout's time dimension."""
+        memory = data.get("earlier_memory", None)
+        if not memory_size(self.module.network) or data.names[-1:] != ["time"]:
+            return self.module.logits(data, memory)[0]
+        memory, steps = None if memory is None else memory[..., 0, :], []
+        for step in data.select(*self.in_keys, strict=False).unbind(-1):
+            logits, memory = self.module.logits(step, memory)
+            steps.append(logits)
+        return torch.stack(steps, -2)
+
+
+def _chosen(logits: Tensor) -> Tensor:
+    if exploration_type() not in (None, ExplorationType.RANDOM):
+        return logits.argmax(-1)
+    flat = logits.reshape(-1, logits.shape[-1])
+    return sample(flat, torch.rand(len(flat), device=flat.device)).view(logits.shape[:-1])
 
 
 def as_policy(network: nn.Module, inputs: Inputs) -> TensorDictModule:
-    """The live network, not a copy. It samples unless TorchRL's exploration type says otherwise.
-
-    A recurrent one keeps its state under `memory`, which TorchRL carries from step to step.
-    """
+    """The live network, not a copy."""
     names, recurrent = ["observation", *inputs.shown], memory_size(network) > 0
-    return TensorDictModule(
+    return _Policy(
         _Chooser(network, names),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,
         out_keys=["action", "memory"] if recurrent else ["action"],
@@ -73,6 +127,7 @@ def load_policy(
 
     Returns:
         A TorchRL policy. It samples its actions, unless the exploration type is deterministic.
+        It also writes `action_log_prob`, and serves as the actor of TorchRL's losses.
 
     Raises:
         InputError: There is no checkpoint, it is damaged, or it does not fit the network.

@@ -1,0 +1,130 @@
+"""What the adapters for Gymnasium and Stable-Baselines3 share: a batch that gives NumPy arrays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from torchgrid.engine.batch import TRUNCATED
+from torchgrid.engine.sim import MAX_SEED
+from torchgrid.env.factory import make
+from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.game import Fields
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
+from torchgrid.games.minigrid.task import MiniGridTask
+from torchgrid.interop.rows import BatchRow
+from torchgrid.render.views import RenderView
+
+Arrays = dict[str, Any]
+_MINIGRIDS_NAMES = {"agent_view_size": "view_size", "screen_size": "frame_size"}
+
+
+class Missions(spaces.Space[str]):
+    """The texts that a task's mission can have."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__(dtype=str)
+        self.texts = tuple(texts)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return self.texts[self.np_random.integers(len(self.texts))]
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) and x in self.texts
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Missions) and self.texts == other.texts
+
+    def __repr__(self) -> str:
+        return f"Missions({len(self.texts)} texts)"
+
+
+class ArrayBatch:
+    """`options` go to `make`, apart from those that MiniGrid's own environments take."""
+
+    def __init__(
+        self,
+        env_id: str,
+        rows: int,
+        render_mode: str | None = None,
+        max_episode_steps: int | None = None,
+        mission_text: bool = False,
+        highlight: bool = True,
+        agent_pov: bool = False,
+        **options: Any,
+    ) -> None:
+        check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
+        check_choice("mission_text", mission_text, (True, False))
+        if max_episode_steps is not None:
+            check_int("max_episode_steps", max_episode_steps, 1, 2**62)
+        options = {_MINIGRIDS_NAMES.get(name, name): value for name, value in options.items()}
+        self._human, self._limit = render_mode == "human", max_episode_steps
+        self._view = RenderView.BEV_AGENT_OBS if agent_pov else RenderView.FULL_SIM_STATE
+        self.env = make(
+            env_id, rows, render_mode="window" if self._human else "headless", **options
+        )
+        self.sim = sim = self.env.sim
+        self.looks = render_mode, highlight, agent_pov
+        self.minigrid, self._words = isinstance(sim.game, MiniGridTask), mission_text
+        self.picture = "image" if self.minigrid else "observation"
+        self._keys = {name: name for name in sim.sample} | {"observation": self.picture}
+
+        shape, missions = sim.sample["observation"].shape[1:], parts_of(sim.game).missions
+        high = 255 if self.minigrid else sim.setup.observer.high
+        parts: dict[str, spaces.Space] = {self.picture: spaces.Box(0, high, tuple(shape), np.uint8)}
+        for name, count in schema_of(sim.game).shown.items():
+            many = name == "mission"
+            sizes = [*missions.mission_sizes()]
+            parts[name] = spaces.MultiDiscrete(sizes) if many else spaces.Discrete(count)
+        if mission_text:
+            parts["mission"] = Missions([*missions.missions_by_text()])
+        self.observation_space = spaces.Dict(parts)
+        self.action_space = spaces.Discrete(len(sim.game.actions))
+
+    @functools.cached_property
+    def rows(self) -> list[BatchRow]:
+        shared = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return [BatchRow(shared, self.env, row, *self.looks) for row in range(self.sim.num_envs)]
+
+    def reset(self, seed: Any, mask: Any = None, level_ids: Any = None) -> Fields:
+        """`seed` is one for the batch, or a list with one or None for each row."""
+        sim = self.sim
+        if isinstance(seed, int | np.integer):
+            sim.seed(int(seed) & MAX_SEED, mask)
+        elif seed is not None:
+            if not isinstance(seed, Sequence | np.ndarray) or len(seed) != sim.num_envs:
+                raise InputError(f"give one seed, or a list of {sim.num_envs}, not {seed!r:.60}")
+            sim.seed_each([*seed], mask)
+        return self.shown(sim.reset(mask, level_ids))
+
+    def advance(self, actions: Any) -> Fields:
+        """`Sim.advance`, with the adapter's own time limit, which changes no reward."""
+        results = self.sim.advance(actions)
+        if self._limit is not None:
+            cut = results["step_count"] >= self._limit
+            self.sim.state["ending"] |= cut.view(-1).to(torch.uint8) * TRUNCATED
+            results |= {name: results[name] | cut for name in ("truncated", "done")}
+        return results
+
+    def step(self, actions: Any) -> tuple[Fields, Fields | None]:
+        """`Sim.step`, and the last observations if any row ended."""
+        if self._limit is None:
+            results = self.sim.step(actions)
+            return results, self.sim.last_observation() if self.sim.restarted else None
+        last = self.advance(actions)
+        return (last | self.sim.reset(last["done"]), last) if last["done"].any() else (last, None)
+
+    def shown(self, results: Fields) -> Fields:
+        if self._human:
+            self.env.render(self._view)
+        return results
+
+    def observation(self, results: Fields) -> Arrays:
+        arrays = {key: results[name].numpy(force=True) for name, key in self._keys.items()}
+        return (
+            arrays | {"mission": tuple(self.env.mission_text(results))} if self._words else arrays
+        )

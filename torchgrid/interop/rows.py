@@ -1,0 +1,189 @@
+"""One row of a batch, with the attributes that people read from a MiniGrid environment."""
+
+import enum
+import functools
+from typing import Any
+
+import numpy as np
+
+from torchgrid.env.grid_env import GridEnv
+from torchgrid.errors import check_int, import_extra
+from torchgrid.game import State
+from torchgrid.game.overrides import parts_of
+from torchgrid.games.minigrid import cells
+from torchgrid.games.minigrid.task import ACTIONS, MiniGridTask
+from torchgrid.interop.refusals import ACTION_NAMES
+from torchgrid.render.views import RenderView
+
+
+def _from_minigrid(name: str) -> Any:
+    """The member of a real MiniGrid environment that stands as the row does now."""
+    return property(lambda row: getattr(row._twin(), name))
+
+
+class Row:
+    """All but `agent_dir` are read-only. Objects and grids are copies, and need `minigrid`."""
+
+    def _watch(
+        self, env: GridEnv, row: int, render_mode: str | None, highlight: bool, agent_pov: bool
+    ) -> None:
+        self._env, self._row = env, row
+        self.render_mode, self.highlight, self.agent_pov = render_mode, highlight, agent_pov
+
+    @property
+    def width(self) -> int:
+        return self._size()[1]
+
+    @property
+    def height(self) -> int:
+        return self._size()[0]
+
+    @property
+    def agent_pos(self) -> tuple[int, int] | None:
+        """(x, y), or None before the first reset."""
+        sim = self._env.sim
+        if not sim.started:
+            return None
+        position = parts_of(sim.game).vision.acting(State.of(sim.world, sim.shape))[self._row]
+        return divmod(int(position), sim.shape[1])[::-1]
+
+    @property
+    def agent_dir(self) -> int | None:
+        direction = self._field("direction")
+        return direction if self._env.sim.started else None
+
+    @agent_dir.setter
+    def agent_dir(self, direction: int) -> None:
+        self._field("direction")
+        self._env.sim.world["direction"][self._row] = check_int("agent_dir", direction, 0, 3)
+
+    @property
+    def step_count(self) -> int:
+        return int(self._env.sim.state["step_count"][self._row])
+
+    @property
+    def max_steps(self) -> int:
+        sim, rules = self._env.sim, self._env.sim.setup.rules
+        return int(sim.state["level_limit"][self._row]) if rules.own_limits else rules.max_steps
+
+    @property
+    def steps_remaining(self) -> int:
+        return self.max_steps - self.step_count
+
+    @property
+    def mission(self) -> str:
+        sim = self._env.sim
+        mission = self._field("mission") if "mission" in sim.world else []
+        return parts_of(sim.game).missions.mission_text(mission)
+
+    @property
+    def actions(self) -> Any:
+        names = self._env.sim.game.actions
+        if isinstance(self._env.sim.game, MiniGridTask):
+            return _actions(ACTIONS if names == ACTIONS[: len(names)] else names)
+        return _actions(names)
+
+    @property
+    def agent_view_size(self) -> int:
+        return self._env.sim.setup.observer.window[0]
+
+    @property
+    def see_through_walls(self) -> bool:
+        return self._task().see_through_walls
+
+    @property
+    def carrying(self) -> Any:
+        self._task()
+        if not self._env.sim.started:
+            return None
+        inside = self._field("carried_contents") if "contents" in self._env.sim.world else None
+        return _object(self._field("carrying"), inside, (-1, -1))
+
+    @property
+    def grid(self) -> Any:
+        self._task()
+        sim, (height, width) = self._env.sim, self._size()
+        grid = import_extra("minigrid.core.grid", "minigrid").Grid(width, height)
+        if sim.started:
+            board = self._field("board")
+            inside = self._field("contents") if "contents" in sim.world else [None] * len(board)
+            places = ((x, y, y * sim.shape[1] + x) for y in range(height) for x in range(width))
+            grid.grid = [_object(board[at], inside[at], (x, y)) for x, y, at in places]
+        grid.grid = tuple(grid.grid)  # so that `set` raises, as it would change nothing
+        return grid
+
+    @property
+    def dir_vec(self) -> np.ndarray:
+        heading = parts_of(self._env.sim.game).vision.headings[self._field("direction")]
+        return np.array(heading[::-1])
+
+    @property
+    def front_pos(self) -> np.ndarray:
+        return self.dir_vec + self.agent_pos
+
+    right_vec = _from_minigrid("right_vec")
+    agent_sees = _from_minigrid("agent_sees")
+    gen_obs = _from_minigrid("gen_obs")
+    gen_obs_grid = _from_minigrid("gen_obs_grid")
+    get_frame = _from_minigrid("get_frame")
+    get_view_coords = _from_minigrid("get_view_coords")
+    get_view_exts = _from_minigrid("get_view_exts")
+    hash = _from_minigrid("hash")
+    in_view = _from_minigrid("in_view")
+    pprint_grid = _from_minigrid("pprint_grid")
+    relative_coords = _from_minigrid("relative_coords")
+
+    def render(self) -> Any:
+        return self._frame() if self.render_mode == "rgb_array" else None
+
+    def _frame(self) -> np.ndarray:
+        view = RenderView.BEV_AGENT_OBS if self.agent_pov else RenderView.FULL_SIM_STATE
+        return self._env.render(view, env_id=self._row)
+
+    def _size(self) -> tuple[int, int]:
+        state = self._env.sim.state
+        return int(state["level_height"][self._row]), int(state["level_width"][self._row])
+
+    def _field(self, name: str) -> Any:
+        if name not in self._env.sim.world:
+            raise AttributeError(f"{self._env.id} has no {name}")
+        return self._env.sim.world[name][self._row].tolist()
+
+    def _task(self) -> MiniGridTask:
+        if not isinstance(self._env.sim.game, MiniGridTask):
+            raise AttributeError(f"{self._env.id} is not a MiniGrid task, so it has no such member")
+        return self._env.sim.game
+
+    def _twin(self) -> Any:
+        self._task()
+        base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
+        twin = base.__new__(base)  # its constructor would only build spaces
+        names = "width height agent_pos agent_dir grid carrying mission agent_view_size"
+        vars(twin).update({k: getattr(self, k) for k in (*names.split(), "see_through_walls")})
+        return twin
+
+
+class BatchRow(Row):
+    """What a vector environment's `get_attr` and `call` reach."""
+
+    def __init__(self, shared: dict[str, Any], *watched: Any) -> None:
+        vars(self).update(shared)
+        self._watch(*watched)
+
+
+@functools.cache
+def _actions(names: tuple[str, ...]) -> Any:
+    usual = dict(zip(ACTIONS, ACTION_NAMES, strict=True)) if {*names} <= {*ACTIONS} else {}
+    return enum.IntEnum("Actions", [usual.get(n, n.replace(" ", "_")) for n in names], start=0)
+
+
+def _object(cell: int, inside: int | None, position: tuple[int, int]) -> Any:
+    if cell == cells.EMPTY:
+        return None
+    kind, colour = cells.kind_of(cell), cells.colour_of(cell)
+    shut = kind >= cells.CLOSED_DOOR
+    codes = (cells.OPEN_DOOR, colour, kind - cells.CLOSED_DOOR + 1) if shut else (kind, colour, 0)
+    thing = import_extra("minigrid.core.world_object", "minigrid").WorldObj.decode(*codes)
+    thing.color, thing.cur_pos = cells.COLOURS[colour], position
+    thing.contains = None if inside is None else _object(inside, None, position)
+    return thing
