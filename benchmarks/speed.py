@@ -30,8 +30,8 @@ FAMILIES = (
     "ObstructedMaze-Full-v1 Playground-v0"
 )
 
-_GOOD_BATCHES = {"envpool": (64, 1024), "xland": (2048,), "navix": (64,)}
-"""Near each peer's best on DoorKey."""
+_GOOD_BATCHES = {"envpool": (64, 512), "xland": (64, 2048), "navix": (64, 512)}
+"""They include each peer's best on DoorKey."""
 
 JULIA = {
     "SingleRoom": (4.5, 27),
