@@ -43,7 +43,9 @@ def test_only_the_compiler_uses_private_names_of_torch():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import _")
     files = [*package.rglob("*.py"), *(package / "trainers").resolve().rglob("*.py")]
     users = {f"{f.parent.name}/{f.stem}" for f in files if private.search(f.read_text())}
-    assert users == {f"compiler/{name}" for name in ("fingerprint", "inductor", "plan", "tracing")}
+    assert users == {
+        f"compiler/{name}" for name in ("fingerprint", "inductor", "mending", "plan", "tracing")
+    }
 
 
 def test_a_missing_private_name_falls_back_to_torch_compile(monkeypatch, capturing):

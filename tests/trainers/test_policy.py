@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
 from torchrl.objectives import ClipPPOLoss
 
 from tests.helpers import eager
@@ -41,3 +42,14 @@ def test_a_rollout_gives_what_its_steps_gave(options):
         assert losses["kl_approx"].abs().max() < 1e-5
         losses["loss_objective"].backward()
         assert all(weight.grad.any() for weight in network.encoder.parameters())
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_collectors_batch_suits_the_loss(recurrent):
+    env = eager(num_envs=3, max_steps=4)
+    network = Network(env.sim, (8,), recurrent=recurrent)
+    torch.nn.init.normal_(network.head.weight)
+    policy = as_policy(network, network.inputs)
+    for batch in Collector(env, policy, frames_per_batch=18, total_frames=36):
+        taken = policy.get_dist(batch).log_prob(batch["action"])
+        torch.testing.assert_close(taken, batch["action_log_prob"])

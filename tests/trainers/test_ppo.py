@@ -180,3 +180,30 @@ def test_the_bonus_is_paid_once_for_each_new_cell_of_an_episode():
             visited = {int(cells[t, row])} | (set() if start[t, row] else visited)
             new = not done[t, row] and int(cells[t + 1, row]) not in visited
             assert reward[t, row] == success[t, row] + 0.25 * new
+
+
+@pytest.mark.parametrize("change", ["encoder", "hook"])
+def test_a_changed_built_in_network_is_run_as_it_is(change):
+    sim, calls = eager(ROOM, 4).sim, []
+    network, settings = Network(sim, (8,)), ppo.Settings(rollout_steps=3, epochs=1, minibatches=1)
+    if change == "encoder":
+        network.encoder = torch.nn.Sequential(*network.encoder, torch.nn.Tanh())
+    else:
+        network.head.register_forward_hook(lambda *_: calls.append(1))
+    rollout = ppo.Collector(sim, network, settings).collect()
+    observed = {"observation": rollout.observed["observation"].flatten(0, 1)}
+    calls.clear()
+    torch.testing.assert_close(rollout.value.view(-1), network(observed)[1])
+    ppo.Updater(sim, network, settings).update(rollout, torch.randn(3, 4))
+    assert len(calls) == (2 if change == "hook" else 0)
+
+
+def test_a_loop_of_ones_own_may_clear_gradients_and_reset():
+    (plain, _), (busy, sim) = (learner_for(DOOR_KEY, **{"train.recurrent": True}) for _ in range(2))
+    for _ in range(2):
+        busy.network(sim.observe())[1].sum().backward()
+        plain.update(0), busy.update(0)
+        busy.network.zero_grad()
+    assert torch.equal(weights(plain.network), weights(busy.network))
+    sim.reset()
+    assert busy.collector.collect().start[0].all()

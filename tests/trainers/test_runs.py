@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 
 import gymnasium
 import minigrid  # noqa: F401
@@ -18,6 +19,8 @@ from torch import nn
 import torchgrid
 from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
 from torchgrid import InputError
+from torchgrid.games import registry
+from torchgrid.games.gridworlds import SingleRoom
 from torchgrid.trainers import load_policy, ppo, train
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.log import RecentMeans, read_metrics
@@ -279,6 +282,21 @@ def test_a_network_of_ones_own_trains_and_loads(algo, tmp_path):
     )
     with pytest.raises(InputError, match="network of your own"):
         load_policy(run)
+
+
+@dataclass(frozen=True)
+class Flat(SingleRoom):
+    def observe(self, state, size, one_hot):
+        return super().observe(state, size, one_hot).flatten(1)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "es"])
+def test_a_flat_observation_trains_with_a_network_of_ones_own(algo, tmp_path, monkeypatch):
+    monkeypatch.setitem(registry._games, "Flat-v0", Flat())
+    run = quick(tmp_path / "own", env_id="Flat-v0", algo=algo, network=Own())
+    assert eager("Flat-v0", 2).rollout(3, load_policy(run, Own()))["action"].shape[0] == 2
+    with pytest.raises(InputError, match="three dimensions"):
+        quick(tmp_path / "built-in", env_id="Flat-v0", algo=algo)
 
 
 def test_every_part_of_ppo_can_be_replaced(tmp_path):

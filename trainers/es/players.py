@@ -14,7 +14,7 @@ from torchgrid.game import Fields, State
 from torchgrid.game.rng import Rng, mix
 from torchgrid.trainers.es.population import Generation, Noise, Population
 from torchgrid.trainers.networks.encoders import BitLinear
-from torchgrid.trainers.networks.network import Network, act, memory_size
+from torchgrid.trainers.networks.network import act, is_built_in, memory_size
 from torchgrid.trainers.networks.repeats import words
 from torchgrid.trainers.networks.sampling import draw
 
@@ -32,7 +32,7 @@ class Players:
         self._layout = self._generation(1)
         job = Job("the population's move", self._move, self._examples, checked_rows=11)
         self._program = Program(job, sim.device, sim.num_envs // 2)
-        built_in = type(network) is Network and population.all_linear
+        built_in = is_built_in(network) and population.all_linear
         self._packs = built_in and type(network.encoder) is BitLinear
         if sim.setup.compile and built_in:
             self._program.compile(strict=False)

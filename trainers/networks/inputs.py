@@ -23,13 +23,17 @@ class Inputs:
     shown: dict[str, tuple[int, int]]
     """For each other observed field, its entries and the classes of each."""
     actions: int
+    dimensions: int = 3
+    """Of one observation. A game of one's own may have others, with a network of its own."""
 
     @classmethod
     def of(cls, sim: Sim) -> Self:
         observer, minigrid = sim.setup.observer, isinstance(sim.game, MiniGridTask)
         observation, pixels = sim.sample["observation"], observer.encoding == "rgb"
         last = minigrid or pixels
-        channels, rows, columns = observation.movedim(3 if last else 1, 1).shape[1:]
+        dimensions, (channels, rows, columns) = observation.dim() - 1, (observation.numel(), 1, 1)
+        if dimensions == 3:
+            channels, rows, columns = observation.movedim(3 if last else 1, 1).shape[1:]
         kind: Kind = "pixels" if pixels else "numbers"
         if minigrid and observer.encoding == "symbolic":
             kind, channels = "cells", sum(CELL_CLASSES)
@@ -37,4 +41,5 @@ class Inputs:
             kind = "bits"
         shown = {name: (sim.sample[name].numel(), n) for name, n in sim.game.shown().items()}
         tile = observer.tile_size if pixels else 1
-        return cls(kind, channels, rows, columns, last, tile, shown, len(sim.game.actions))
+        actions = len(sim.game.actions)
+        return cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions)

@@ -1,13 +1,14 @@
 """The network that both trainers use unless they are given another."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.engine.sim import Sim
-from torchgrid.errors import check_choice
+from torchgrid.errors import InputError, check_choice
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.encoders import CellLinear, linear, new_encoder
 from torchgrid.trainers.networks.inputs import Inputs
@@ -35,7 +36,7 @@ class Network(nn.Module):
         memory: Its cell: "gru", or "min_gru", which trains several times as fast.
 
     Raises:
-        InputError: There is no such cell.
+        InputError: There is no such cell, or an observation does not have three dimensions.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Network(nn.Module):
         super().__init__()
         check_choice("memory", memory, tuple(CELLS))
         self.inputs = inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
+        if inputs.dimensions != 3:
+            raise InputError("Network needs observations of three dimensions: use your own network")
         self.width = width = hidden[0]
         self.encoder = new_encoder(inputs, encoder, width)
         extra = sum(entries * classes for entries, classes in inputs.shown.values())
@@ -59,6 +62,7 @@ class Network(nn.Module):
         self.memory_size = width if recurrent else 0
         self.layers = nn.ModuleList(map(linear, hidden[:-1], hidden[1:]))
         self.head = linear(hidden[-1], inputs.actions + 1, gain=0.01)
+        self._as_built = _layout(self)
 
     def forward(
         self, observed: Fields, memory: Tensor | None = None, starts: Tensor | None = None
@@ -109,15 +113,26 @@ class Network(nn.Module):
         starts: Tensor | None,
         spread: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> tuple[Tensor, Tensor | None]:
-        # The last hidden layer and the new memory, from `encode`'s result, which it overwrites.
+        # The last hidden layer and the new memory, from `encode`'s result.
         # Where that is of distinct observations, `spread` gives a memory the row of each step.
-        features = features.relu_()
+        features = features.relu()
         if self.gru is not None:
             states = self.gru([*map(spread, self.gru.read(features))], memory, starts)
             features, memory = spread(features) + states.flatten(0, 1), states[-1]
         for layer in self.layers:
-            features = layer(features).relu_()
+            features = layer(features).relu()
         return features, memory
+
+
+def is_built_in(network: nn.Module) -> TypeGuard[Network]:
+    """Whether it is a `Network` as it was made, so that a trainer may take shortcuts through it."""
+    return type(network) is Network and network._as_built == _layout(network)
+
+
+def _layout(network: nn.Module) -> list[object]:
+    """What differs once a layer has been replaced, or given a hook."""
+    hooks = (bool(m._forward_hooks or m._forward_pre_hooks) for m in network.modules())
+    return [repr(network), *hooks]
 
 
 def memory_size(network: nn.Module) -> int:

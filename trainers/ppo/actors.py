@@ -16,7 +16,7 @@ from torchgrid.game import Fields
 from torchgrid.trainers.networks import tracing
 from torchgrid.trainers.networks.bags import bag
 from torchgrid.trainers.networks.first_layers import FirstLayer, Lookups, first_layer
-from torchgrid.trainers.networks.network import Network, outputs_of
+from torchgrid.trainers.networks.network import Network, is_built_in, outputs_of
 from torchgrid.trainers.networks.sampling import choose, sampling_job
 
 
@@ -125,7 +125,7 @@ class FusedActor(BuiltInActor):
 
 def actor_for(sim: Sim, network: nn.Module) -> Actor:
     """One that has compiled all that it needs."""
-    if type(network) is not Network:
+    if not is_built_in(network):
         actor = Actor(sim, network)
     else:
         first = first_layer(sim, network)

@@ -31,6 +31,7 @@ class FlatAdam:
             raise InputError("the network has nothing to train: no parameter has requires_grad")
         self._moments: dict[int, dict[str, Tensor]] = {}
         self._buffers: list[Tensor] = []
+        self._views: list[tuple[nn.Parameter, Tensor, Tensor]] = []
         for dtype in dict.fromkeys(parameter.dtype for parameter in trained.values()):
             group = {index: p for index, p in trained.items() if p.dtype == dtype}
             weights = torch.cat([parameter.detach().flatten() for parameter in group.values()])
@@ -39,13 +40,24 @@ class FlatAdam:
                 flat.split([*map(Tensor.numel, group.values())]) for flat in self._buffers[-4:]
             )
             for (index, parameter), *views in zip(group.items(), *pieces, strict=True):
-                parameter.data, parameter.grad, *moments = (v.view_as(parameter) for v in views)
+                weight, gradient, *moments = (view.view_as(parameter) for view in views)
+                self._views.append((parameter, weight, gradient))
                 self._moments[index] = dict(zip(_MOMENTS, moments, strict=True))
+        self.attach()
         self._steps = 0
         self._arguments = [*(torch.zeros((), device=sim.device) for _ in range(3)), *self._buffers]
         examples = functools.partial(_examples, self._buffers[::4])
         job = Job("the optimiser", _descend, examples, floats=True)
         self._descend = sim.compiled_job(job).sized(self._arguments)
+
+    def attach(self) -> None:
+        """Make the views again, with no gradient: `zero_grad` and another optimiser undo them."""
+        for parameter, weight, gradient in self._views:
+            if parameter.data_ptr() != weight.data_ptr():
+                parameter.data = weight.copy_(parameter.detach())
+            parameter.grad = gradient
+        for gradient in self._buffers[1::4]:
+            gradient.zero_()
 
     def step(self, learning_rate: float, max_norm: float) -> Tensor:
         """Descend along the mean gradient of all ranks, and clear it. Returns its norm."""

@@ -91,7 +91,7 @@ class Collector:
         actor.freeze()
         for name, value in sim.observe().items():
             seen[0][name].copy_(value)
-        self._starts[0] = self._starts[-1]
+        self._starts[0] = self._starts[-1] | (sim.state["step_count"] == 0)  # or it was reset
         self._uniform.uniform_(generator=self._random)
         first_memory = memory = self._memory
         at_limit = []

@@ -14,7 +14,7 @@ from torchgrid.trainers.networks import tracing
 from torchgrid.trainers.networks.bags import Bags, traced_bag
 from torchgrid.trainers.networks.first_layers import FirstLayer, Lookups, first_layer, rows_of
 from torchgrid.trainers.networks.memory import Gru
-from torchgrid.trainers.networks.network import Network, outputs_of
+from torchgrid.trainers.networks.network import Network, is_built_in, outputs_of
 from torchgrid.trainers.networks.repeats import distinct_in_each, first_alike
 from torchgrid.trainers.ppo.loss import Loss, Minibatch, Weights, ppo_loss
 
@@ -168,7 +168,7 @@ class FusedGradients(Gradients):
 
 def gradients_for(sim: Sim, network: nn.Module, loss: Loss, steps: int) -> Gradients:
     """A user's loss may read values or keep state, so it is never compiled."""
-    if type(network) is not Network:
+    if not is_built_in(network):
         return Gradients(network, loss)
     first = first_layer(sim, network)
     unrolls = not network.gru or (type(network.gru) is not Gru and steps <= _MAX_UNROLLED)

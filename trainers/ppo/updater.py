@@ -70,6 +70,7 @@ class Updater:
         entropy = settings.entropy * left
         weights = Weights(*map(target.new_tensor, (settings.clip, settings.value_weight, entropy)))
         observed = {name: value.flatten(0, 1) for name, value in rollout.observed.items()}
+        self.optimizer.attach()
         self._gradients.prepare(observed, whole, weights)
 
         learning_rate, logged, norms = settings.learning_rate * left, [], []

@@ -1,5 +1,6 @@
 """A run's folder: choosing it, never overwriting an earlier run, and checking a resume."""
 
+import os
 from pathlib import Path
 
 from torchgrid.errors import InputError
@@ -22,6 +23,10 @@ def unused(config: Config) -> Path:
 
 
 def require_no_run(folder: Path) -> None:
+    """Before any compiling, so that a wrong folder is reported at once."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{folder} can't be made, as {nearest} is no folder that you can write to")
     for name in (CONFIG, checkpoint.NAME, METRICS, CURVE):
         if (folder / name).exists():
             raise InputError(

@@ -20,10 +20,10 @@ from torchgrid.trainers.run.first_version import inferred_inputs
 
 
 class _Chooser(nn.Module):
-    def __init__(self, network: nn.Module, names: list[str]) -> None:
+    def __init__(self, network: nn.Module, names: list[str], dimensions: int) -> None:
         super().__init__()
         self.network = network
-        self._names = names
+        self._names, self._dimensions = names, dimensions
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """One step, from the observed fields and then any `memory` and `is_init`."""
@@ -35,7 +35,10 @@ class _Chooser(nn.Module):
     def logits(self, data: Any, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """One step of a batch of any shape, and the memory after it."""
         observation, size = data["observation"], memory_size(self.network)
-        lead, starts = observation.shape[:-3], data.get("is_init", None)
+        lead, starts = (
+            observation.shape[: observation.dim() - self._dimensions],
+            data.get("is_init", None),
+        )
         rows = lead.numel()
         observed = {k: data[k].reshape(rows, *data[k].shape[len(lead) :]) for k in self._names}
         if memory is None:
@@ -102,7 +105,7 @@ def as_policy(network: nn.Module, inputs: Inputs) -> TensorDictModule:
     """The live network, not a copy."""
     names, recurrent = ["observation", *inputs.shown], memory_size(network) > 0
     return _Policy(
-        _Chooser(network, names),
+        _Chooser(network, names, inputs.dimensions),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,
         out_keys=["action", "memory"] if recurrent else ["action"],
     )
