@@ -12,6 +12,7 @@ from torchrl.objectives.value import GAE
 
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, eager
 from tests.trainers.helpers import learner_for, weights
+from torchgrid import InputError
 from torchgrid.trainers import Network, ppo
 from torchgrid.trainers.networks.network import act
 from torchgrid.trainers.ppo.adam import FlatAdam
@@ -207,3 +208,23 @@ def test_a_loop_of_ones_own_may_clear_gradients_and_reset():
     assert torch.equal(weights(plain.network), weights(busy.network))
     sim.reset()
     assert busy.collector.collect().start[0].all()
+
+
+class Walker(Network):
+    def forward(self, observed):
+        logits, value = super().forward(observed)
+        return logits[:, :3], value
+
+
+def test_a_compiled_collector_takes_a_network_of_fewer_actions():
+    sim, settings = eager(SMALL_DOOR_KEY, 8, compile=True).sim, ppo.Settings()
+    network = Walker(sim)
+    rollout, updater = (
+        ppo.Collector(sim, network, settings).collect(),
+        ppo.Updater(sim, network, settings),
+    )
+    assert rollout.action.unique().tolist() == [0, 1, 2]
+    entropy = updater.update(rollout, rollout.reward)["entropy"]
+    assert entropy == pytest.approx(torch.tensor(3).log(), abs=0.01)
+    with pytest.raises(InputError, match=r"must be \[32, 8\]"):
+        updater.update(rollout, rollout.reward.T)

@@ -126,7 +126,8 @@ class Network(nn.Module):
 
 def is_built_in(network: nn.Module) -> TypeGuard[Network]:
     """Whether it is a `Network` as it was made, so that a trainer may take shortcuts through it."""
-    return type(network) is Network and network._as_built == _layout(network)
+    usual = all(weight.dtype == torch.get_default_dtype() for weight in network.parameters())
+    return type(network) is Network and usual and network._as_built == _layout(network)
 
 
 def _layout(network: nn.Module) -> list[object]:

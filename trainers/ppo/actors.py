@@ -43,7 +43,10 @@ class Actor:
     ) -> Tensor:
         """Fill `chosen` with actions, log-probabilities and values. Returns the new memory."""
         outputs, memory = self.outputs(observed, memory, starts)
-        self._choose(chosen, [outputs.view(-1), uniform])
+        if outputs.shape == (len(self._sim.game.actions) + 1, len(uniform)):
+            self._choose(chosen, [outputs.view(-1), uniform])
+        else:  # a network may offer only the first few actions
+            _store(chosen, outputs, uniform)
         return memory
 
     @functools.cached_property
@@ -105,8 +108,7 @@ class FusedActor(BuiltInActor):
             return network.outputs(features), after
 
         result, after = tracing.with_weights(network, [w[0] for w in weights], outputs)
-        for buffer, value in zip(chosen, choose(result, uniform), strict=True):
-            buffer.copy_(value)
+        _store(chosen, result, uniform)
         return [after.clone()] if network.memory_size else []
 
     def _examples(self, rows: int) -> Iterator[list[Tensor]]:
@@ -121,6 +123,11 @@ class FusedActor(BuiltInActor):
             table,
         ]
         yield [x.to(self._sim.device) for x in own] + tracing.example_weights(network, random)
+
+
+def _store(chosen: Sequence[Tensor], outputs: Tensor, uniform: Tensor) -> None:
+    for buffer, value in zip(chosen, choose(outputs, uniform), strict=True):
+        buffer.copy_(value)
 
 
 def actor_for(sim: Sim, network: nn.Module) -> Actor:

@@ -59,17 +59,22 @@ class Updater:
             The means of the loss's numbers and of `gradient_norm`, and `explained_variance`.
 
         Raises:
-            InputError: The advantages have another shape, or the loss became NaN or infinite.
+            InputError: A field has the wrong shape, or the loss became NaN or infinite.
         """
-        settings, advantage = self._settings, advantage.detach().to(rollout.value.dtype)
-        if advantage.shape != rollout.value.shape:
-            raise InputError(f"the advantages must be {[*rollout.value.shape]}: [steps, rows]")
-        target = advantage + rollout.value
-        fields = rollout.action, rollout.log_prob, advantage, target
+        settings, shape = self._settings, rollout.done.shape
+        given = rollout.action, rollout.log_prob, rollout.value, advantage, rollout.start
+        if any(field.shape != shape for field in given):
+            raise InputError(f"the advantages and each field of the rollout must be {[*shape]}")
+        if self._recurrent and shape[0] != settings.rollout_steps:
+            raise InputError(f"with a memory, a rollout must have {settings.rollout_steps} steps")
+        # Compiled code takes its arguments' types and layouts on trust.
+        log_prob, value, advantage = (x.detach().to(torch.get_default_dtype()) for x in given[1:4])
+        target = advantage + value
+        fields = rollout.action.long(), log_prob, advantage, target
         whole = Minibatch(*(field.contiguous().view(-1) for field in fields))
         entropy = settings.entropy * left
         weights = Weights(*map(target.new_tensor, (settings.clip, settings.value_weight, entropy)))
-        observed = {name: value.flatten(0, 1) for name, value in rollout.observed.items()}
+        observed = {k: seen.flatten(0, 1).contiguous() for k, seen in rollout.observed.items()}
         self.optimizer.attach()
         self._gradients.prepare(observed, whole, weights)
 
