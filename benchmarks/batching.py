@@ -18,6 +18,7 @@ from benchmarks.tools import (
     ROOM,
     Run,
     by_batch,
+    cache_in,
     in_new_process,
     one_core,
     our_run,
@@ -173,11 +174,11 @@ print(json.dumps(peaks))
 def costs() -> str:
     with tempfile.TemporaryDirectory() as cache:
         first, second, other = (
-            in_new_process(_FIRST_STEP.format(env_id=env_id), TORCHINDUCTOR_CACHE_DIR=cache)
+            in_new_process(_FIRST_STEP.format(env_id=env_id), **cache_in(cache))
             for env_id in (DOOR_KEY, DOOR_KEY, "MiniGrid-Dynamic-Obstacles-16x16-v0")
         )
         code = _GENERATOR.format(env_id="MiniGrid-MultiRoom-N4-S5-v1")
-        generator = in_new_process(code, TORCHINDUCTOR_CACHE_DIR=cache)
+        generator = in_new_process(code, **cache_in(cache))
     (small,), (large,) = (
         in_new_process(_MEMORY.format(env_id=DOOR_KEY, rows=rows, stages=[4 * rows]))
         for rows in (4096, 2**20)

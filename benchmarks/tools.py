@@ -97,6 +97,11 @@ def by_batch(systems: Mapping[str, Mapping[int, Run]], rounds: int = 7) -> dict[
     return {name: {batch: rates[name, batch] for batch in runs} for name, runs in systems.items()}
 
 
+def cache_in(folder: str) -> dict[str, str]:
+    """The variables for a cache of its own. Inductor keeps its headers in the temporary folder."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "cache")), "TMPDIR": folder}
+
+
 def in_new_process(code: str, **variables: str) -> Any:
     """The JSON that `code` prints last."""
     done = subprocess.run(

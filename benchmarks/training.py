@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tools import DOOR_KEY, Run, by_batch, in_turns, one_core, peer_runs, table
+from benchmarks.tools import DOOR_KEY, Run, by_batch, cache_in, in_turns, one_core, peer_runs, table
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.run import training
@@ -91,7 +91,7 @@ def other_paths() -> str:
 def whole_run() -> str:
     rows: list[tuple[str, ...]] = []
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "cache"))}
+        variables = os.environ | cache_in(folder)
         for name, more in (
             ("empty", []),
             ("warm", []),

@@ -1,6 +1,7 @@
 """PPO's parts, beside TorchRL's and torch's own."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -225,6 +226,6 @@ def test_a_compiled_collector_takes_a_network_of_fewer_actions():
     )
     assert rollout.action.unique().tolist() == [0, 1, 2]
     entropy = updater.update(rollout, rollout.reward)["entropy"]
-    assert entropy == pytest.approx(torch.tensor(3).log(), abs=0.01)
+    assert entropy == pytest.approx(math.log(3), abs=0.01)
     with pytest.raises(InputError, match=r"must be \[32, 8\]"):
         updater.update(rollout, rollout.reward.T)

@@ -22,6 +22,9 @@ def mended() -> Iterator[None]:
         path, wanted = Path(name), content.encode() if isinstance(content, str) else content
         if path.stat().st_size < len(wanted.strip()):
             codecache.write_atomic(name, content)
+        header = Path(f"{name}.gch")  # the C++ compiler would pass over an empty one, slowly
+        if header.exists() and not header.stat().st_size:
+            header.unlink(missing_ok=True)
         if path.suffix == ".cpp":
             # Another process may be writing the library, and holds this lock until it is whole.
             with FileLock(os.path.join(codecache.get_lock_dir(), f"{key}.lock")):
