@@ -120,8 +120,10 @@ def compile_all(programs: Sequence[Program], strict: bool) -> None:
                         raise
                     causes.append(f"compiling failed with {first_line(error)}")
     if causes:
-        usual = [program for program in programs if program._rows is not None] or programs
-        warn_once(outcome if all(program.compiled for program in usual) else _EAGER, causes[0])
+        usual = [program for program in programs if program._rows is not None]
+        if not all(program.compiled for program in usual):
+            outcome = _EAGER
+        warn_once(outcome if usual else "falls back to slower code", causes[0])
 
 
 def first_line(error: Exception) -> str:

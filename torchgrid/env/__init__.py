@@ -3,7 +3,7 @@
 import multiprocessing
 
 # Importing TorchRL makes "spawn" the start method of the whole process if none is chosen yet, which
-# breaks a DataLoader with a lambda. TorchRL's own workers ask for it by name anyway.
+# breaks a DataLoader with a lambda.
 _chosen = multiprocessing.get_start_method(allow_none=True)
 import torchrl  # noqa: E402, F401
 
