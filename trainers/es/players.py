@@ -17,6 +17,7 @@ from torchgrid.trainers.networks.encoders import BitLinear
 from torchgrid.trainers.networks.network import act, is_built_in, memory_size
 from torchgrid.trainers.networks.repeats import words
 from torchgrid.trainers.networks.sampling import draw
+from torchgrid.trainers.networks.tracing import as_arguments
 
 _WORTH_SHRINKING = 0.7
 _DICE = 2**24  # sides; a float32 holds each exactly
@@ -121,6 +122,5 @@ def _in_twos(rows: Tensor) -> Tensor:
 
 
 def _flat(generation: Generation) -> list[Tensor]:
-    """A `Program` leaves each first dimension free, so tensors of fixed shape gain one."""
-    fixed = [value[None] for value in (generation.sigma, *generation.centre.values())]
+    fixed = as_arguments([generation.sigma, *generation.centre.values()])
     return [*fixed, *(t for parts in generation.noise.values() for t in parts if t is not None)]

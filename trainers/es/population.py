@@ -18,6 +18,7 @@ from torch.nn import functional
 from torchgrid.errors import InputError
 from torchgrid.game.tables import settled
 from torchgrid.trainers.es.signs import Signed, signed
+from torchgrid.trainers.networks.bags import bag
 
 MAX_NOISE_BYTES = 2**33
 _PAIRS_AT_ONCE = 256  # so that unpacked signs stay in cache
@@ -171,7 +172,7 @@ def _summed(noise: Noise, weights: Tensor) -> Tensor:
 def _looked_up(layer: Signed, generation: Generation, observation: Tensor) -> Tensor:
     signs, right = generation.noise[layer.weight]
     rows, sums = layer.read(observation, signs)
-    output = functional.embedding_bag(rows, generation.centre[layer.weight], mode="sum")
+    output = bag(rows, generation.centre[layer.weight])
     change = sums.to(output.dtype)[:, :, None]
     change = change if right is None else _times(change, right)
     if layer.bias is not None:

@@ -16,7 +16,7 @@ LookUp = Callable[[Tensor, Tensor], Tensor]
 
 
 class Bags:
-    """`embedding_bag` for tables of one width. Its own backward pass is ten times as slow."""
+    """`embedding_bag` for tables of one width. Its own backward pass is slow."""
 
     def __init__(self, sim: Sim, size: int, width: int) -> None:
         examples = functools.partial(_examples, size, width, sim.device)

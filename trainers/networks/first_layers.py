@@ -66,7 +66,7 @@ class Lookups(FirstLayer):
     def compile(self, gradients: bool) -> None:
         self.codes.program  # noqa: B018 - reading it compiles it
         sizes = (self.codes.members.shape[1], self.codes.groups) if gradients else ()
-        self._bags = [Bags(self._sim, size, self.weights().shape[1]) for size in sizes]
+        self._bags = [Bags(self._sim, size, self._network.width) for size in sizes]
 
     def table(self) -> Tensor:
         """`[codes, width]`, without gradients."""

@@ -1,7 +1,7 @@
 """The built-in network inside a compiled program, where its weights must be arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torchgrid.trainers.networks.network import Network
 T = TypeVar("T")
 
 
-def is_fusable(first: FirstLayer, network: Network) -> bool:
+def is_fusable(first: FirstLayer, network: Network) -> TypeGuard[Lookups]:
     """Whether its passes are many small ops, so that compiling them pays."""
     return isinstance(first, Lookups) and len(network.layers) <= 4
 

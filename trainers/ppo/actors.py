@@ -137,7 +137,7 @@ def actor_for(sim: Sim, network: nn.Module) -> Actor:
     else:
         first = first_layer(sim, network)
         first.compile(gradients=False)
-        if sim.setup.compile and isinstance(first, Lookups) and tracing.is_fusable(first, network):
+        if sim.setup.compile and tracing.is_fusable(first, network):
             fused = FusedActor(sim, network, first)
             if fused.program.compiled:
                 return fused

@@ -174,7 +174,6 @@ def gradients_for(sim: Sim, network: nn.Module, loss: Loss, steps: int) -> Gradi
     unrolls = not network.gru or (type(network.gru) is not Gru and steps <= _MAX_UNROLLED)
     plain = loss is ppo_loss and all(weight.requires_grad for weight in network.parameters())
     if sim.setup.compile and plain and unrolls and tracing.is_fusable(first, network):
-        assert isinstance(first, Lookups)
         fused = FusedGradients(sim, network, first, steps)
         if fused.program.compiled:
             return fused

@@ -77,7 +77,7 @@ def read(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str, st
     agents = "".join(s for s, text in legend.items() if meaning_of(text).agent is not None)
 
     drawings = [_dedented(block) for block in blocks]
-    walls = "".join(symbol for symbol, text in legend.items() if "wall" in words_of(text))
+    walls = _walls(legend)
     starts = [(drawing, spot) for drawing in drawings for spot in drawing.find(agents)]
     # A map with no outer wall is joined only if each row stands alone: its parts could be maps.
     spaced = len(starts) == 1 and len(blocks) > 1 and starts[0][0].gap(starts[0][1], walls)
@@ -115,8 +115,7 @@ def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str,
         kept.append((number, "" if entry else line))
 
     texts = ["" if _SETTING.fullmatch(line.lstrip()) else line.lstrip() for _, line in kept]
-    walls = {symbol for symbol, text in (LEGEND | legend).items() if "wall" in words_of(text)}
-    rows = rows_among(texts, {*LEGEND}, {*legend}, walls)
+    rows = rows_among(texts, {*LEGEND}, {*legend}, {*_walls(LEGEND | legend)})
     blocks: list[Drawing] = []
     for index, (number, line) in enumerate(kept):
         text = line.lstrip()
@@ -141,6 +140,10 @@ def _blocks(lines: Iterable[str], source: str) -> tuple[list[Drawing], dict[str,
             blocks[-1].rows.append(line)
             blocks[-1].lines.append(number)
     return blocks, legend
+
+
+def _walls(legend: dict[str, str]) -> str:
+    return "".join(symbol for symbol, text in legend.items() if "wall" in words_of(text))
 
 
 def _lacks_equals_sign(text: str) -> bool:
