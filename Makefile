@@ -3,20 +3,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?=
-SUITES ?= headline
+GPU := $(shell nvidia-smi -L 2>/dev/null)
+SUITES ?= headline $(if $(GPU),gpu)
 BIN := $(VENV)/bin
 PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 
 HAS_TORCH = $(BIN)/python -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null
 PIN = $(if $(TORCH),'$(TORCH)',$$($(HAS_TORCH) || echo -c constraints.txt))
 
-.PHONY: demo test test-torch lint bench
+.PHONY: demo test test-stand-in test-torch lint bench kernels
 
 demo: $(VENV)/installed
 	$(BIN)/torchgrid train MiniGrid-DoorKey-8x8-v0
 
 test: lint
 	$(BIN)/python -m $(PYTEST) $(TESTS)
+	$(if $(TESTS),,$(MAKE) test-stand-in)
+
+# The GPU's tests, on a device that stands in for one.
+test-stand-in: $(VENV)/installed-dev
+	$(BIN)/python -m $(PYTEST) tests/gpu --stand-in
 
 # The tests of compiled code on another torch, in a venv of its own: make test-torch TORCH=torch==2.14.1
 test-torch: OWN = .venv-$(subst =,,$(TORCH))
@@ -34,6 +40,12 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev .venv-peers/installed
 	$(BIN)/python -m benchmarks $(SUITES) $(if $(WRITE),--write)
 
+# A step's Triton kernels for an H100. It needs no GPU, but a CUDA build of torch, of several GB.
+kernels: OWN = .venv-torch2.14.1
+kernels:
+	$(MAKE) VENV=$(OWN) TORCH=torch==2.14.1 $(OWN)/installed-dev
+	$(OWN)/bin/python -m benchmarks kernels $(if $(WRITE),--write)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -47,6 +59,6 @@ $(VENV)/installed-dev: pyproject.toml $(if $(TORCH),FORCE) | $(BIN)/python
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	-.venv-peers/bin/python -m pip install -q -c constraints.txt -r $< && touch $@
+	-.venv-peers/bin/python -m pip install -q -c constraints.txt -r $< $(if $(GPU),'jax[cuda12]') && touch $@
 
 FORCE:

@@ -6,6 +6,7 @@ in the steps per CPU-second of one short run, or in 0 if the library lacks the t
 
 import functools
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -111,10 +112,12 @@ def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
 
 
 def steps_per_cpu_second(work: Work) -> float:
-    steps, start = 0, time.process_time()
-    while time.process_time() - start < SECONDS:
+    """On a GPU it goes by the clock."""
+    clock = time.perf_counter if os.environ.get("JAX_PLATFORMS") == "cuda" else time.process_time
+    steps, start = 0, clock()
+    while clock() - start < SECONDS:
         steps += work()
-    return steps / (time.process_time() - start)
+    return steps / (clock() - start)
 
 
 def serve(prepare: Callable[[int], Work]) -> None:

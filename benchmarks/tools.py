@@ -55,7 +55,7 @@ def from_peers_venv(script: str, *arguments: object) -> Any:
 
 @contextlib.contextmanager
 def peer_runs(
-    script: str, arguments: Iterable[str], batches: Iterable[int]
+    script: str, arguments: Iterable[str], batches: Iterable[int], platform: str = "cpu"
 ) -> Iterator[dict[int, Run]]:
     """A peer in a process of its own. A run gives 0 if it lacks the task, and NaN if it fails."""
     if not PEER_PYTHON.exists():
@@ -63,7 +63,8 @@ def peer_runs(
         return
     command = [str(PEER_PYTHON), "-W", "ignore", str(ROOT / "benchmarks" / script), *arguments]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as process:
+    variables = os.environ | {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, env=variables) as process:
 
         def run(batch: int) -> float:
             assert process.stdin and process.stdout

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="compare compiled with eager for every id, not one of each game",
     )
+    parser.addoption("--stand-in", action="store_true", help="run tests/gpu with no GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,11 +25,6 @@ def pytest_collection_modifyitems(items):
         cases = getattr(getattr(item, "callspec", None), "params", {})
         if "compil" in item.nodeid or "test_contract" in item.nodeid or cases.get("compile"):
             item.add_marker("compiled")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
 
 
 def _folder(path):

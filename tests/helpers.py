@@ -3,6 +3,7 @@ import numpy as np
 import torch
 
 import torchgrid
+from torchgrid.games import registry
 
 IDS = torchgrid.list_envs()
 MINIGRID_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-")]
@@ -11,6 +12,17 @@ DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 ROOM = "GridWorlds-SingleRoomUndirected-v0"
 SOKOBAN = "GridWorlds-SokobanUndirected-v0"
+
+
+def one_of_each_game():
+    """The last id of each class, or its first in every other GridWorlds game, for both controls."""
+    by_class = {}
+    for env_id in IDS:
+        by_class.setdefault(type(registry.find(env_id)), []).append(env_id)
+    return {
+        ids[-(index % 2)] if len(ids) == 2 else ids[-1]
+        for index, ids in enumerate(by_class.values())
+    }
 
 
 def eager(env_id=DOOR_KEY, num_envs=1, **options):

@@ -3,21 +3,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.helpers import DOOR_KEY, IDS, eager, random_actions
-from torchgrid.games import registry
+from tests.helpers import DOOR_KEY, IDS, one_of_each_game
 from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
-
-
-def one_of_each_game():
-    """The last id of each class, or its first in every other GridWorlds game, for both controls."""
-    by_class = {}
-    for env_id in IDS:
-        by_class.setdefault(type(registry.find(env_id)), []).append(env_id)
-    return {
-        ids[-(index % 2)] if len(ids) == 2 else ids[-1]
-        for index, ids in enumerate(by_class.values())
-    }
 
 
 @pytest.mark.parametrize("env_id", IDS)
@@ -76,19 +64,3 @@ class ChangesInPlace(SingleRoom):
 def test_the_contract_catches_a_broken_game(game, promise):
     with pytest.raises(AssertionError, match=promise):
         check_game(game, compiled=False)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("env_id", sorted(one_of_each_game()))
-def test_cuda_gives_the_cpus_trajectories(env_id):
-    cpu = eager(env_id, 67, max_steps=9)
-    gpu = eager(env_id, 67, max_steps=9, device="cuda", compile=True)
-    for action in random_actions(cpu, 60):
-        expected = cpu.sim.step(action), cpu.sim.last_observation()
-        actual = gpu.sim.step(action.cuda()), gpu.sim.last_observation()
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
-
-
-@pytest.mark.cuda
-def test_the_contract_holds_on_cuda():
-    check_game(DOOR_KEY, device="cuda")

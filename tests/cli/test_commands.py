@@ -81,6 +81,7 @@ def test_bench_measures_every_layer(tmp_path, capsys):
         ("replay /dev/null", "not a whole torchgrid episode"),
         ("solve GridWorlds-Snake-v0", "random"),
         ("bench --batch 0", "--batch"),
+        ("bench --device cuda:99", "not available"),
         ("bench --layer gpu", "--layer"),
     ],
 )

@@ -1,6 +1,5 @@
 import copy
 import pickle
-from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ import torch
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, drawn, eager, play, random_actions
 from torchgrid import InputError
-from torchgrid.compiler.program import Program
 from torchgrid.engine import memory
 
 SHORT = "MiniGrid-GoToDoor-5x5-v0"
@@ -39,26 +37,6 @@ def test_a_row_that_ends_at_every_step_never_runs_out_of_levels():
         state = env.sim.state
         assert torch.equal(env.sim.source(state["level_id"])["board"], state["board"])
     assert len(state["level_id"].unique()) == 3000
-
-
-@pytest.mark.parametrize("compile", [False, True])
-def test_the_masked_restart_gives_what_the_indexed_one_does(compile, monkeypatch):
-    """A GPU's way through the engine and through torch.compile, here on the CPU."""
-    env = eager(num_envs=9, max_steps=3)
-    if compile:
-        eager(compile=True)  # which must leave torch.compile in working order
-        monkeypatch.setattr(Program, "_directly", lambda self, strict: None)
-    masked = torchgrid.Sim(replace(env.sim.setup, masked=True, compile=compile, strict=True), 0)
-    masked.reset()
-    assert masked.compiled == masked._restarts.programs[0].compiled == compile
-    for sim in (env.sim, masked):
-        sim.state["step_count"][::2] = 1
-    for action in random_actions(env, 30):
-        torch.testing.assert_close(masked.step(action), env.sim.step(action))
-        torch.testing.assert_close(masked.last_observation(), env.sim.last_observation())
-    masked.step(torch.full((9,), 7))
-    with pytest.raises(InputError, match="a recent step was skipped"):
-        masked.refill()
 
 
 def test_a_batch_that_is_observed_in_pieces_gives_the_same():

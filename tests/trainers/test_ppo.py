@@ -153,7 +153,7 @@ def test_the_flat_optimiser_is_torchs_adam_after_clipping(compile):
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         adam.step()
         adam.zero_grad()
-        torch.testing.assert_close(flat.step(0.01, 0.5), norm)
+        torch.testing.assert_close(flat.step(flat.schedule(1, 0.01, 0.5)[0]), norm)
         torch.testing.assert_close(weights(ours), weights(theirs))
 
 

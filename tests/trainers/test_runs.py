@@ -409,15 +409,3 @@ def test_an_earlier_run_is_never_overwritten_or_resumed_wrongly(tmp_path):
     torch.save({"weight": torch.ones(1)}, tmp_path / "checkpoint.pt")
     with pytest.raises(InputError, match="not a torchgrid checkpoint"):
         load_policy(tmp_path)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("algo", ["ppo", "es"])
-def test_training_on_cuda(algo, tmp_path):
-    run = quick(
-        tmp_path,
-        {"env.device": "cuda", "env.compile": True, "eval.episodes": 4},
-        SMALL_DOOR_KEY,
-        algo=algo,
-    )
-    assert read_metrics(run)[-1]["eval/episodes"] == 4

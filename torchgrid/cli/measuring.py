@@ -1,5 +1,6 @@
 """Steps a second at each layer, from the engine to a trainer, measured the same way."""
 
+import gc
 import itertools
 import statistics
 import sys
@@ -44,6 +45,8 @@ class Timer:
         self._case, start = case, time.perf_counter()
         with using_threads(case.threads):
             self.sim, self._work = _prepared(case, options)
+            for _ in range(3 * self.sim.setup.queued):  # the third call captures the graphs
+                self._work()
         self.setup_seconds = time.perf_counter() - start
         self.run(0.1)
 
@@ -55,13 +58,13 @@ class Timer:
                 steps += self._work()
             if self._case.layer != "es":  # which makes each level as it starts
                 self.sim.refill()
-            if self.sim.device.type == "cuda":
-                torch.cuda.synchronize(self.sim.device)
+            torch.get_device_module(self.sim.device).synchronize(self.sim.device)
             return steps / (time.perf_counter() - clock), steps / (time.process_time() - cpu)
 
 
 def measure(case: Case, seconds: float = 0.4, repeats: int = 5, **options: Any) -> dict[str, Any]:
     """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each."""
+    gc.collect()  # an earlier case's graphs hold their memory until then
     timer = Timer(case, **options)
     clock, cpu = zip(*(timer.run(seconds) for _ in range(repeats)), strict=True)
     return vars(case) | {

@@ -13,7 +13,7 @@ from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import SECTIONS
 
 LAYERS = ("sim", "env", "collector", "ppo", "es")
-_BATCHES = "1,16,256,4096,65536"
+BATCHES = "1,16,256,4096,65536"
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -99,17 +99,15 @@ def _add_solving(commands: Any) -> None:
 def _add_bench(commands: Any) -> None:
     parser = commands.add_parser("bench", help="measure steps a second on this machine")
     parser.add_argument("id", nargs="?", default="MiniGrid-DoorKey-8x8-v0", metavar="ID")
-    parser.add_argument(
-        "--batch", default=_BATCHES, help=f"sizes up to 1048576 (default: {_BATCHES})"
-    )
-    parser.add_argument("--layer", default="sim,env", help=f"any of {','.join(LAYERS)}")
+    parser.add_argument("--batch", help=f"sizes up to 4194304 (default on the CPU: {BATCHES})")
+    parser.add_argument("--layer", help=f"any of {','.join(LAYERS)} (default on the CPU: sim,env)")
     parser.add_argument("--mode", default="compiled", help="any of compiled,eager")
     parser.add_argument("--threads", default="1", help="such as 1,2")
-    parser.add_argument("--device", default="cpu", help="such as cpu,cuda")
+    parser.add_argument("--device", default="cpu", help="such as cpu,cuda; a GPU is checked first")
     parser.add_argument("--seconds", type=float, default=0.4, help="the length of each timed run")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
-        "--out", metavar="DIR", help="for bench.json and bench.png (default: new, in bench/)"
+        "--out", metavar="DIR", help="for bench.json, .md and .png (default: new, in bench/)"
     )
     parser.epilog = "Lists are comma-separated. Options of make are flags too: --env.encoding rgb."
     parser.set_defaults(run="bench.run_bench", sections=("env",))

@@ -6,11 +6,10 @@ step of a small batch.
 
 import contextlib
 import functools
-import gc
 import hashlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.compiler import inductor
+from torchgrid.compiler.collecting import no_collections
 from torchgrid.compiler.fingerprint import fingerprint_of
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.mending import forget_headers
@@ -81,23 +81,14 @@ class Direct:
         notice = f"torchgrid: compiling {job.name}, once; it is cached for later runs... "
         print(notice, end="", file=sys.stderr, flush=True)
         try:
-            with _no_collections():
+            # Compiling makes many objects that stay alive. Looking through them is a fifth of it.
+            with no_collections():
                 entry = inductor.build(trace(job, self.fingerprint), job)
             self._use(self._open(entry))
         finally:
             print(f"{time.perf_counter() - start:.0f} s", file=sys.stderr)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path, lambda file: torch.save(entry, file))
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Compiling makes many objects that stay alive, and looking through them is a fifth of it."""
-    with contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            gc.disable()
-            undo.callback(gc.enable)
-        yield
 
 
 @functools.cache

@@ -116,7 +116,7 @@ def compile_all(programs: Sequence[Program], strict: bool) -> None:
                     causes.append(f"{error}; compile=True insists")
                     break
                 except Exception as error:
-                    if strict:
+                    if strict or isinstance(error, torch.OutOfMemoryError):
                         raise
                     causes.append(f"compiling failed with {first_line(error)}")
     if causes:

@@ -19,7 +19,9 @@ def compile_for(job: Job, rows: int) -> Function:
     example = job.example(rows)
     job.function(*job.example(rows))  # so that its tables are built before it is traced
     graph = make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example)
-    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=_options(example[0]))
+    compiled = torch.compile(
+        graph, fullgraph=True, dynamic=False, options=options_for(example[0].device)
+    )
     shapes = [value.shape for value in example]
 
     def run(*arguments: Tensor) -> Sequence[Tensor]:
@@ -33,9 +35,13 @@ def compile_for(job: Job, rows: int) -> Function:
     return run
 
 
-def _options(like: Tensor) -> dict[str, Any]:
-    """The hashes rely on wrapping multiplication, and only this option reaches the command line."""
-    if not like.is_cpu or sys.platform == "win32":
+def options_for(device: torch.device) -> dict[str, Any]:
+    """docs/architecture.md gives the reasons."""
+    if device.type != "cpu":
+        unwanted = "assert_indirect_indexing", "pattern_matcher", "use_joint_graph_passes"
+        return dict.fromkeys(unwanted, False)
+    if sys.platform == "win32":
         return {}
+    # The hashes rely on wrapping multiplication, and only this option reaches the command line.
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
     return {"cpp.march": f"{'armv8.4-a' if apple_silicon else 'native'} -fwrapv"}

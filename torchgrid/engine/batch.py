@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.engine.rows import as_words
+from torchgrid.engine.rows import as_words, replace_where
 from torchgrid.engine.streams import drawn
 from torchgrid.game import Fields
 from torchgrid.game.rng import mix
@@ -44,15 +44,29 @@ class Batch:
         """New keys for `rows` `[M]`, whose levels are chosen and not drawn."""
         count = self.own["chosen_episodes"][rows]
         self.own["chosen_episodes"][rows] = count + 1
-        return drawn(mix(self.own["stream"][rows], -1), count)
+        return _chosen_key(self.own["stream"][rows], count)
 
     def load(self, rows: Tensor, levels: Fields, extent: Fields, ids: Tensor, keys: Tensor) -> None:
         """Start `rows` `[M]` on the given levels."""
         for name, value in levels.items():
             self.world[name][rows] = value
-        started = dict.fromkeys(COUNTERS, 0) | extent | {"level_id": ids, "event_key": keys}
-        for name, new in started.items():
+        for name, new in _begun(extent, ids, keys).items():
             self.own[name][rows] = new
+
+    def load_where(self, flags: Tensor, levels: Fields, extent: Fields, ids: Tensor) -> None:
+        """`load` with `next_event_keys`, at a fixed shape: all else has an entry for each row."""
+        count = self.own["chosen_episodes"]
+        begun = _begun(extent, ids, _chosen_key(self.own["stream"], count))
+        replace_where(flags, self.world, levels)
+        replace_where(flags, self.own, begun | {"chosen_episodes": count + 1})
+
+
+def _chosen_key(stream: Tensor, count: Tensor) -> Tensor:
+    return drawn(mix(stream, -1), count)
+
+
+def _begun(extent: Fields, ids: Tensor, keys: Tensor) -> Fields:
+    return zeros(COUNTERS, len(ids), ids.device) | extent | {"level_id": ids, "event_key": keys}
 
 
 def flat_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """Refusing what a `Sim` is given, with a message that says what to change."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,27 @@ def row_bytes(rows: int, level: Fields, observed: Fields) -> int:
             f"{MAX_BYTES // 2**30} GiB: with these options at most {MAX_BYTES // each:,} fit"
         )
     return each
+
+
+def checked_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause, gpus = str(error).strip().splitlines()[0][:200], torch.cuda.device_count()
+        remedy = f"'cuda:0' to 'cuda:{gpus - 1}', or 'cpu'" if gpus else "'cpu'"
+        if not gpus and str(device).startswith("cuda"):
+            cause = (
+                "torch finds no GPU" if torch.version.cuda else "this torch is built without CUDA"
+            )
+        raise InputError(f"device {device!r} is not available ({cause}): use {remedy}") from None
+
+
+@contextlib.contextmanager
+def fitting(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(f"the GPU ran out of memory: {remedy}") from None
 
 
 def _tensor(values: Any, device: torch.device) -> Tensor:

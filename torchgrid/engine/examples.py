@@ -20,19 +20,21 @@ class Examples:
 
     def __init__(self, rules: Rules, source: Source, device: torch.device) -> None:
         self._rules, self._source, self._device = rules, source, device
-        self._first: tuple[Fields, Fields] | None = None
+        self._first: tuple[Fields, Tensor] | None = None
 
-    def start(self, rows: int, shift: int = 0) -> tuple[Fields, Fields]:
-        """The game's fields and the engine's, at the start of different levels."""
+    def levels(self, rows: int, shift: int = 0) -> tuple[Fields, Tensor]:
+        """The game's fields at the start of different levels, and their ids."""
         if self._first is None:
-            keys = drawn(streams(0, _LEVELS, self._device), 0)
-            ids = level_of(keys, self._source.count)
-            self._first = self._source(ids), {"level_id": ids, **self._source.extent(ids)}
-        index = torch.arange(rows, device=self._device)
-        world, level = (
-            {k: v[(index + shift) % _LEVELS] for k, v in f.items()} for f in self._first
-        )
-        stream = streams(shift, rows, self._device)
+            ids = level_of(drawn(streams(0, _LEVELS, self._device), 0), self._source.count)
+            self._first = self._source(ids), ids
+        index = (torch.arange(rows, device=self._device) + shift) % _LEVELS
+        return {name: value[index] for name, value in self._first[0].items()}, self._first[1][index]
+
+    def start(self, rows: int) -> tuple[Fields, Fields]:
+        """The game's fields and the engine's, at the start of different levels."""
+        (world, ids), index = self.levels(rows), torch.arange(rows, device=self._device)
+        level = {"level_id": ids, **self._source.extent(ids)}
+        stream = streams(0, rows, self._device)
         own = {"stream": stream, "episode": index % 5, "event_key": drawn(stream, 0)}
         return world, batch.zeros(EPISODE | SEQUENCE, rows, self._device) | level | own
 

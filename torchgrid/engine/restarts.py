@@ -1,11 +1,9 @@
-"""How rows that have ended get their next level. A `Sim` chooses one way, once."""
+"""How rows that have ended get their next level where the host reads each step's result."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from torchgrid.compiler.program import Program
@@ -15,7 +13,6 @@ from torchgrid.engine.rows import true_rows
 from torchgrid.engine.source import Source
 from torchgrid.engine.stages import Stages
 from torchgrid.engine.supply import Supply
-from torchgrid.errors import InputError
 
 
 class Sampler(Protocol):
@@ -51,11 +48,17 @@ class Restarts(ABC):
     def start(self, rows: Tensor) -> Ended:
         """Give `rows` `[M]` their next level."""
 
+    def reserve(self, steps: int) -> None:  # noqa: B027 - only some ways need these
+        """Before so many steps are queued on a GPU."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise any error that a GPU has noted. This waits for it."""
+
     def refill(self) -> int:
         """Make the coming levels now, and return how many each row has."""
         return 0
 
-    def forget(self) -> None:  # noqa: B027 - only those with a supply have anything to forget
+    def forget(self) -> None:  # noqa: B027
         """The rows' places in their sequences have changed."""
 
 
@@ -74,16 +77,27 @@ class Sampled(Restarts):
         return Ended(rows, before)
 
 
-class _Supplied(Restarts):
-    """Each row plays its own sequence of levels, which are made ahead of time."""
-
-    masked: bool
+class ByIndex(Restarts):
+    """Each row plays its own sequence of levels, which are made ahead of time. Only the rows that
+    ended are touched.
+    """
 
     def __init__(self, batch: Batch, source: Source, stages: Stages) -> None:
         super().__init__(batch, source, stages)
-        self.supply = Supply(source, batch)
-        self.programs = [stages.restart(self.masked, self.supply.depth)]
+        self.supply = supply = Supply(source, batch)
+        self.programs = [stages.restart()]
+        self._arguments = stages.restart_arguments(
+            batch.world, batch.own, supply.ring, supply.arguments
+        )
         self._left = 0
+
+    def start(self, rows: Tensor) -> Ended:
+        if not self._left:
+            self.refill()
+        ran_out, *before = self.programs[0].run(*self._arguments, rows)
+        if ran_out.item():
+            self._left = 0
+        return Ended(rows, before)
 
     def refill(self) -> int:
         self._left = self.supply.refill()
@@ -92,56 +106,3 @@ class _Supplied(Restarts):
     def forget(self) -> None:
         self.supply.clear()
         self._left = 0
-
-    def _copy_in(self, which: Tensor) -> Sequence[Tensor]:
-        if not self._left:
-            self.refill()
-        return self.programs[0].run(*self._arguments, which)
-
-    @functools.cached_property
-    def _arguments(self) -> list[Tensor]:
-        batch, supply = self._batch, self.supply
-        return self._stages.restart_arguments(batch.world, batch.own, supply.ring, supply.arguments)
-
-
-class ByIndex(_Supplied):
-    """For the CPU, where reading a value costs no wait: only the rows that ended are touched."""
-
-    masked = False
-
-    def start(self, rows: Tensor) -> Ended:
-        ran_out, *before = self._copy_in(rows)
-        if ran_out.item():
-            self._left = 0
-        return Ended(rows, before)
-
-
-class Masked(_Supplied):
-    """Every row goes through the restart with a flag, so the host waits only at a refill."""
-
-    masked = True
-    _worst_status: Tensor | None = None
-
-    def after_step(self, status: Tensor, done: Tensor, actions: Tensor) -> Ended:
-        ended = self._start_flagged(done.view(-1))
-        worst = status if self._worst_status is None else self._worst_status
-        self._worst_status = torch.minimum(worst, status)
-        return ended
-
-    def start(self, rows: Tensor) -> Ended:
-        flags = torch.zeros_like(self._batch.own["ending"], dtype=torch.bool)
-        return self._start_flagged(flags.index_fill_(0, rows, True))
-
-    def refill(self) -> int:
-        worst, self._worst_status = self._worst_status, None
-        if worst is not None and not worst.is_meta and worst < 0:
-            raise InputError(
-                "a recent step was skipped, as an action was out of range: "
-                f"use 0 to {self._stages.actions - 1}"
-            )
-        return super().refill()
-
-    def _start_flagged(self, flags: Tensor) -> Ended:
-        _, *before = self._copy_in(flags)
-        self._left -= 1  # at worst, some row has ended at every step
-        return Ended(None, before)

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchgrid.game import Fields
+from torchgrid.game.board import along
+
 
 def true_rows(mask: Tensor) -> Tensor:
     """The indices where `mask` `[N]` holds. The meta device has no values, so it gives all."""
@@ -26,6 +29,12 @@ def with_rows(whole: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     copy = whole.clone()
     copy_rows(copy, rows, values)
     return copy
+
+
+def replace_where(flags: Tensor, fields: Fields, new: Fields) -> None:
+    """Write `new` into the rows of `fields` that have their flag `[N]` set."""
+    for name, value in new.items():
+        fields[name].copy_(torch.where(along(flags, value), value, fields[name]))
 
 
 def as_words(rows: Tensor) -> Tensor:

@@ -34,6 +34,13 @@ class Setup:
     """Whether a failure to compile is an error."""
     masked: bool = False
     """Whether rows restart by a mask on the CPU too, as they do on every other device."""
+    stretch: int = 1
+    """The most steps that a trainer queues at once."""
+
+    @property
+    def queued(self) -> bool:
+        """Whether the host runs ahead of the device, so that reading a value would stop both."""
+        return self.masked or self.device.type != "cpu"
 
     @property
     def threads(self) -> bool:

@@ -2,33 +2,37 @@
 
 import functools
 import secrets
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from torchgrid.compiler.graphs import Graphed
 from torchgrid.compiler.job import Job
-from torchgrid.compiler.program import Filler, Program, compile_all
+from torchgrid.compiler.program import Program, compile_all
 from torchgrid.engine import checks, memory, snapshot
 from torchgrid.engine.batch import EXTENT, PAUSED, Batch, flat_name
 from torchgrid.engine.close_up import CloseUp, sight_program
-from torchgrid.engine.restarts import ByIndex, Ended, Masked, Restarts, Sampled, Sampler
-from torchgrid.engine.rows import like, true_rows, with_rows
+from torchgrid.engine.masked import Drawn, Masked, Supplied
+from torchgrid.engine.queued import QueuedSteps
+from torchgrid.engine.restarts import ByIndex, Restarts, Sampled, Sampler
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.setup import Setup
 from torchgrid.engine.source import source_of
 from torchgrid.engine.stages import Stages
+from torchgrid.engine.steps import Steps
 from torchgrid.engine.streams import streams
-from torchgrid.engine.transitions import PROGRESS, RESULTS
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields, State
 
 MAX_SEED = 2**63 - 1
 MAX_ENVS = 2**22
-_COUNTERS = (*PROGRESS, "is_init")
+T = TypeVar("T")
 
 
 class Sim:
@@ -62,17 +66,14 @@ class Sim:
         level = self.source(torch.zeros(1, dtype=torch.int64, device=self.device))
         self.sample = setup.observer(State.of(level, self.shape))
         self._row_bytes = checks.row_bytes(self.num_envs, level, self.sample)
-        self._batch = Batch(level, self.num_envs)
+        with self._fitting():
+            self._batch = Batch(level, self.num_envs)
         for name, value in self.source.extent(self._batch.own["level_id"]).items():
             self._batch.own[name].copy_(value)
         self.state, self.world = self._batch.state, self._batch.world
 
-        self._observed = tuple(self.sample)
-        self._returned = (*RESULTS, *self._observed)
-        self._following = (*_COUNTERS, *self._observed)
         self._action_shape = torch.Size([self.num_envs])
-        self._last: tuple[Sequence[Tensor], Ended | None] | None = None
-        self._fillers: tuple[Tensor, Filler, Filler] | None = None
+        self._graphs: weakref.WeakSet[Graphed[Any]] = weakref.WeakSet()
         self._sampler = sampler
         self._wire()
         self.seed(seed)
@@ -120,13 +121,21 @@ class Sim:
         ids, keys = checks.chosen_levels(level_ids, event_keys, count, self.device, source.count)
         rows = self._rows(mask)
         self.warm_up()
-        self.started, self._last = True, None
+        self.started, self._steps.last = True, None
         if len(rows) and ids is not None:
             ids, keys = ids[rows], batch.next_event_keys(rows) if keys is None else keys[rows]
             batch.load(rows, source(ids), source.extent(ids), ids, keys)
         elif len(rows):
             self._restarts.start(rows)
         return self.observe()
+
+    def start_all(self, ids: Tensor, keys: Tensor) -> None:
+        # `reset` of every row, for ids and keys that need no check. A GPU does not wait for it.
+        source, rows = self.source, torch.arange(self.num_envs, device=self.device)
+        self.warm_up()
+        self.started, self._steps.last = True, None
+        levels = source.at_fixed_shape(ids) if self.setup.queued else source(ids)
+        self._batch.load(rows, levels, source.extent(ids), ids, keys)
 
     def step(self, actions: Tensor) -> Fields:
         """Act, and start a new episode in each row that ends.
@@ -141,15 +150,9 @@ class Sim:
 
         Raises:
             InputError: No episode has started, or an action is out of range, and then nothing
-                changes. Off the CPU the second is raised some steps later.
+                changes. A GPU skips at least that row's step, and raises up to 64 steps later.
         """
-        actions = self._checked(actions)
-        status, *results = self._advance(*self._step_arguments, actions)
-        ended = self._restarts.after_step(status, results[1], actions)
-        observed = self._observe_all(*self._view_arguments)
-        self._last = observed, ended
-        results += observed
-        return dict(zip(self._returned, results))  # noqa: B905 - `strict` costs 2% of a small step
+        return self._steps.step(self._checked(actions))
 
     def advance(self, actions: Tensor | Sequence[int], mask: Any = None) -> Fields:
         """Act, and never reset. A row that has ended stays as it is, with reward 0.
@@ -172,18 +175,16 @@ class Sim:
         if mask is not None:
             paused = ~checks.row_mask("the step mask", mask, self.num_envs, self.device)
             ending |= paused * torch.full_like(ending, PAUSED)
-        status, *results = self._advance(*self._step_arguments, actions)
+        status, results = self._steps.advance(actions)
         if mask is not None:
             ending &= PAUSED - 1
-        if not status.is_meta and status.item() < 0:
-            raise checks.out_of_range(actions, len(self.game.actions))
-        self._last = None
-        return dict(zip(RESULTS, results))  # noqa: B905
+        self._steps.check_status(status, actions)
+        self._steps.last = None
+        return results
 
     def observe_rows(self, rows: Tensor) -> Fields:
         # `observe` for the `rows` `[M]` alone.
-        chosen = (value.index_select(0, rows) for value in self._view_arguments)
-        return dict(zip(self._observed, self._observe_some(*chosen), strict=True))
+        return self._steps.observe_rows(rows)
 
     def observe(self) -> Fields:
         """Observe without acting.
@@ -191,7 +192,7 @@ class Sim:
         Returns:
             `observation`, and the fields that the game shows.
         """
-        return dict(zip(self._observed, self._observe_all(*self._view_arguments), strict=True))
+        return self._steps.observe()
 
     def last_observation(self) -> Fields:
         """Observe as the latest step left each row, before any reset.
@@ -199,9 +200,7 @@ class Sim:
         Returns:
             The same keys as `observe`.
         """
-        if self._last is None:
-            return self.observe()
-        return dict(zip(self._observed, self._before_reset(*self._last), strict=True))
+        return self._steps.last_observation()
 
     def counters(self) -> Fields:
         """Say where each row's episode stands.
@@ -210,7 +209,7 @@ class Sim:
             `done`, `terminated`, `truncated`, `success`, `is_init`, `step_count`, `episode_reward`
             and `level_id`.
         """
-        return dict(zip(_COUNTERS, self._count(*self._counter_arguments)))  # noqa: B905
+        return self._steps.counters()
 
     def get_state(self) -> TensorDict:
         """Take a snapshot.
@@ -219,9 +218,10 @@ class Sim:
             A copy of all that the future depends on, apart from a sampler's own state.
 
         Raises:
-            InputError: No episode has started.
+            InputError: No episode has started, or a GPU has skipped a step.
         """
         self.require_reset()
+        self._restarts.check()
         return snapshot.take(self._batch, self.setup.rules)
 
     def set_state(self, state: TensorDict) -> None:
@@ -242,17 +242,16 @@ class Sim:
         self.warm_up()
         for name, value in fields.items():
             self.state[name].copy_(value)
-        self.started, self._last = True, None
+        self.started, self._steps.last = True, None
         self._restarts.forget()
 
     def warm_up(self) -> None:
         """Compile now what the first reset would. Nothing later waits for the compiler."""
         if not self._warm:
-            stages = self._stages
             if self.setup.compile:
-                programs = [stages.advance, stages.observe, stages.counters]
-                compile_all([*programs, *self._restarts.programs], self.setup.strict)
-            self._choose_calls()
+                with self._fitting():
+                    compile_all(self._steps.programs, self.setup.strict)
+            self._steps.choose_calls()
             memory.keep_freed_memory(self.device, self.num_envs * self._row_bytes)
             self._warm = True
 
@@ -273,30 +272,36 @@ class Sim:
 
     @property
     def restarted(self) -> bool:
-        return self._last is not None and self._last[1] is not None
+        return self._steps.last is not None and self._steps.last[1] is not None
 
     def transition(self, actions: Tensor) -> tuple[Fields, Fields]:
         # `step` as TorchRL has it: the step with its last observation, and where to go on from.
-        after = self.step(actions)
-        *counters, after["is_init"] = self._count(*self._counter_arguments)
-        observed, ended = self._last  # type: ignore[misc]
-        after.update(zip(self._observed, self._before_reset(observed, ended)))  # noqa: B905
-        return after, dict(zip(self._following, [*counters, *observed]))  # noqa: B905
+        return self._steps.transition(self._checked(actions))
 
     def step_into(
         self, actions: Tensor, results: Sequence[Tensor], observed: Sequence[Tensor]
     ) -> None:
         # `step` for a trainer: it writes `RESULTS` and the observed fields into contiguous tensors
-        # of the right types and sizes, which nothing checks.
-        if self._fillers is None:
-            stages, arguments = self._stages, [*self._step_arguments, actions]
-            fillers = stages.advance.filler(arguments), stages.observe.filler(self._view_arguments)
-            self._fillers = actions.new_zeros(()), *fillers
-        status, advance, observe = self._fillers
-        advance([status, *results], [*self._step_arguments, actions])
-        ended = self._restarts.after_step(status, results[1], actions)
-        observe(observed, self._view_arguments)
-        self._last = observed, ended
+        # of the right types and sizes, which nothing checks. `reserve` must come first.
+        self._steps.step_into(actions, results, observed)
+
+    def reserve(self, steps: int) -> None:
+        # Have the levels ready for so many calls of `step_into`, which a graph can then hold.
+        if isinstance(self._restarts, Supplied) and steps > self._restarts.period:
+            self.setup = replace(self.setup, stretch=steps)
+            self._wire()
+        self._restarts.reserve(steps)
+
+    @property
+    def waits(self) -> bool:
+        # Whether the host reads the result of each step.
+        return not isinstance(self._restarts, Masked)
+
+    def graphed(self, name: str, function: Callable[..., T], wanted: bool = True) -> Graphed[T]:
+        # A trainer's own function, as a CUDA graph if this batch uses them.
+        graph = Graphed(name, function, self.device, wanted and self.setup.compile)
+        self._graphs.add(graph)
+        return graph
 
     def compiled_job(self, job: Job, rows: int | None = None) -> Program:
         # A trainer's own job, compiled if this batch is.
@@ -332,38 +337,31 @@ class Sim:
         """Make the programs, and choose how rows restart."""
         setup, batch = self.setup, self._batch
         self._stages = stages = Stages(setup, self.source, [*batch.world], self._row_bytes)
-        self._restarts: Restarts
-        if self._sampler is not None:
-            self._restarts = Sampled(batch, self.source, stages, self._sampler)
-        else:
-            by_index = self.device.type == "cpu" and not setup.masked
-            self._restarts = (ByIndex if by_index else Masked)(batch, self.source, stages)
-        self._step_arguments = stages.step_arguments(batch.world, batch.own)
-        self._view_arguments = stages.view_arguments(batch.world, batch.own)
-        self._counter_arguments = stages.counter_arguments(batch.own)
+        with self._fitting():
+            self._restarts = restarts = self._way_to_restart()
+        self._steps = (
+            QueuedSteps(batch, stages, restarts, self.sample, setup)
+            if isinstance(restarts, Masked)
+            else Steps(batch, stages, restarts, self.sample)
+        )
+        for graph in self._graphs:
+            graph.forget()
         self.sight = sight_program(setup, [*batch.world])
         self._close_up = functools.lru_cache(256)(functools.partial(CloseUp, batch, self.sight))
         self._warm = False
-        self._choose_calls()
         if self.started:
             self.warm_up()
 
-    def _choose_calls(self) -> None:
-        """The cheapest way to run each stage at this batch size."""
-        stages = self._stages
-        self._fillers = None
-        action = self._batch.own["step_count"]  # any int64 `[N]` does for a plan
-        self._advance = stages.advance.sized([*self._step_arguments, action], reused=1)  # a status
-        self._count = stages.counters.sized(self._counter_arguments)
-        self._observe_all, self._observe_some = memory.observing(
-            stages.observe, self._view_arguments, [*self.sample.values()]
-        )
+    def _way_to_restart(self) -> Restarts:
+        parts, sampler = (self._batch, self.source, self._stages), self._sampler
+        if sampler is None:
+            return Supplied(*parts, self.setup) if self.setup.queued else ByIndex(*parts)
+        if self.setup.queued and Drawn.suits(sampler, self._batch, self.source):
+            return Drawn(*parts, sampler)  # type: ignore[arg-type]
+        return Sampled(*parts, sampler)
 
-    def _before_reset(self, observed: Sequence[Tensor], ended: Ended | None) -> Iterable[Tensor]:
-        if ended is None:
-            return map(Tensor.clone, observed)
-        last = self._observe_some(*map(like, ended.before, self._view_arguments))
-        return last if ended.rows is None else map(with_rows, observed, repeat(ended.rows), last)
+    def _fitting(self) -> AbstractContextManager[None]:
+        return checks.fitting(f"lower num_envs, which is {self.num_envs:,}")
 
     def _rows(self, mask: Any) -> Tensor:
         if mask is not None:

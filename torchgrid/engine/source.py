@@ -10,16 +10,15 @@ from torch import Tensor
 from torchgrid.compiler.deferred import Deferred
 from torchgrid.compiler.job import Job
 from torchgrid.engine.batch import EXTENT
-from torchgrid.engine.rows import true_rows
+from torchgrid.engine.retries import LEVEL_KEY, Rounds, first_valid
 from torchgrid.engine.setup import Setup, Stored
-from torchgrid.errors import InputError
 from torchgrid.game import Fields, Game, Rng
 from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
 
-_LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its steps
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
-_MAX_TRIES = 20_000
+_CELLS_ON_A_GPU = 2**24
+FEWEST_AT_ONCE = 1024
 
 
 class Source(ABC):
@@ -30,9 +29,17 @@ class Source(ABC):
     extents: Fields
     """The fields of `EXTENT`. Those of a level are at its id, modulo their length."""
 
+    def __init__(self, device: torch.device) -> None:
+        self.complete = torch.ones((), dtype=torch.bool, device=device)
+        """Whether `at_fixed_shape` has found every level that it was asked for."""
+
     @abstractmethod
     def __call__(self, ids: Tensor) -> Fields:
         """The first state of each level, in new tensors."""
+
+    def at_fixed_shape(self, ids: Tensor) -> Fields:
+        """The same for a GPU. Only the first call of each size reads a value on the host."""
+        return self(ids)
 
     def extent(self, ids: Tensor) -> Fields:
         index = ids % len(self.extents["level_limit"])
@@ -56,6 +63,7 @@ class Bank(Source):
     """
 
     def __init__(self, game: Game, stored: Stored, device: torch.device) -> None:
+        super().__init__(device)
         levels = stored.states
         self.extents = {name: value.to(device) for name, value in stored.extents.items()}
         self._length = len(levels["board"])
@@ -79,6 +87,7 @@ class Generator(Source):
     """
 
     def __init__(self, game: Game, device: torch.device, compile: bool, threads: bool) -> None:
+        super().__init__(device)
         self._game = game
         self.fields = schema_of(game).generated
         extent = torch.tensor([*game.shape, game.time_limit(game.shape)], device=device)
@@ -94,48 +103,44 @@ class Generator(Source):
         self._builder = deferred("generator", _generate)
         probes = game.feasible(Rng(torch.arange(2, device=device))) is not None
         self._prober = deferred("retries", _probe) if probes else None
+        self._stages = [*filter(None, (self._prober, self._builder))]
+        self._rounds: dict[int, list[Rounds]] = {}
+        cells = _CELLS_AT_ONCE if device.type == "cpu" else _CELLS_ON_A_GPU
+        self._at_once = max(cells // (game.shape[0] * game.shape[1]), FEWEST_AT_ONCE)
 
     def __call__(self, ids: Tensor) -> Fields:
-        height, width = self._game.shape
-        at_once = len(ids) if ids.is_cuda else _CELLS_AT_ONCE // (height * width)
-        parts = [self._valid_levels(part) for part in ids.split(max(at_once, 1024))]
+        return self._joined([self._valid_levels(part) for part in ids.split(self._at_once)])
+
+    def at_fixed_shape(self, ids: Tensor) -> Fields:
+        return self._joined([self._in_rounds(part) for part in ids.split(self._at_once)])
+
+    def compile(self) -> None:
+        for program in self._stages:
+            program.compile()
+
+    def _joined(self, parts: list[list[Tensor]]) -> Fields:
         columns = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
         return dict(zip(self.fields, columns, strict=True))
 
-    def compile(self) -> None:
-        for program in filter(None, (self._builder, self._prober)):
-            program.compile()
-
     def _valid_levels(self, ids: Tensor) -> list[Tensor]:
-        keys = level_keys = mix(ids ^ _LEVEL_KEY, 1)
-        if self._prober is not None:
-            (keys,) = self._first_valid(self._prober, keys, level_keys)
-        return self._first_valid(self._builder, keys, level_keys)
+        level_keys = mix(ids ^ LEVEL_KEY, 1)
+        results = [level_keys]
+        for stage in self._stages:  # a prober's result is the keys to build from
+            results = first_valid(stage, results[0], level_keys, self._game)
+        return results
 
-    def _first_valid(self, program: Deferred, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
-        """For each key the result of its first valid try, which is exact rejection sampling."""
-        valid, *levels = program(keys, level_keys)
-        if keys.is_meta:
-            return levels
-        tried, failed = 1, true_rows(~valid)
-        while len(failed):
-            if tried > _MAX_TRIES:
-                raise InputError(
-                    f"{self._game} found no valid level in {_MAX_TRIES:,} tries: "
-                    "give it a larger board or fewer things to fit"
-                )
-            # A call costs much the same for few rows, so stragglers make many tries at once.
-            tries = max(1, min(tried, 2048 // len(failed)))
-            counter = torch.arange(tried, tried + tries, device=keys.device)
-            # Rng counts its own draws up from the key, so the tries count from another.
-            retries = mix(mix(keys[failed, None], 0) ^ _LEVEL_KEY, counter).view(-1)
-            valid, *again = program(retries, level_keys[failed].repeat_interleave(tries))
-            found, first = valid.view(-1, tries).max(1)
-            chosen = (torch.arange(len(failed), device=keys.device) * tries + first)[found]
-            for field, new in zip(levels, again, strict=True):
-                field.index_copy_(0, failed[found], new.index_select(0, chosen))
-            tried, failed = tried + tries, failed[~found]
-        return levels
+    def _in_rounds(self, ids: Tensor) -> list[Tensor]:
+        count, size = len(ids), max(len(ids), FEWEST_AT_ONCE)
+        typical = torch.arange(size, device=ids.device)
+        if size not in self._rounds:
+            self._rounds[size] = [Rounds(stage, self._game) for stage in self._stages]
+            self._in_rounds(typical)
+        level_keys = mix(torch.cat([ids, typical[count:]]) ^ LEVEL_KEY, 1)
+        results = [level_keys]
+        for rounds in self._rounds[size]:
+            found, *results = rounds(results[0], level_keys)
+            self.complete &= found.all()
+        return [value[:count] for value in results]
 
 
 def _generate(game: Game, keys: Tensor, level_keys: Tensor) -> list[Tensor]:

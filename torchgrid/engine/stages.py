@@ -14,8 +14,10 @@ from torchgrid.engine.examples import Examples
 from torchgrid.engine.rows import as_words
 from torchgrid.engine.setup import Setup
 from torchgrid.engine.source import Source
-from torchgrid.engine.transitions import progress, restart
+from torchgrid.engine.transitions import progress, restart, restart_where
 from torchgrid.game import Fields
+from torchgrid.game.fusing import with_few_kernels
+from torchgrid.game.tables import settled
 
 _CHECKED_BYTES = 2**23
 _COUNTED = (*COUNTERS, "level_id")
@@ -53,15 +55,35 @@ class Stages:
         self, world: Fields, own: Fields, ring: Fields, supply: Fields
     ) -> list[Tensor]:
         """All but the rows. The program returns a flag, and then their old `view_arguments`."""
-        words = [as_words(fields[name]) for fields in (world, ring) for name in self._names]
-        return [*words, *(own[k] for k in EPISODE | SEQUENCE), *(supply[k] for k in self._supply)]
+        words = ({name: as_words(value) for name, value in f.items()} for f in (world, ring))
+        return self.supplied_arguments(next(words), own, next(words), supply)
 
-    def restart(self, masked: bool, depth: int) -> Program:
-        """It takes the indices of the rows to restart, or if `masked` a flag for each row."""
-        setup, name = self._setup, f"the {'masked ' * masked}reset of {self._title}"
-        examples = functools.partial(self._restart_examples, masked, depth)
+    def supplied_arguments(
+        self, world: Fields, own: Fields, ring: Fields, supply: Fields
+    ) -> list[Tensor]:
+        levels = [fields[name] for fields in (world, ring) for name in self._names]
+        return [*levels, *(own[k] for k in EPISODE | SEQUENCE), *(supply[k] for k in self._supply)]
+
+    def restart(self) -> Program:
+        """It takes `restart_arguments` and the indices of the rows to restart."""
+        name, examples = f"the reset of {self._title}", self._restart_examples
         job = Job(name, self._restart, examples, checked_rows=self._checked_rows, any_width=True)
-        return Program(job, setup.device, setup.num_envs if masked else None)
+        return Program(job, self._setup.device)
+
+    def whole_step(self, depth: int) -> Program:
+        """The step, a masked restart and the view in one, so that a GPU needs few kernels.
+
+        It takes `supplied_arguments`, a flag for each row that it sets where an action is out of
+        range, and the actions. It returns `RESULTS`, the observed fields, and the `view_arguments`
+        from before the restart.
+        """
+        examples = functools.partial(self._whole_examples, depth)
+        return self._program("masked step", self._whole_step, examples)
+
+    def restart_where(self, arguments: list[Tensor], flags: Tensor) -> None:
+        """The masked restart alone, from `supplied_arguments`."""
+        world, ring, own, supply = self._supplied(arguments)
+        restart_where(world, own, ring, supply, flags)
 
     def _program(
         self, role: str, function: Function, examples: Callable[[int], Iterable[list[Tensor]]]
@@ -80,16 +102,24 @@ class Stages:
         world, sizes = named(flat, self._names, self._sizes)
         return list(self._setup.observer(self._rules.state(world, sizes)).values())
 
+    def _supplied(self, flat: Iterable[Tensor]) -> list[Fields]:
+        return named(flat, self._names, self._names, EPISODE | SEQUENCE, self._supply)
+
     def _restart(self, *flat: Tensor) -> list[Tensor]:
-        world, ring, own, supply = named(
-            flat, self._names, self._names, EPISODE | SEQUENCE, self._supply
-        )
-        rows, chosen = flat[-1], None
-        if rows.dtype == torch.bool:
-            rows, chosen = torch.arange(rows.shape[0], device=rows.device), rows
-        sizes = [own[name][rows] for name in self._sizes]
-        ran_out, before = restart(world, own, ring, supply, rows, chosen)
+        world, ring, own, supply = self._supplied(flat)
+        sizes = [own[name][flat[-1]] for name in self._sizes]
+        ran_out, before = restart(world, own, ring, supply, flat[-1])
         return [ran_out, *before.values(), *sizes]
+
+    @with_few_kernels()
+    def _whole_step(self, *flat: Tensor) -> list[Tensor]:
+        (world, ring, own, supply), (refused, action) = self._supplied(flat), flat[-2:]
+        legal = self._rules.legal(action)
+        refused |= legal != action
+        results = self._rules.advance_rows(world, own, legal, legal == action)
+        before = [value.clone() for value in self.view_arguments(world, own)]
+        restart_where(world, own, ring, supply, settled(results[1]).view(-1))
+        return [*results, *self._observe(*self.view_arguments(world, own)), *before]
 
     def _step_examples(self, rows: int) -> Iterator[list[Tensor]]:
         for world, own, action in self._examples.steps(rows):
@@ -109,14 +139,9 @@ class Stages:
         }
         yield self.counter_arguments(own)
 
-    def _restart_examples(self, masked: bool, depth: int, rows: int) -> Iterator[list[Tensor]]:
-        device, extents = self._setup.device, self._source.extents
-        if not masked or rows != self._setup.num_envs:  # torch.compile alone needs the real sizes
-            depth, extents = (
-                4,
-                {name: torch.arange(3, device=device) + len(name) for name in EXTENT},
-            )
-        index = torch.arange(rows, device=device)
+    def _restart_examples(self, rows: int) -> Iterator[list[Tensor]]:
+        index = torch.arange(rows, device=self._setup.device)
+        extents = {name: torch.arange(3, device=index.device) + len(name) for name in EXTENT}
         for spare in (1, 2):  # levels left in each row
             world, own = self._examples.start(rows)
             own |= {
@@ -124,16 +149,28 @@ class Stages:
                 "step_count": index + 1,
                 "episode_reward": index.float() / 2,
             }
-            ring, coming = self._examples.start(rows * depth, shift=spare)
-            supply = extents | {
-                "level_id": coming["level_id"],
-                "stocked": own["episode"] + spare,
-                "depth": torch.tensor(depth, device=device),
-                "extents": torch.tensor(len(extents["level_limit"]), device=device),
-            }
-            ended = index % 3 != spare
-            which = ended if masked else index[ended]
-            yield [*self.restart_arguments(world, own, ring, supply), which]
+            ring, supply = self._example_supply(own, 4, extents, spare)
+            yield [*self.restart_arguments(world, own, ring, supply), index[index % 3 != spare]]
+
+    def _whole_examples(self, depth: int, rows: int) -> Iterator[list[Tensor]]:
+        depth = depth if rows == self._setup.num_envs else 4  # torch.compile needs the real sizes
+        supplied = None
+        for world, own, action in self._examples.steps(rows):
+            supplied = supplied or self._example_supply(own, depth, self._source.extents, 1)
+            arguments = self.supplied_arguments(world, own, *supplied)
+            yield [*arguments, torch.zeros_like(action, dtype=torch.bool), action]
+
+    def _example_supply(
+        self, own: Fields, depth: int, extents: Fields, spare: int
+    ) -> tuple[Fields, Fields]:
+        episode = own["episode"]
+        ring, ids = self._examples.levels(len(episode) * depth + 1, shift=spare)
+        return ring, extents | {
+            "level_id": ids,
+            "stocked": episode + spare,
+            "depth": episode.new_full((), depth),
+            "extents": episode.new_full((), len(extents["level_limit"])),
+        }
 
 
 def _counters(*flat: Tensor) -> list[Tensor]:

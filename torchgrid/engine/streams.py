@@ -8,7 +8,7 @@ from torchgrid.game.rng import mix
 
 def streams(seed: int | Tensor, rows: int, device: torch.device) -> Tensor:
     """The key `[N]` of each row's sequence, or with one row that of each seed."""
-    root = mix(torch.as_tensor(seed, device=device), 1)
+    root = mix(seed if isinstance(seed, Tensor) else torch.full((), seed, device=device), 1)
     return mix(mix(root, 1), torch.arange(rows, device=device))
 
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from torchgrid.engine.batch import COUNTERS, EXTENT, SUCCESS, TERMINATED, TRUNCATED
+from torchgrid.engine.rows import replace_where
 from torchgrid.engine.streams import drawn
 from torchgrid.game import Fields, Game, Rng, Shape, State
 from torchgrid.game.board import along
+from torchgrid.game.fusing import wants_few_kernels
 from torchgrid.game.rng import mix
-from torchgrid.game.tables import constant
+from torchgrid.game.tables import constant, settled
 
 _ANY = TERMINATED | TRUNCATED | SUCCESS
 
@@ -53,15 +55,26 @@ class Rules:
         The status is the number of ended rows. If any action is out of range it is negative and
         nothing changes, so the check costs the host no pass over the actions.
         """
+        legal = self.legal(action)
+        allowed = (legal != action).sum() == 0
+        results = self.advance_rows(world, episode, legal, allowed)
+        return [torch.where(allowed, results[1].sum(), -1), *results]
+
+    def legal(self, action: Tensor) -> Tensor:
+        return action.clamp(0, len(self.game.actions) - 1)
+
+    def advance_rows(
+        self, world: Fields, episode: Fields, action: Tensor, allowed: Tensor
+    ) -> list[Tensor]:
+        """Step the rows that are `allowed` and have not ended, and return `RESULTS`."""
         game = self.game
-        legal = action.clamp(0, len(game.actions) - 1)
-        illegal = (legal != action).sum()
-        live = (episode["ending"] == 0) & (illegal == 0)
+        live = (episode["ending"] == 0) & allowed
+        live = settled(live) if wants_few_kernels() else live
         steps = episode["step_count"] + live
 
         state = self.state(world, episode, live)
         rng = Rng(mix(episode["event_key"], steps), board=state.board)
-        reward, terminated, success = game.step(state, legal, rng)
+        reward, terminated, success = game.step(state, action, rng)
 
         given = constant(action.device, 0 if self.own_limits else self.max_steps)
         limit = torch.where(given > 0, given, episode["level_limit"])
@@ -92,9 +105,7 @@ class Rules:
             world[name].copy_(new)
         for name, new in counters.items():
             episode[name].copy_(new)
-
-        status = torch.where(illegal == 0, (ending != 0).sum(), -1)
-        return [status, reward[:, None].clone(), *progress(episode | counters)]
+        return [reward[:, None].clone(), *progress(episode | counters)]
 
 
 def progress(episode: Fields) -> list[Tensor]:
@@ -106,25 +117,41 @@ def progress(episode: Fields) -> list[Tensor]:
 
 
 def restart(
-    world: Fields, own: Fields, ring: Fields, supply: Fields, rows: Tensor, chosen: Tensor | None
+    world: Fields, own: Fields, ring: Fields, supply: Fields, rows: Tensor
 ) -> tuple[Tensor, Fields]:
-    """Start the next episode in `rows` `[M]`, or in those of them that are `chosen` `[M]`.
+    """Start the next episode in `rows` `[M]`.
 
-    `ring` has the coming levels, and `supply` the rest of `Supply.arguments`. Returns whether any
+    `ring` has the coming levels, and `supply` the rest of `Ring.arguments`. Returns whether any
     row took its last level, and the game's fields as the rows had them.
     """
     episode, depth = own["episode"][rows], supply["depth"]
     slots = rows * depth + (episode & (depth - 1))
-    level_id = supply["level_id"][slots]
     before = {name: value[rows] for name, value in world.items()}
-    started = {name: own[name].new_zeros(rows.shape) for name in COUNTERS}
+    started = _started(supply, slots, own["stream"][rows], episode)
+    for name, field in world.items():
+        field[rows] = ring[name][slots]
+    for name, new in started.items():
+        own[name][rows] = new
+    return (episode + 1 >= supply["stocked"][rows]).any(), before
+
+
+def restart_where(world: Fields, own: Fields, ring: Fields, supply: Fields, flags: Tensor) -> None:
+    """The same for the rows that have their flag `[N]` set, at a fixed shape."""
+    episode, depth = own["episode"], supply["depth"]
+    rows = torch.arange(flags.shape[0], device=flags.device)
+    # The other rows all read one slot, which stays in the cache.
+    slots = settled(torch.where(flags, rows * depth + (episode & (depth - 1)), 0))
+    started = _started(supply, slots, own["stream"], episode)
+    replace_where(flags, world, {name: ring[name][slots] for name in world})
+    replace_where(flags, own, started)
+
+
+def _started(supply: Fields, slots: Tensor, stream: Tensor, episode: Tensor) -> Fields:
+    """The engine's fields at the start of the levels in `slots`."""
+    level_id = supply["level_id"][slots]
+    started = {name: slots.new_zeros(slots.shape, dtype=dtype) for name, dtype in COUNTERS.items()}
     if "extents" in supply:  # otherwise all levels have the same
         index = level_id % supply["extents"]
         started |= {name: supply[name][index] for name in EXTENT}
-    started |= {"level_id": level_id, "event_key": drawn(own["stream"][rows], episode)}
-    started["episode"] = episode + 1
-
-    writes = [(world[name], ring[name][slots]) for name in world]
-    for field, new in writes + [(own[name], new) for name, new in started.items()]:
-        field[rows] = new if chosen is None else torch.where(along(chosen, new), new, field[rows])
-    return (episode + 1 >= supply["stocked"][rows]).any(), before
+    keys = drawn(stream, episode)
+    return started | {"level_id": level_id, "event_key": keys, "episode": episode + 1}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchgrid.compiler.program import should_compile
+from torchgrid.engine.checks import checked_device
 from torchgrid.engine.restarts import Sampler
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.sim import MAX_ENVS, Sim
@@ -76,7 +77,7 @@ def make(
     game = registry.configured(env_id, parameters, _OPTIONS)
     env_id = env_id if isinstance(env_id, str) else registry.name_of(game)
     num_envs = check_int("num_envs", num_envs, 1, MAX_ENVS)
-    device = _checked_device(device)
+    device = checked_device(device)
     check_choice("compile", compile, (None, True, False))
     check_choice("binary_reward", binary_reward, (True, False))
     observer = Observer.of(game, view, registry.plain(view_size), encoding, tile_size)
@@ -106,11 +107,3 @@ def _rules(
         padded = bool((height * width < shape[0] * shape[1]).any())
     steps = check_int("max_steps", longest if max_steps is None else max_steps, 1, MAX_STEPS)
     return Rules(game, shape, steps, binary_reward, max_steps is None, padded)
-
-
-def _checked_device(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0][:200]
-        raise InputError(f"device {device!r} is not available: {cause}") from None

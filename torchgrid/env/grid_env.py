@@ -11,6 +11,7 @@ from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchgrid.engine.checks import checked_device
 from torchgrid.engine.episode import Episode
 from torchgrid.engine.sim import Sim
 from torchgrid.env import extensions
@@ -263,9 +264,9 @@ class GridEnv(EnvBase):
         super().close(raise_if_closed=False)
 
     def to(self, device: torch.device | str) -> Self:
-        super().to(device)
-        if self.device != self.sim.device:
-            self.sim = self.sim.to(self.device)
+        super().to(device := checked_device(device))
+        if device != self.sim.device:
+            self.sim = self.sim.to(device)
         return self
 
     def __enter__(self) -> Self:

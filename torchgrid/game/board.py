@@ -7,7 +7,8 @@ A position is `row * width + column`, as an int64 `[N]`. A region is a bool `[N,
 import torch
 from torch import Tensor
 
-from torchgrid.game.tables import clamped, constant, table
+from torchgrid.game.fusing import wants_few_kernels
+from torchgrid.game.tables import clamped, constant, settled, table
 
 MAX_SIDE = 256
 
@@ -80,7 +81,11 @@ class Board:
         for condition in (where, self._live):
             if condition is not None:
                 value = torch.where(along(condition, position), value, self.cells[index])
-        self.cells[index] = value
+        if wants_few_kernels() and position.dim() == 1:  # it joins the reset's pass over the board
+            cell_of_row = self.only(settled(index[1].int()))
+            self._replace(torch.where(cell_of_row, settled(value)[:, None], self.cells))
+        else:
+            self.cells[index] = value
 
     def add(self, bits: int, position: Tensor, where: Tensor | None = None) -> None:
         self.put(self[position] | bits, position, where)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _tables: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_on_devices: list[Tensor] = []  # never freed, since a CUDA graph has only their addresses
 
 
 def table(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -22,6 +23,8 @@ def table(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
         with torch.inference_mode(False), torch.device("cpu"):
             built = build(*args).contiguous().to(device)
         _tables[id(built)] = built
+        if not built.is_cpu:
+            _on_devices.append(built)
         return built
 
     return get

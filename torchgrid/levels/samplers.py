@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgrid.engine.drawing import Drawing
 from torchgrid.errors import InputError, check_int
+from torchgrid.game.rng import mix
+
+_SAMPLER_KEY = 0x73616D70
 
 
-class InOrder:
+class InOrder(Drawing):
     """Hands out levels 0, 1, 2, ... to rows as they start, and then begins again.
 
     Args:
@@ -20,28 +24,33 @@ class InOrder:
     """
 
     def __init__(self, count: int) -> None:
+        super().__init__()
         self._count = check_int("count", count, 1, 2**62)
-        self._next = 0
 
-    def sample(self, rows: Tensor) -> Tensor:
-        first, self._next = self._next, (self._next + len(rows)) % self._count
-        return (first + torch.arange(len(rows))) % self._count
+    def count(self, rows: int) -> int:
+        return self._count
 
     def state_dict(self) -> dict[str, Any]:
-        return {"next": self._next}
+        return {"next": int(self._drawn) % self._count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._next = state["next"]
+        self._drawn.fill_(state["next"])
+
+    def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
+        return turns % self._count
 
 
-class OwnRow:
+class OwnRow(Drawing):
     """Row `i` always plays level `i`."""
 
-    def sample(self, rows: Tensor) -> Tensor:
+    def count(self, rows: int) -> int:
+        return rows
+
+    def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
         return rows
 
 
-class Uniform:
+class Uniform(Drawing):
     """Draws levels with equal chances, or by weight.
 
     Args:
@@ -54,8 +63,9 @@ class Uniform:
     """
 
     def __init__(self, count: int, weights: Any = None, seed: int = 0) -> None:
+        super().__init__()
         self._count = check_int("count", count, 1, 2**62)
-        self._random = torch.Generator().manual_seed(check_int("seed", seed, 0, 2**63 - 1))
+        self._key = mix(torch.tensor(check_int("seed", seed, 0, 2**63 - 1)), _SAMPLER_KEY)
         self._cumulative: Tensor | None = None
         if weights is not None:
             self.set_weights(weights)
@@ -70,20 +80,43 @@ class Uniform:
             )
         if not weights.any():
             raise InputError("every weight is 0: give some level a chance")
-        self._cumulative = (weights / weights.max()).cumsum(0)
+        self._weigh((weights / weights.max()).cumsum(0))
 
-    def sample(self, rows: Tensor) -> Tensor:
-        if self._cumulative is None:
-            return torch.randint(self._count, rows.shape, generator=self._random)
-        uniform = torch.rand(rows.shape, generator=self._random, dtype=torch.float64)
-        return torch.searchsorted(self._cumulative, (1 - uniform) * self._cumulative[-1])
+    def count(self, rows: int) -> int:
+        return self._count
+
+    def move(self, device: torch.device) -> None:
+        if self._cumulative is None:  # weights that come later must find their place made
+            self._cumulative = torch.zeros(self._count, dtype=torch.float64)
+        super().move(device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"random": self._random.get_state(), "cumulative": self._cumulative}
+        cumulative = None if self._cumulative is None else self._cumulative.to("cpu", copy=True)
+        return {"key": int(self._key), "drawn": int(self._drawn), "cumulative": cumulative}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._random.set_state(state["random"])
-        self._cumulative = state["cumulative"]
+        if "random" in state:  # version 1 of a checkpoint has the state of a torch generator
+            random = torch.Generator().set_state(state["random"])
+            state = state | {"key": int(torch.randint(2**62, (), generator=random)), "drawn": 0}
+        self._key.fill_(state["key"])
+        self._drawn.fill_(state["drawn"])
+        if state["cumulative"] is not None:
+            self._weigh(state["cumulative"])
+        elif self._cumulative is not None:
+            self._cumulative.zero_()
+
+    def _weigh(self, cumulative: Tensor) -> None:
+        if self._cumulative is None:
+            self._cumulative = self._key.new_empty(self._count, dtype=torch.float64)
+        self._cumulative.copy_(cumulative)
+
+    def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
+        bits = (mix(self._key, turns) >> 1) & (2**63 - 1)
+        if self._cumulative is None:
+            return bits % self._count
+        total = self._cumulative[-1]  # 0 stands for no weights
+        weighted = torch.searchsorted(self._cumulative, ((bits >> 10) + 1).double() / 2**53 * total)
+        return torch.where(total > 0, weighted, bits % self._count)
 
 
 class LevelReplay(Uniform):
@@ -129,21 +162,26 @@ class LevelReplay(Uniform):
             return
         if ids.min() < 0 or ids.max() >= self._count:
             raise InputError(f"level ids must be from 0 to {self._count - 1}")
-        self.scores.scatter_reduce_(0, ids, scores, "mean", include_self=False)
+        self.rescore(ids.to(self.scores.device), scores.to(self.scores.device))
+
+    def rescore(self, ids: Tensor, scores: Tensor) -> None:
+        # `update` for flat tensors on the sampler's device that need no check, at a fixed shape.
+        self.scores.scatter_reduce_(0, ids, scores.double(), "mean", include_self=False)
         self._age += self._age > 0
-        self._age[ids] = 1
+        self._age.index_fill_(0, ids, 1)
 
         seen = self._age > 0
-        ranks = self.scores[seen].argsort(descending=True, stable=True).argsort() + 1
-        by_score, by_age = ranks.double() ** (-1 / self._temperature), self._age[seen].double()
+        order = self.scores.masked_fill(~seen, -torch.inf).argsort(descending=True, stable=True)
+        by_score = seen * (order.argsort() + 1).double() ** (-1 / self._temperature)
+        by_age = self._age.double()
         replay = torch.lerp(by_score / by_score.sum(), by_age / by_age.sum(), self._staleness)
-        weights = torch.ones_like(self.scores)
-        weights[seen] = replay * len(replay)
-        self.set_weights(weights)
+        self._weigh(torch.where(seen, replay * seen.sum(), 1.0).cumsum(0))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"scores": self.scores.clone(), "age": self._age.clone()}
+        own = {"scores": self.scores, "age": self._age}
+        return super().state_dict() | {name: x.to("cpu", copy=True) for name, x in own.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.scores, self._age = state["scores"].clone(), state["age"].clone()
+        self.scores.copy_(state["scores"])
+        self._age.copy_(state["age"])

@@ -19,9 +19,9 @@ from torchgrid.trainers.learner import Optimizer, derived_seed, require_finite
 
 def centred_ranks(fitness: Tensor) -> Tensor:
     """Ranks scaled to -0.5..0.5. Ties share their mean rank, as sparse rewards tie nearly all."""
-    _, group, counts = fitness.unique(return_inverse=True, return_counts=True)
-    mean_ranks = counts.cumsum(0) - (counts + 1) / 2
-    return mean_ranks[group] / (fitness.numel() - 1) - 0.5
+    ordered = fitness.flatten().sort().values
+    below, through = (torch.searchsorted(ordered, fitness, right=r) for r in (False, True))
+    return (below + through - 1) / 2 / (fitness.numel() - 1) - 0.5
 
 
 class EsLearner:
@@ -63,7 +63,6 @@ class EsLearner:
         keys = "episode_reward", "success", "step_count"
         scores = torch.stack([last[key].view(2, -1).float() for key in keys])
         fitness, success, length = torch.cat(ranks.gathered(scores), 2)
-        require_finite(fitness, "the fitness")
         plus, minus = centred_ranks(fitness)
         scale = -1 / (self._settings.population * self._settings.sigma)
         weights, gradients = (scale * (plus - minus)).to(torch.get_default_dtype()), []
@@ -73,12 +72,17 @@ class EsLearner:
         with self._population.scaled_step():
             self._adam.step()
         self._generation += 1
-        return int(length.double().sum()), {
+        means = [
+            *(x.mean() for x in (fitness, success, length)),
+            nn.utils.get_total_norm(gradients),
+        ]
+        logged = torch.stack([length.double().sum(), *map(Tensor.double, means)]).cpu()
+        require_finite(logged, "the fitness")
+        steps, *values = logged.tolist()
+        names = "mean_return", "success_rate", "mean_length", "gradient_norm"
+        return int(steps), {
             "episodes": fitness.numel(),
-            "mean_return": fitness.mean().item(),
-            "success_rate": success.mean().item(),
-            "mean_length": length.mean().item(),
-            "gradient_norm": nn.utils.get_total_norm(gradients).item(),
+            **dict(zip(names, values, strict=True)),
             "acting_seconds": played - started,
             "learning_seconds": time.process_time() - played,
         }
@@ -89,7 +93,7 @@ class EsLearner:
         stream = streams(seed, self._pairs, sim.device)[self._own]
         keys = drawn(stream, 0).repeat(2)
         steps = self._settings.horizon or sim.setup.rules.max_steps
-        sim.reset(level_ids=level_of(keys, sim.source.count), event_keys=keys)
+        sim.start_all(level_of(keys, sim.source.count), keys)
         return self._players.play(generation, mix(stream, -1), steps)
 
     def own_state(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
+from torchgrid.engine.later import Later
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.streams import level_of
@@ -20,6 +21,7 @@ from torchgrid.trainers.networks.sampling import draw
 from torchgrid.trainers.networks.tracing import as_arguments
 
 _WORTH_SHRINKING = 0.7
+_LOOK_EVERY = 16  # steps
 _DICE = 2**24  # sides; a float32 holds each exactly
 
 
@@ -47,13 +49,20 @@ class Players:
         memory = torch.zeros(len(keys), 2, memory_size(self._network), device=keys.device)
         fixed, rows = [keys, *_flat(generation)], None
         actions = keys.new_zeros(sim.num_envs)
-        for _ in range(steps):
+        all_ended: Later | None = None
+        for step in range(steps):
             seen = self._seen(
                 [*(sim.observe() if rows is None else sim.observe_rows(rows)).values()]
             )
             moves, memory = self._program.run(turn.add_(1), memory, *seen, *fixed)
             out = sim.advance_unseen(moves if rows is None else actions.index_copy_(0, rows, moves))
 
+            if sim.setup.queued:  # it learns late that all have ended, and skips no pair
+                if step % _LOOK_EVERY == 0:
+                    if all_ended is not None and all_ended.read():
+                        break
+                    all_ended = Later(out["done"].all())
+                continue
             ended = _chosen(out["done"], rows).view(2, -1)
             live = true_rows(~(ended[0] & ended[1]))
             if not len(live):

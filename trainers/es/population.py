@@ -62,7 +62,8 @@ class Population:
     def __init__(
         self, network: nn.Module, pairs: int, rank: int, sigma: float, typical: Tensor
     ) -> None:
-        self._rank, self._sigma, self._typical = rank, sigma, typical
+        self._rank, self._typical = rank, typical
+        self._sigmas = torch.tensor([sigma, -sigma], device=typical.device)
         self._signed: dict[nn.Parameter, Signed] = {}
         self._shapes: dict[nn.Parameter, list[tuple[int, ...]]] = {}
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
@@ -96,8 +97,7 @@ class Population:
 
     def generation(self, noise: dict[nn.Parameter, Noise]) -> Generation:
         centre = {p: self._signed[p].table() if p in self._signed else p.data for p in noise}
-        device = next(iter(noise)).device
-        return Generation(torch.tensor([self._sigma, -self._sigma], device=device), centre, noise)
+        return Generation(self._sigmas, centre, noise)
 
     def weighted_sum(self, parameter: nn.Parameter, noise: Noise, weights: Tensor) -> Tensor:
         """The sum over pairs of `weights` `[pairs]` times a parameter's noise."""

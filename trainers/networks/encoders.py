@@ -38,7 +38,11 @@ class CellLinear(nn.Module):
         ones = observation.flatten(1).int().add_(self.starts)
         if not torch.is_grad_enabled():
             return functional.embedding_bag(ones, self.weight, mode="sum")
-        # embedding_bag's backward pass is slow, so this multiplies by the columns in use.
+        # embedding_bag's backward pass is slow, so this multiplies: on the CPU, by the columns in
+        # use, and elsewhere by all, since finding those would make the host wait.
+        if not ones.is_cpu:
+            one_hot = self.weight.new_zeros(len(ones), len(self.weight))
+            return one_hot.scatter_(1, ones.long(), 1.0) @ self.weight
         used = torch.bincount(ones.view(-1), minlength=len(self.weight)) > 0
         columns = (used.cumsum(0) - 1).index_select(0, ones.view(-1)).view(ones.shape)
         weight = self.weight[used]

@@ -37,7 +37,7 @@ class FirstLayer:
         """Compile now what `frozen` needs, or `over`."""
 
     def _once_each(self, encode: Callable[[Fields], Tensor], observed: Fields) -> Tensor:
-        if len(observed["observation"]) < _WORTH_A_SEARCH:
+        if self._sim.setup.queued or len(observed["observation"]) < _WORTH_A_SEARCH:
             return encode(observed)
         firsts, group = first_alike(self.keys(observed))
         return encode(rows_of(observed, _rounded_up(firsts))).index_select(0, group)

@@ -47,6 +47,15 @@ def first_alike(keys: Tensor) -> tuple[Tensor, Tensor]:
     return found.scatter_reduce_(0, group, places, "amin", include_self=False), group
 
 
+def is_first(keys: Tensor) -> Tensor:
+    """Whether each of `keys` `[B]` is the first of its value."""
+    first = torch.zeros_like(keys, dtype=torch.bool)
+    if keys.is_cpu:
+        return first.index_fill_(0, first_alike(keys)[0], True)
+    ordered, places = keys.sort(stable=True)  # which has a fixed shape, and `unique` has not
+    return first.scatter_(0, places, ordered.diff(prepend=ordered[:1] - 1) != 0)
+
+
 def distinct(indices: Tensor, below: int) -> tuple[Tensor, Tensor]:
     """As `unique` with an int32 inverse, for small numbers and without the sort."""
     flat = indices.view(-1)

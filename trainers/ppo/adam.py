@@ -45,7 +45,8 @@ class FlatAdam:
                 self._moments[index] = dict(zip(_MOMENTS, moments, strict=True))
         self.attach()
         self._steps = 0
-        self._arguments = [*(torch.zeros((), device=sim.device) for _ in range(3)), *self._buffers]
+        self._numbers = torch.zeros(3, device=sim.device)
+        self._arguments = [self._numbers[None], *self._buffers]
         examples = functools.partial(_examples, self._buffers[::4])
         job = Job("the optimiser", _descend, examples, floats=True)
         self._descend = sim.compiled_job(job).sized(self._arguments)
@@ -59,16 +60,26 @@ class FlatAdam:
         for gradient in self._buffers[1::4]:
             gradient.zero_()
 
-    def step(self, learning_rate: float, max_norm: float) -> Tensor:
-        """Descend along the mean gradient of all ranks, and clear it. Returns its norm."""
+    def schedule(self, count: int, learning_rate: float, max_norm: float) -> Tensor:
+        """The numbers `[count, 3]` for the next so many steps. As a tensor, a graph can take new
+        ones at each replay.
+        """
+        like, taken = self._numbers, self._steps
+        self._steps += count
+        steps = torch.arange(taken + 1, taken + count + 1, dtype=torch.float64, device=like.device)
+        first, second = (1 - (steps * math.log(beta)).exp() for beta in BETAS)
+        numbers = learning_rate * second.sqrt() / first, EPSILON * second.sqrt()
+        return torch.stack([*numbers, torch.full_like(steps, max_norm)], 1).to(like.dtype)
+
+    def step(self, numbers: Tensor) -> Tensor:
+        """Descend along the mean gradient of all ranks, and clear it. Returns its norm.
+
+        `numbers` is a row of `schedule`.
+        """
         if ranks.count() > 1:
             for gradient in self._buffers[1::4]:
                 ranks.summed(gradient).div_(ranks.count())
-        self._steps += 1
-        first, second = (1 - beta**self._steps for beta in BETAS)
-        numbers = learning_rate * math.sqrt(second) / first, EPSILON * math.sqrt(second), max_norm
-        for argument, number in zip(self._arguments, numbers, strict=False):
-            argument.fill_(number)
+        self._numbers.copy_(numbers)
         return self._descend(*self._arguments)[0]
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,8 +93,9 @@ class FlatAdam:
                 moment.copy_(state["state"][index][name])
 
 
-def _descend(rate: Tensor, epsilon: Tensor, max_norm: Tensor, *buffers: Tensor) -> list[Tensor]:
-    """`rate` and `epsilon` include Adam's corrections for its first steps."""
+def _descend(numbers: Tensor, *buffers: Tensor) -> list[Tensor]:
+    """The rate and epsilon include Adam's corrections for its first steps."""
+    rate, epsilon, max_norm = numbers[0].unbind()
     norm = sum(
         (g.square().sum().to(rate.dtype) for g in buffers[1::4]), torch.zeros_like(rate)
     ).sqrt()
@@ -100,6 +112,6 @@ def _descend(rate: Tensor, epsilon: Tensor, max_norm: Tensor, *buffers: Tensor) 
 def _examples(likes: list[Tensor], rows: int) -> Iterator[list[Tensor]]:
     random = torch.Generator().manual_seed(0)
     for max_norm in (0.01, 1e3):
-        numbers = [torch.tensor(x, device=likes[0].device) for x in (0.1, 1e-3, max_norm)]
+        numbers = torch.tensor([[0.1, 1e-3, max_norm]], device=likes[0].device)
         sizes = [(rows + index, like) for index, like in enumerate(likes) for _ in range(4)]
-        yield [*numbers, *(torch.rand(n, generator=random).to(like) for n, like in sizes)]
+        yield [numbers, *(torch.rand(n, generator=random).to(like) for n, like in sizes)]

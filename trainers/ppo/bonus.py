@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgrid.engine.sim import Sim
 from torchgrid.game import State
 from torchgrid.game.overrides import parts_of
-from torchgrid.trainers.networks.repeats import first_alike
+from torchgrid.trainers.networks.repeats import is_first
 
 
 class NewCells:
@@ -31,10 +31,10 @@ class NewCells:
         positions, (rows, cells) = self._positions, self.visited.shape
         episode = starts.cumsum(0)
         row = torch.arange(rows, device=starts.device).expand_as(episode)
-        firsts, _ = first_alike(((episode * rows + row) * cells + positions).view(-1))
-        first = torch.zeros_like(starts).view(-1).index_fill_(0, firsts, True).view_as(starts)
+        first = is_first(((episode * rows + row) * cells + positions).view(-1)).view_as(starts)
         new = first & ~starts & ~(self.visited[row, positions] & (episode == 0))
 
         self.visited &= (episode[-1] == 0)[:, None]
-        self.visited[row, torch.where(episode == episode[-1], positions, positions[-1])] = True
+        latest = torch.where(episode == episode[-1], positions, positions[-1])
+        self.visited.scatter_(1, latest.T, True)
         return new[1:]

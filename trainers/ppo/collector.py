@@ -7,17 +7,16 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from torchgrid.engine.memory import keep_freed_memory
-from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.transitions import RESULTS
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.trainers.config.schema import Ppo
-from torchgrid.trainers.networks.first_layers import rows_of
-from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.networks.network import is_built_in, memory_size
 from torchgrid.trainers.ppo.actors import actor_for
 from torchgrid.trainers.ppo.bonus import NewCells
 from torchgrid.trainers.ppo.rollout import Rollout
+from torchgrid.trainers.ppo.time_limits import AtEveryStep, AtLimit
 
 MAX_ROLLOUT_BYTES = 2**34
 _BYTES_A_SAMPLE = 1024  # about what a small network makes and frees
@@ -75,6 +74,8 @@ class Collector:
                 strict=True,
             )
         ]
+        # A network of the user's may read values or keep state, so it is never captured.
+        self._graph = sim.graphed("the rollout", self._play, is_built_in(network))
 
     @torch.no_grad()
     def collect(self, left: float = 1.0) -> Rollout:
@@ -86,28 +87,13 @@ class Collector:
         Returns:
             The rollout, which holds until the next call.
         """
-        sim, seen, cells, actor = self._sim, self._seen, self._cells, self._actor
+        sim, cells = self._sim, self._cells
         sim.require_reset()
-        actor.freeze()
-        for name, value in sim.observe().items():
-            seen[0][name].copy_(value)
-        self._starts[0] = self._starts[-1] | (sim.state["step_count"] == 0)  # or it was reset
+        sim.reserve(len(self._steps))
         self._uniform.uniform_(generator=self._random)
-        first_memory = memory = self._memory
-        at_limit = []
-
-        for t, (starts, uniform, chosen, results) in enumerate(self._steps):
-            if cells:
-                cells.note(t)
-            memory = actor.act(seen[t], memory, starts, uniform, chosen)
-            sim.step_into(chosen[0], [*results.values()], [*seen[t + 1].values()])
-            if sim.restarted and len(cut := true_rows(results["truncated"])):
-                last = rows_of(sim.last_observation() | {"memory": memory}, cut)
-                at_limit.append(last | {"place": cut + t * sim.num_envs})
-
-        self._memory, reward = memory, self._results["reward"]
+        first_memory, next_values = self._play() if sim.waits else self._graph()
+        reward = self._results["reward"]
         if cells:
-            cells.note(-1)
             reward = reward + self._bonus * left * cells.entered(self._starts)
         return Rollout(
             {name: value[:-1] for name, value in self._observed.items()},
@@ -116,23 +102,37 @@ class Collector:
             self._action,
             self._log_prob,
             self._value,
-            self._next_values(at_limit),
+            next_values,
             reward,
             self._results["done"],
             self._results["terminated"],
             dict(self._results),
         )
 
-    def _next_values(self, at_limit: list[Fields]) -> Tensor:
-        """`at_limit` has the last observations of the episodes whose time ran out."""
-        final = self._actor.outputs(self._seen[-1], self._memory, self._starts[-1:])[0][-1]
+    def _play(self) -> tuple[Tensor, Tensor]:
+        """Fill the buffers. Returns the memory before the first step, and the next values."""
+        sim, seen, cells, actor = self._sim, self._seen, self._cells, self._actor
+        actor.freeze()
+        for name, value in sim.observe().items():
+            seen[0][name].copy_(value)
+        self._starts[0] = self._starts[-1] | (sim.state["step_count"] == 0)  # or it was reset
+        first_memory = memory = self._memory.clone()
+        at_limit = (AtLimit if sim.waits else AtEveryStep)(sim, actor)
+
+        for t, (starts, uniform, chosen, results) in enumerate(self._steps):
+            if cells:
+                cells.note(t)
+            memory = actor.act(seen[t], memory, starts, uniform, chosen)
+            sim.step_into(chosen[0], [*results.values()], [*seen[t + 1].values()])
+            if sim.restarted:
+                at_limit.note(t, results["truncated"], memory)
+
+        self._memory.copy_(memory)
+        if cells:
+            cells.note(-1)
+        final = actor.outputs(seen[-1], memory, self._starts[-1:])[0][-1]
         values = torch.cat([self._value[1:], final[None]]).masked_fill_(self._results["done"], 0)
-        if at_limit:
-            last = {name: torch.cat([each[name] for each in at_limit]) for name in at_limit[0]}
-            places, memory = last.pop("place"), last.pop("memory")
-            starts = self._starts.new_zeros(1, len(places))
-            values.view(-1)[places] = self._actor.outputs(last, memory, starts)[0][-1]
-        return values
+        return first_memory, at_limit.written_into(values)
 
     def state_dict(self) -> dict[str, Any]:
         """Say where the episodes stand, for a checkpoint.
@@ -155,7 +155,7 @@ class Collector:
         """
         sim = self._sim
         sim.set_state(TensorDict(state["environments"], [sim.num_envs], device=sim.device))
-        self._memory = state["memory"].to(sim.device)
+        self._memory.copy_(state["memory"])
         self._starts[-1] = state["starts"]
         if self._cells:
             self._cells.visited.copy_(state["visited"])

@@ -167,8 +167,10 @@ class FusedGradients(Gradients):
 
 
 def gradients_for(sim: Sim, network: nn.Module, loss: Loss, steps: int) -> Gradients:
-    """A user's loss may read values or keep state, so it is never compiled."""
-    if not is_built_in(network):
+    """A user's loss may read values or keep state, so it is never compiled. On a GPU, finding
+    the repeats would make the host wait.
+    """
+    if not is_built_in(network) or sim.setup.queued:
         return Gradients(network, loss)
     first = first_layer(sim, network)
     unrolls = not network.gru or (type(network.gru) is not Gru and steps <= _MAX_UNROLLED)

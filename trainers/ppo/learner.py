@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchgrid.engine.later import Later
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.levels.samplers import LevelReplay
@@ -42,7 +43,11 @@ class PpoLearner:
         self, sim: Sim, network: nn.Module, settings: Ppo, seed: int, parts: Parts
     ) -> None:
         self.network, self._sim, self._settings = network, sim, settings
-        self._random = torch.Generator(sim.device).manual_seed(derived_seed(seed, ranks.rank(), 1))
+        # A GPU's generator is seeded from the host's, so that a checkpoint opens on either.
+        self._host_random = torch.Generator().manual_seed(derived_seed(seed, ranks.rank(), 1))
+        self._random = (
+            self._host_random if sim.device.type == "cpu" else torch.Generator(sim.device)
+        )
         self.collector = parts.collector(sim, network, settings, self._random)
         self.updater = parts.updater(sim, network, settings, self._random, parts.loss)
         self.optimizer: Optimizer = self.updater.optimizer
@@ -52,32 +57,40 @@ class PpoLearner:
         settings, sampler = self._settings, self._sim.sampler
         left = 1 - progress if settings.anneal else 1.0
         started = time.process_time()
+        if self._random is not self._host_random:
+            self._random.manual_seed(int(torch.randint(2**62, (), generator=self._host_random)))
         rollout = self.collector.collect(left)
         collected = time.process_time()
 
         advantage = self._advantages(rollout, settings.gamma, settings.gae_lambda)
         if isinstance(sampler, LevelReplay):
-            sampler.update(rollout.results["level_id"], advantage.abs())
-        metrics = _episode_means(rollout.results) | self.updater.update(rollout, advantage, left)
+            ids, device = rollout.results["level_id"], sampler.scores.device
+            sampler.rescore(ids.view(-1).to(device), advantage.abs().reshape(-1).to(device))
+        sums = Later(_episode_sums(rollout.results))  # it arrives with the updater's one read
+        learnt = self.updater.update(rollout, advantage, left)
+        metrics = _episode_means(*sums.read()) | learnt
         metrics["acting_seconds"] = collected - started
         metrics["learning_seconds"] = time.process_time() - collected
         return rollout.done.numel() * ranks.count(), metrics
 
     def own_state(self) -> dict[str, Any]:
-        return self.collector.state_dict() | {"random": self._random.get_state()}
+        return self.collector.state_dict() | {"random": self._host_random.get_state()}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state)
-        self._random.set_state(state["random"])
+        if state["random"].shape == self._host_random.get_state().shape:
+            self._host_random.set_state(state["random"])
+        else:  # version 1 of a checkpoint may have a GPU's own
+            self._host_random.manual_seed(derived_seed(*state["random"].tolist()))
 
 
-def _episode_means(results: Fields) -> dict[str, float]:
+def _episode_sums(results: Fields) -> Tensor:
     """Over the episodes that ended in this rollout, on all ranks."""
-    sums = [
-        (results[key] * results["done"]).sum().float()
-        for key in ("done", "episode_reward", "success", "step_count")
-    ]
-    episodes, *totals = ranks.summed(torch.stack(sums)).tolist()
+    keys = "done", "episode_reward", "success", "step_count"
+    return ranks.summed(torch.stack([(results[k] * results["done"]).sum().float() for k in keys]))
+
+
+def _episode_means(episodes: float, *totals: float) -> dict[str, float]:
     names = ("mean_return", "success_rate", "mean_length")
     means = (
         {name: total / episodes for name, total in zip(names, totals, strict=True)}

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from torchgrid.engine.sim import Sim
+from torchgrid.engine.stages import named
 from torchgrid.errors import InputError
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.schema import Ppo
 from torchgrid.trainers.learner import require_finite
-from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.networks.network import is_built_in, memory_size
 from torchgrid.trainers.ppo.adam import FlatAdam
 from torchgrid.trainers.ppo.gradients import Chosen, gradients_for
 from torchgrid.trainers.ppo.loss import Loss, Minibatch, Weights, ppo_loss
@@ -46,6 +47,9 @@ class Updater:
             raise InputError(f"[ppo] minibatches is {settings.minibatches}, but only {units} fit")
         self.optimizer = FlatAdam(network, sim)
         self._gradients = gradients_for(sim, network, loss, settings.rollout_steps)
+        # A user's network or loss may read values or keep state, so it is never captured.
+        plain = is_built_in(network) and loss is ppo_loss and ranks.count() == 1
+        self._graph = sim.graphed("the update", self._descend, plain)
 
     def update(self, rollout: Rollout, advantage: Tensor, left: float = 1.0) -> dict[str, float]:
         """Take a gradient step on each minibatch of each epoch.
@@ -69,37 +73,48 @@ class Updater:
             raise InputError(f"with a memory, a rollout must have {settings.rollout_steps} steps")
         # Compiled code takes its arguments' types and layouts on trust.
         log_prob, value, advantage = (x.detach().to(torch.get_default_dtype()) for x in given[1:4])
-        target = advantage + value
-        fields = rollout.action.long(), log_prob, advantage, target
-        whole = Minibatch(*(field.contiguous().view(-1) for field in fields))
-        entropy = settings.entropy * left
-        weights = Weights(*map(target.new_tensor, (settings.clip, settings.value_weight, entropy)))
-        observed = {k: seen.flatten(0, 1).contiguous() for k, seen in rollout.observed.items()}
+        fields = rollout.action.long(), log_prob, advantage, advantage + value
+        weights = settings.clip, settings.value_weight, settings.entropy * left
+        units = shape[1] if self._recurrent else shape.numel()
+        orders = [
+            torch.randperm(units, generator=self._random, device=advantage.device)
+            for _ in range(settings.epochs)
+        ]
+        steps, learning_rate = settings.epochs * settings.minibatches, settings.learning_rate * left
+        self._observed = [*rollout.observed]
         self.optimizer.attach()
-        self._gradients.prepare(observed, whole, weights)
-
-        learning_rate, logged, norms = settings.learning_rate * left, [], []
-        for _ in range(settings.epochs):
-            for numbers in self._gradients.each(self._minibatches(rollout)):
-                logged.append(numbers)
-                norms.append(self.optimizer.step(learning_rate, settings.max_grad_norm))
-
-        explained = 1 - advantage.var(correction=0) / target.var(correction=0).clamp(min=1e-12)
-        others = torch.stack([torch.stack(norms).mean(), explained])
-        means = ranks.summed(torch.cat([torch.stack(logged).mean(0), others])) / ranks.count()
+        means = self._graph(
+            self.optimizer.schedule(steps, learning_rate, settings.max_grad_norm),
+            torch.stack(orders),
+            rollout.memory,
+            rollout.start,
+            *(field.contiguous().view(-1) for field in fields),
+            *(advantage.new_full((), weight) for weight in weights),
+            *(seen.flatten(0, 1).contiguous() for seen in rollout.observed.values()),
+        )
+        means = ranks.summed(means).cpu() / ranks.count()
         require_finite(means, "the loss")
         names = [*self._gradients.names, "gradient_norm", "explained_variance"]
         return dict(zip(names, means.tolist(), strict=True))
 
-    def _minibatches(self, rollout: Rollout) -> list[Chosen]:
-        (steps, rows), device = rollout.done.shape, rollout.done.device
-        units = rows if self._recurrent else steps * rows
-        order = torch.randperm(units, generator=self._random, device=device)
-        parts = order.tensor_split(self._settings.minibatches)
+    def _descend(
+        self, schedule: Tensor, orders: Tensor, memory: Tensor, starts: Tensor, *flat: Tensor
+    ) -> Tensor:
+        """`orders` has the order of the samples, or of the sequences, in each epoch."""
+        fields, weights, observed = named(flat, Minibatch._fields, Weights._fields, self._observed)
+        whole, numbers, logged, norms = Minibatch(**fields), iter(schedule), [], []
+        self._gradients.prepare(observed, whole, Weights(**weights))
+        for order in orders:
+            for row in self._gradients.each(self._minibatches(order, memory, starts)):
+                logged.append(row)
+                norms.append(self.optimizer.step(next(numbers)))
+        unexplained, spread = (x.var(correction=0) for x in (whole.advantage, whole.target))
+        others = [torch.stack(norms).mean(), 1 - unexplained / spread.clamp(min=1e-12)]
+        return torch.cat([torch.stack(logged).mean(0), torch.stack(others)])
+
+    def _minibatches(self, order: Tensor, memory: Tensor, starts: Tensor) -> list[Chosen]:
+        parts, (steps, rows) = order.tensor_split(self._settings.minibatches), starts.shape
         if not self._recurrent:
-            return [Chosen(part, rollout.memory, rollout.start) for part in parts]
-        firsts = torch.arange(steps, device=device)[:, None] * rows
-        return [
-            Chosen((firsts + part).view(-1), rollout.memory[part], rollout.start[:, part])
-            for part in parts
-        ]
+            return [Chosen(part, memory, starts) for part in parts]
+        firsts = torch.arange(steps, device=order.device)[:, None] * rows
+        return [Chosen((firsts + part).view(-1), memory[part], starts[:, part]) for part in parts]

@@ -15,7 +15,7 @@ VIDEOS = "videos"
 
 # These never change what is learned, so a resumed run may have others.
 _FREE_SECTIONS = ("eval", "log")
-_FREE_KEYS = (("env", "render_mode"), ("train", "checkpoint_seconds"))
+_FREE_KEYS = (("env", "render_mode"), ("env", "device"), ("train", "checkpoint_seconds"))
 
 
 def unused(config: Config) -> Path:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchgrid.engine.checks import fitting
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError, import_extra
@@ -30,6 +31,11 @@ from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import Log, reported
 from torchgrid.trainers.run.policy import as_policy, new_network
 from torchgrid.trainers.run.scoring import evaluators
+
+_SMALLER = {
+    "ppo": "lower [env] num_envs or [ppo] rollout_steps, or raise [ppo] minibatches",
+    "es": "lower [es] population",
+}
 
 
 class Stopped(KeyboardInterrupt):
@@ -79,7 +85,7 @@ def train(
     with ranks.joined():
         first = _plan(given, out, resume) if ranks.rank() == 0 else None
         chosen, run_folder, saved = ranks.from_first(first)  # type: ignore[misc]
-        with using_threads(chosen.train.threads):
+        with using_threads(chosen.train.threads), fitting(_SMALLER[chosen.train.algo]):
             run = Run(chosen, run_folder, network, parts)
             if saved is not None:
                 run.restore(saved)

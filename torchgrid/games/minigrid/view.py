@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchgrid.game import State
 from torchgrid.game.board import Board
+from torchgrid.game.fusing import wants_few_kernels
 from torchgrid.game.tables import settled, table
 from torchgrid.games.minigrid.cells import GREY_WALL, OPAQUE
 from torchgrid.observe.window import Axis, pose_of, window
@@ -102,5 +103,6 @@ def _look_by_words(board: Board, pose: Tensor, held: Tensor, size: int, xray: bo
 
     own = 8 * (size - 1)
     holding = (columns & ~(255 << own)) | (held.long()[:, None] << own)
-    columns = settled(torch.where(x == size // 2, holding, columns))
+    columns = torch.where(x == size // 2, holding, columns)
+    columns = columns if wants_few_kernels() else settled(columns)
     return (columns[:, :, None] >> (8 * x)).to(torch.uint8)

@@ -1,0 +1,132 @@
+"""The Triton kernels of a step on an H100, generated and compiled with no GPU present.
+
+It needs a CUDA build of torch, which `make kernels` installs. Nothing is run.
+"""
+
+import ast
+import contextlib
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torchgrid
+from benchmarks.tools import DOOR_KEY, table
+from torchgrid.compiler import public
+from torchgrid.compiler.job import Job
+from torchgrid.games import registry
+
+_ROWS, _DEPTH = 2**16, 4
+_H100 = types.SimpleNamespace(
+    name="NVIDIA H100",
+    gcnArchName="NVIDIA H100",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=2**16,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 * 2**30,
+    L2_cache_size=50 * 2**20,
+    shared_memory_per_block_optin=227 * 2**10,
+)
+
+
+class _Generated(BaseException):
+    """Carries the source out of Inductor, before that tries to load it."""
+
+
+def kernels() -> str:
+    by_class = {type(registry.find(env_id)): env_id for env_id in torchgrid.list_envs()}
+    rows = []
+    for env_id in (by_class | {type(registry.find(DOOR_KEY)): DOOR_KEY}).values():
+        rows.append((env_id, *count(env_id)))
+        print(*rows[-1], flush=True)
+    return table(("game", "Triton kernels", "torch's own"), rows)
+
+
+def count(env_id: str) -> tuple[int, int]:
+    """The launches in a step with its resets and its view, each of which compiles for sm_90."""
+    stages = torchgrid.make(env_id, _ROWS, compile=False).sim._stages
+    source = generated(stages.whole_step(_DEPTH).job)
+    with _as_if_on_an_h100():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.triton":
+                _compile(*map(ast.literal_eval, node.args))
+    call = source[source.index("def call(") : source.index("def get_args(")]
+    lines = "\n".join(line for line in call.splitlines() if not line.lstrip().startswith("#"))
+    return lines.count(".run("), len(re.findall(r"\baten\.[\w.]+\(|\.copy_\(|extern_kern", lines))
+
+
+def generated(job: Job) -> str:
+    """What `torch.compile` would make of the job on a GPU, as Python source."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.graph import GraphLowering
+    from torch._subclasses import FakeTensorMode
+
+    def stop(lowering: Any) -> None:
+        raise _Generated(lowering.codegen()[0].value)
+
+    example, gpu = job.example(_ROWS), torch.device("cuda", 0)
+    graph = make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example)
+    first = next(iter(graph.graph.nodes))
+    for node in [*graph.graph.nodes]:
+        node.meta.clear()
+        if "device" in node.kwargs:
+            node.update_kwarg("device", gpu)
+        if node.op == "get_attr":  # a table becomes an argument, as it can't be moved
+            example.insert(0, getattr(graph, node.target))
+            with graph.graph.inserting_before(first):
+                first = graph.graph.placeholder(f"table_{len(example)}")
+            node.replace_all_uses_with(first)
+            graph.graph.erase_node(node)
+    graph.graph.set_codegen(torch.fx.CodeGen())
+    graph.recompile()
+    with FakeTensorMode():
+        fakes = [torch.empty(value.shape, dtype=value.dtype, device=gpu) for value in example]
+    options = public.options_for(gpu) | {"fx_graph_cache": False}
+    try:
+        with _as_if_on_an_h100(), mock.patch.object(GraphLowering, "compile_to_module", stop):
+            compile_fx(graph, fakes, config_patches=options)
+    except _Generated as result:
+        return str(result.args[0])
+    raise RuntimeError(f"Inductor generated nothing for {job.name}")
+
+
+def _compile(name: str, source: str) -> None:
+    from torch._inductor.codecache import PyCodeCache
+
+    kernel = getattr(PyCodeCache.load(source), name)
+    kernel.precompile(warm_cache_only=True)
+    if not all(".target sm_90" in each.kernel.asm["ptx"] for each in kernel.compile_results):
+        raise RuntimeError(f"{name} was not compiled for sm_90")
+
+
+@contextlib.contextmanager
+def _as_if_on_an_h100() -> Iterator[None]:
+    """Inductor and Triton ask the driver what the card is, and for nothing else until they run."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.driver import driver
+
+    card = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    answers = {
+        "torch.cuda.get_device_properties": _H100,
+        "torch.cuda.get_device_capability": (9, 0),
+        "torch.cuda.current_device": 0,
+        "torch._dynamo.device_interface.CudaInterface.get_device_properties": _H100,
+        "torch._inductor.scheduler.has_triton": True,
+        "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": None,
+    }
+    with contextlib.ExitStack() as patches:
+        for name, answer in answers.items():
+            patches.enter_context(mock.patch(name, return_value=answer))
+        patches.enter_context(mock.patch.object(driver, "_active", card))
+        patches.enter_context(
+            torch._inductor.config.patch(compile_threads=1, use_static_triton_launcher=False)
+        )
+        yield

@@ -1,0 +1,80 @@
+"""Each check of the stand-in device fails on a fault that is put in on purpose."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from tests.gpu.helpers import check_steps, pair, same
+from tests.helpers import DOOR_KEY, random_actions
+from torchgrid.engine import queued
+from torchgrid.engine.later import Later
+from torchgrid.engine.masked import Supplied
+from torchgrid.game import Rng
+from torchgrid.games.gridworlds.single_room import SingleRoom
+
+
+@dataclass(frozen=True)
+class MixesDevices(SingleRoom):
+    def step(self, state, action, rng):
+        return super().step(state, action * torch.ones(len(action), dtype=torch.int64), rng)
+
+
+@dataclass(frozen=True)
+class Reads(SingleRoom):
+    def step(self, state, action, rng):
+        return super().step(state, action if action.any() else action * 0, rng)
+
+
+@dataclass(frozen=True)
+class MasksInItsGenerator(SingleRoom):
+    def generate(self, rng: Rng):
+        level = super().generate(rng)
+        level.agent = level.agent[level.agent >= 0]
+        return level
+
+
+def test_mixed_devices(standing_in, waits):
+    with pytest.raises(RuntimeError, match="expected all tensors on one device"):
+        check_steps(*pair(standing_in, MixesDevices()), waits)
+
+
+@pytest.mark.filterwarnings("ignore:.*without a CUDA graph")
+@pytest.mark.parametrize("game", [Reads(), MasksInItsGenerator()])
+def test_a_wait(game, standing_in, waits):
+    with pytest.raises(AssertionError, match="the host waited"):
+        check_steps(*pair(standing_in, game), waits, steps=70)
+
+
+def test_a_failed_capture_warns_once_and_plays_on(gpu):
+    ours, theirs = pair(gpu, DOOR_KEY)
+    step = ours.sim._restarts.step
+    ours.sim._restarts.step = lambda actions: step(actions.cpu().to(gpu))
+    with pytest.warns(match="runs the step without a CUDA graph") as caught:
+        for action in random_actions(theirs, 12):
+            same(ours.sim.step(action), theirs.sim.step(action))
+    assert len(caught) == 1
+
+
+def test_a_tensor_that_is_rebound_between_steps(standing_in, waits, monkeypatch):
+    reserve = Supplied.reserve
+
+    def rebinding(self, steps):
+        reserve(self, steps)
+        self.refused = self.refused.clone()
+
+    monkeypatch.setattr(Supplied, "reserve", rebinding)
+    with pytest.raises(RuntimeError, match="freed since it was captured"):
+        check_steps(*pair(standing_in, DOOR_KEY), waits)
+
+
+def test_a_result_that_a_replay_overwrites(standing_in, waits, monkeypatch):
+    monkeypatch.setattr(queued, "_copies", dict)
+    with pytest.raises(AssertionError, match="not equal"):
+        check_steps(*pair(standing_in, DOOR_KEY), waits)
+
+
+def test_a_copy_that_is_read_before_it_has_arrived(standing_in):
+    early, late = (Later(torch.arange(3, device=standing_in)) for _ in range(2))
+    early._arrival = None
+    assert early.read() != [0, 1, 2] == late.read()

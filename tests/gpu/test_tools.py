@@ -1,0 +1,82 @@
+"""What is built on an environment takes one on a GPU."""
+
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import torchgrid
+from tests.gpu.helpers import pair, same
+from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN, decode
+from torchgrid.cli import agreement, bench, main
+from torchgrid.engine import queued
+
+pytestmark = pytest.mark.cuda
+FETCH = "MiniGrid-Fetch-5x5-N2-v0"
+
+
+@pytest.mark.parametrize("env_id", [FETCH, SOKOBAN])
+def test_rendering(env_id, gpu):
+    envs = pair(gpu, env_id, frame_size=96)
+    for view in torchgrid.RenderView:
+        assert np.array_equal(*(env.render(view, env_id=[0, 3], caption=True) for env in envs))
+    assert envs[0].state_text(2) == envs[1].state_text(2)
+
+
+def test_the_solver(gpu):
+    ours, theirs = (torchgrid.solve(env) for env in pair(gpu, SMALL_DOOR_KEY, 2, max_steps=None))
+    same(ours.returns, theirs.returns)
+    assert theirs.solved.all() and ours.episode(1).actions == theirs.episode(1).actions
+
+
+def test_the_evaluator_and_its_films(gpu, tmp_path):
+    def policy(td):
+        return td.set("action", (td["step_count"][:, 0] + td["level_id"]) % 4)
+
+    options = {"max_steps": 6, "height": 4, "width": 5, "regret": True, "video_dir": tmp_path}
+    ours, theirs = (
+        torchgrid.Evaluator(ROOM, 6, device=device, compile=False, **options).run(policy)
+        for device in (gpu, "cpu")
+    )
+    same(ours.per_episode.to_dict(), theirs.per_episode.to_dict())
+    assert np.array_equal(decode(ours.videos[0]), decode(theirs.videos[0]))
+
+
+def test_gymnasium_and_sb3(gpu):
+    def played(device):
+        options = {"device": device, "compile": False, "max_steps": 3, "mission_text": True}
+        one = gymnasium.make(f"torchgrid/{FETCH}", **options)
+        many = gymnasium.make_vec(f"torchgrid/{FETCH}", 3, **options)
+        sb3 = torchgrid.sb3_vec_env(FETCH, 3, seed=1, **options | {"mission_text": False})
+        yield one.reset(seed=1), many.reset(seed=1), sb3.reset()
+        for action in range(7):
+            yield one.step(action), many.step(np.full(3, action)), sb3.step(np.full(3, action))[:3]
+            yield one.unwrapped.agent_pos, one.reset()
+
+    np.testing.assert_equal([*played(gpu)], [*played("cpu")])
+
+
+@pytest.fixture
+def small_bench(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench, "_ON_A_GPU", [(layer, 8) for layer in ("sim", "ppo", "es", "env")])
+    monkeypatch.setattr(agreement, "STEPS", 40)
+    flags = f"--device {gpu} --seconds 0.01 --repeats 1 --env.max-steps 3"
+    return lambda: main(["bench", DOOR_KEY, *flags.split(), "--out", str(tmp_path / "out")])
+
+
+def test_bench_checks_and_then_times(small_bench, gpu, tmp_path, capsys):
+    assert small_bench() == 0
+    assert "gives the CPU's results" in capsys.readouterr().out
+    results = json.loads((tmp_path / "out" / "bench.json").read_text())["results"]
+    assert [row["layer"] for row in results] == ["sim", "ppo", "es", "env"]
+    name = torch.get_device_module(gpu).get_device_name()
+    assert name in (tmp_path / "out" / "bench.md").read_text()
+
+
+def test_bench_times_nothing_that_is_wrong(small_bench, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(queued, "_copies", lambda fields: fields | {"reward": fields["reward"] + 1})
+    assert small_bench() == 2
+    assert "differs from the CPU in 'reward'" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

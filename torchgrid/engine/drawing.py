@@ -1,0 +1,43 @@
+"""Samplers that can draw on the device."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+
+class Drawing(ABC):
+    """Each level follows from its row and from how many were drawn before it. So the same levels
+    can be drawn for a list of rows, or at a fixed shape for the rows that a mask names.
+
+    Its tensors are only ever changed in place, since a CUDA graph may be reading them.
+    """
+
+    def __init__(self) -> None:
+        self._drawn = torch.zeros((), dtype=torch.int64)
+
+    @abstractmethod
+    def count(self, rows: int) -> int:
+        """How many levels it chooses among, in a batch of so many rows."""
+
+    @abstractmethod
+    def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
+        """For each row, the level that it gets after `turns` earlier draws."""
+
+    def sample(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self._drawn.device)
+        ids = self._levels(rows, self._drawn + torch.arange(len(rows), device=rows.device))
+        self._drawn += len(rows)
+        return ids
+
+    def sample_where(self, flags: Tensor) -> Tensor:
+        """An id for every row, of which only those with their flag `[N]` set count as drawn."""
+        earlier = flags.cumsum(0) - flags.long()
+        ids = self._levels(torch.arange(len(flags), device=flags.device), self._drawn + earlier)
+        self._drawn += flags.sum()
+        return ids
+
+    def move(self, device: torch.device) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(self, name, value.to(device))
