@@ -108,5 +108,5 @@ def test_torch_compile_captures_each_kind_of_view_whole(env_id, options, capturi
     sim, action = env.sim, random_actions(env, 1)[0]
     step, view = (public.compile_for(p.job, 6) for p in (sim._stages.advance, sim._stages.observe))
     twin = eager(env_id, 6, seed=4, **options).sim
-    captured = [*step(*sim._step_arguments, action)[1:], *view(*sim._view_arguments)]
+    captured = [*step(*sim._steps._step_arguments, action)[1:], *view(*sim._steps._view_arguments)]
     torch.testing.assert_close(captured, [*twin.advance(action).values()], rtol=0, atol=0)

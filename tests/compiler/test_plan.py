@@ -39,5 +39,5 @@ def test_there_is_no_plan_for_more_than_a_kernel_with_results_of_its_own(functio
 
 def test_a_compiled_step_uses_plans():
     sim = eager(compile=True).sim
-    assert sim._advance is not sim._stages.advance.run
-    assert sim._observe_all is not sim._stages.observe.run
+    assert sim._steps._advance is not sim._stages.advance.run
+    assert sim._steps._observe_all is not sim._stages.observe.run

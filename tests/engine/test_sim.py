@@ -43,7 +43,7 @@ def test_a_batch_that_is_observed_in_pieces_gives_the_same():
     large, small = (
         eager(ROOM, rows, encoding="rgb", tile_size=32, max_steps=1) for rows in (200, 150)
     )
-    assert [type(env.sim._observe_all) is memory.InPieces for env in (large, small)] == [
+    assert [type(env.sim._steps._observe_all) is memory.InPieces for env in (large, small)] == [
         True,
         False,
     ]
