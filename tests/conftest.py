@@ -15,16 +15,29 @@ def pytest_addoption(parser):
         action="store_true",
         help="compare compiled with eager for every id, not one of each game",
     )
+    parser.addoption("--every-id", action="store_true", help="test every id, and at more length")
     parser.addoption("--stand-in", action="store_true", help="run tests/gpu with no GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Mark the tests of the compiler, and those that have compiled code in their name or cases."""
+    if not config.getoption("every_id"):
+        items[:] = [item for item in items if not item.get_closest_marker("every_id")]
     for item in items:
         cases = getattr(getattr(item, "callspec", None), "params", {})
         if "compil" in item.nodeid or "test_contract" in item.nodeid or cases.get("compile"):
             item.add_marker("compiled")
+
+
+@pytest.fixture
+def thorough(pytestconfig):
+    return pytestconfig.getoption("every_id")
+
+
+@pytest.fixture
+def wfc_samples():
+    return _folder(SHARED / "wfc")
 
 
 def _folder(path):

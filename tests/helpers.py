@@ -1,15 +1,21 @@
+import re
+
 import av
 import numpy as np
+import pytest
 import torch
 
 import torchgrid
 from torchgrid.games import registry
 
 IDS = torchgrid.list_envs()
-MINIGRID_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-")]
+MINIGRID_IDS = [env_id for env_id in IDS if re.match("MiniGrid-(?!WFC)", env_id)]
+WFC_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-WFC-")]
+BABYAI_IDS = [env_id for env_id in IDS if env_id.startswith("BabyAI-")]
 GRIDWORLDS_IDS = [env_id for env_id in IDS if env_id.startswith("GridWorlds-")]
 DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+SMALL_WFC = "MiniGrid-WFC-ObstaclesBlackdots-v0"
 ROOM = "GridWorlds-SingleRoomUndirected-v0"
 SOKOBAN = "GridWorlds-SokobanUndirected-v0"
 
@@ -19,10 +25,16 @@ def one_of_each_game():
     by_class = {}
     for env_id in IDS:
         by_class.setdefault(type(registry.find(env_id)), []).append(env_id)
-    return {
-        ids[-(index % 2)] if len(ids) == 2 else ids[-1]
-        for index, ids in enumerate(by_class.values())
-    }
+    worlds = [ids for ids in by_class.values() if ids[0] in GRIDWORLDS_IDS]
+    chosen = {ids[-(index % 2)] for index, ids in enumerate(worlds)}
+    chosen |= {ids[-1] for ids in by_class.values() if ids not in worlds and ids != WFC_IDS}
+    return chosen | {"BabyAI-BossLevel-v0", "BabyAI-PickupLoc-v0", SMALL_WFC}
+
+
+def every(ids):
+    """As cases of a test. Of BabyAI and WFC, all but one id of each class need `--every-id`."""
+    rare = {*BABYAI_IDS, *WFC_IDS} - one_of_each_game()
+    return [pytest.param(i, marks=[pytest.mark.every_id] * (i in rare)) for i in ids]
 
 
 def eager(env_id=DOOR_KEY, num_envs=1, **options):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchgrid.levels.generating import generate_levels
     from torchgrid.levels.loading import load_levels, parse_levels
     from torchgrid.render.views import RenderView
+    from torchgrid.solver.expert import expert
     from torchgrid.solver.solution import Solution, solve
 
 __path__.append(os.path.join(__path__[0], "_released"))
@@ -41,6 +42,7 @@ _HOMES = {
     "Report": "evaluation.report",
     "Sim": "engine.sim",
     "Solution": "solver.solution",
+    "expert": "solver.expert",
     "film": "evaluation.filming",
     "from_minigrid": "interop.minigrid",
     "generate_levels": "levels.generating",
@@ -63,6 +65,7 @@ __all__ = [
     "Report",
     "Sim",
     "Solution",
+    "expert",
     "film",
     "from_minigrid",
     "generate_levels",

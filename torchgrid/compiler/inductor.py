@@ -34,7 +34,7 @@ def cache_folder() -> Path:
 
 
 def settings(job: Job) -> dict[str, Any]:
-    return {
+    chosen = {
         "cpp.simdlen": 256 if _vectors(job) else 1,
         "cpp.vec_isa_ok": True,
         "cpp.threads": -1 if job.threads else 1,
@@ -42,12 +42,13 @@ def settings(job: Job) -> dict[str, Any]:
         "assert_indirect_indexing": False,
         "size_asserts": False,
         "alignment_asserts": False,
-        "loop_reindexing_after_fusion": False,
         "pattern_matcher": False,
         "use_joint_graph_passes": False,
         "fx_graph_cache": False,
         "compile_threads": 1,
     }
+    newer = "loop_reindexing_after_fusion"  # torch 2.11 has no such pass
+    return chosen | ({newer: False} if hasattr(config, newer) else {})
 
 
 def flags() -> list[str]:
@@ -100,9 +101,14 @@ def load(entry: Build, job: Job) -> Any:
 
 @contextlib.contextmanager
 def configured(job: Job) -> Iterator[None]:
-    """Inductor has no setting for further flags, so they follow those that name the CPU."""
-    own = cpp_builder._get_cpu_arch_cflags
-    more = mock.patch.object(cpp_builder, own.__name__, lambda cxx: [*own(cxx), *flags()])
+    """Inductor has no setting for further flags, so they follow those that optimise."""
+    own = cpp_builder._get_optimization_cflags
+
+    def with_ours(*arguments: Any, **options: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = own(*arguments, **options)
+        return [*compiling, *flags()], linking
+
+    more = mock.patch.object(cpp_builder, own.__name__, with_ours)
     # On a machine with no GPU, a CUDA build of torch warns of that as it looks for its headers.
     quiet = mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True)
     # Inductor's probe of the CPU is slow, and remembers its first answer for the whole process.

@@ -64,18 +64,17 @@ class Episode:
         """
         rules, observer = sim.setup.rules, sim.setup.observer
         own = sim.source.extent(sim.state["level_id"].new_tensor([int(row["level_id"])]))
-        height, width, limit = (int(row.get(name, value)) for name, value in own.items())
+        own = {name: value.new_tensor(int(row.get(name, value))) for name, value in own.items()}
+        height, width = int(own["level_height"]), int(own["level_width"])
+        world = {name: row[flat_name(name)].to(sim.device) for name in sim.source.fields}
         rows, columns = observer.window
         options = registry.parameters(sim.game) | {
-            "max_steps": limit if rules.own_limits else rules.max_steps,
+            "max_steps": int(rules.limit(world, own)),
             "binary_reward": rules.binary_reward,
             "view": "full" if observer.full else "agent",
             "view_size": rows if rows == columns else (rows, columns),
         }
-        start = {
-            name: row[flat_name(name)].reshape(sim.world[name].shape[1:]).tolist()
-            for name in sim.source.fields
-        }
+        start = {k: value.reshape(sim.world[k].shape[1:]).tolist() for k, value in world.items()}
         level_id, key = int(row["level_id"]), int(row.get("event_key", row["level_id"]))
         return cls(
             env_id, options, sim.shape, level_id, start, [*actions], key, (height, width), sim.game

@@ -44,7 +44,7 @@ class Examples:
         """
         rules, (world, own) = self._rules, self.start(rows)
         index, count = torch.arange(rows, device=self._device), len(rules.game.actions)
-        limit = own["level_limit"] if rules.own_limits else rules.max_steps
+        limit = rules.limit(world, own)
         own["step_count"] = (limit - 1 - index % (3 * _STEPS)).clamp(min=0)
         own["ending"] = ((index % 17 == 16) * PAUSED).byte()
         action = index % count

@@ -98,7 +98,7 @@ class Generator(Source):
         def deferred(role: str, function: Callable[..., list[Tensor]]) -> Deferred:
             name = f"the {role} of {type(game).__name__}"
             job = Job(name, functools.partial(function, game), _keys, threads, checked_rows=61)
-            return Deferred(job, device, compile)
+            return Deferred(job, device, compile and not game.generator_loops)
 
         self._builder = deferred("generator", _generate)
         probes = game.feasible(Rng(torch.arange(2, device=device))) is not None

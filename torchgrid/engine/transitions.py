@@ -49,6 +49,14 @@ class Rules:
         sizes = (episode["level_height"], episode["level_width"]) if self.padded else None
         return State.of(world, self.shape, live, sizes)
 
+    def limit(self, world: Fields, episode: Fields) -> Tensor:
+        """Each episode's time limit."""
+        limit = episode["level_limit"]
+        if name := self.game.step_limit_field:
+            limit = torch.where(world[name] > 0, world[name], limit)
+        given = constant(limit.device, 0 if self.own_limits else self.max_steps)
+        return torch.where(given > 0, given, limit)
+
     def advance(self, world: Fields, episode: Fields, action: Tensor) -> list[Tensor]:
         """Step the rows that have not ended, and return a status followed by `RESULTS`.
 
@@ -76,8 +84,7 @@ class Rules:
         rng = Rng(mix(episode["event_key"], steps), board=state.board)
         reward, terminated, success = game.step(state, action, rng)
 
-        given = constant(action.device, 0 if self.own_limits else self.max_steps)
-        limit = torch.where(given > 0, given, episode["level_limit"])
+        limit = self.limit(world, episode)
         truncated = steps >= limit
         if game.endless:
             success = success | (truncated & ~terminated)

@@ -104,6 +104,8 @@ def _rules(
     if stored is not None:
         height, width, limit = stored.extents.values()
         longest = max(longest, int(limit.max()))
+        if game.step_limit_field:
+            longest = max(longest, int(stored.states[game.step_limit_field].max()))
         padded = bool((height * width < shape[0] * shape[1]).any())
     steps = check_int("max_steps", longest if max_steps is None else max_steps, 1, MAX_STEPS)
     return Rules(game, shape, steps, binary_reward, max_steps is None, padded)

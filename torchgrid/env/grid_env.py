@@ -184,6 +184,14 @@ class GridEnv(EnvBase):
         self.sim.set_state(state)
         return self._pack(self.sim.observe() | self.counters())
 
+    @property
+    def vocabulary(self) -> tuple[str, ...]:
+        """In BabyAI, the word that each value of `mission` stands for. 0 is the padding, "".
+
+        It is empty in the other games.
+        """
+        return parts_of(self.sim.game).missions.mission_vocabulary
+
     def mission_text(self, tensordict: TensorDictBase | Fields) -> list[str]:
         """Put missions into words.
 

@@ -100,11 +100,20 @@ class Notation:
         """Each reason to refuse a drawn level, with the levels `[N]` that it applies to."""
         return {}
 
+    def complete_drawn(self, row: Fields, shape: Shape, given: set[str], faces: bool) -> None:
+        """Write into one level's fields what follows from the lines `given` below its map.
+
+        `faces` is whether the map says which way the agent does. It may raise an `InputError`.
+        """
+
 
 class Missions:
     """What the agent is told to do: `template` has a `{}` for each entry of the state's `mission`,
     whose values stand for that entry's `words`.
     """
+
+    mission_vocabulary: tuple[str, ...] = ()
+    """If `mission` is instead a sentence, the word that each value stands for."""
 
     def __init__(self, template: str = "", words: tuple[tuple[str, ...], ...] = ()) -> None:
         self._template, self._words = template, words
@@ -119,9 +128,13 @@ class Missions:
         return self._template.format(*chosen)
 
     def missions_by_text(self) -> dict[str, list[int]]:
-        """The inverse of `mission_text`."""
+        """Every mission, unless they are sentences."""
         every = map(list, itertools.product(*map(range, self.mission_sizes())))
         return {self.mission_text(mission): mission for mission in every}
+
+    def mission_from_text(self, text: str) -> list[int]:
+        """The inverse of `mission_text`. It raises a KeyError or a ValueError if there is none."""
+        return self.missions_by_text()[" ".join(text.lower().split())]
 
     def goal_text(self, row: Row) -> str:
         """What a caption says that the agent must do."""

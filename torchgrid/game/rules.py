@@ -58,12 +58,17 @@ class Game(Declaring, Overriding, ABC):
         reward_decay: The share of the reward for success that is lost by the time limit.
         endless: Whether lasting until the time limit is the way to succeed.
         default_levels: A file of levels to play in place of generated ones.
+        step_limit_field: A field of the state that holds each episode's time limit, or 0 for that
+            of `time_limit`, which is then the longest.
+        generator_loops: Whether `generate` loops until its levels are done, and so stays eager.
     """
 
     random_steps: ClassVar[bool] = False
     reward_decay: ClassVar[float] = 0.0
     endless: ClassVar[bool] = False
     default_levels: ClassVar[Path | None] = None
+    step_limit_field: ClassVar[str | None] = None
+    generator_loops: ClassVar[bool] = False
 
     @property
     @abstractmethod

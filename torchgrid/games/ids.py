@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torchgrid.games.babyai_ids import BABYAI
+
 
 class Entry(NamedTuple):
     family: str
@@ -89,6 +91,11 @@ _MINIGRID = {
     **{f"{name}-v0": _task(name) for name in ("Unlock", "UnlockPickup", "BlockedUnlockPickup")},
 }
 
+_WFC = (
+    *("MazeSimple", "DungeonMazeScaled", "RoomsFabric"),
+    *("ObstaclesBlackdots", "ObstaclesAngular", "ObstaclesHogs3"),
+)
+
 _IN_BOTH_FORMS = (
     "SingleRoom",
     "GridRooms",
@@ -115,4 +122,6 @@ _GRIDWORLDS = {
 IDS = {
     **{f"GridWorlds-{name}": entry for name, entry in _GRIDWORLDS.items()},
     **{f"MiniGrid-{name}": entry for name, entry in _MINIGRID.items()},
+    **{f"MiniGrid-WFC-{name}-v0": Entry("wfc", "WFC", {"wfc_config": name}) for name in _WFC},
+    **{f"BabyAI-{name}": Entry("babyai", *entry) for name, entry in BABYAI.items()},
 }

@@ -54,8 +54,6 @@ def find(env_id: str) -> "Game":
         game = _games[env_id] = getattr(family, game.name)(**game.parameters)
     if game is not None:
         return game
-    if re.match("BabyAI-|MiniGrid-WFC", str(env_id), re.IGNORECASE):
-        raise InputError(f"{env_id} is not supported yet: BabyAI and WFC tasks are not included")
     raise InputError(
         f"unknown id {env_id!r}.{suggestion(str(env_id), _games)} `torchgrid list` shows them all."
     )

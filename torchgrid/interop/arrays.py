@@ -1,7 +1,7 @@
 """What the adapters for Gymnasium and Stable-Baselines3 share: a batch that gives NumPy arrays."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 
 from torchgrid.engine.batch import TRUNCATED
-from torchgrid.engine.sim import MAX_SEED
+from torchgrid.engine.sim import MAX_SEED, Sim
+from torchgrid.engine.streams import level_of
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields
@@ -41,6 +42,31 @@ class Missions(spaces.Space[str]):
 
     def __repr__(self) -> str:
         return f"Missions({len(self.texts)} texts)"
+
+
+class Sentences(Missions):
+    """BabyAI's missions, which are too many to list. It samples from a few."""
+
+    def __init__(self, texts: Sequence[str], read: Callable[[str], object]) -> None:
+        super().__init__(texts)
+        self._read = read
+
+    def contains(self, x: Any) -> bool:
+        try:
+            return isinstance(x, str) and bool(self._read(x))
+        except ValueError:
+            return False
+
+    def __repr__(self) -> str:
+        return "Sentences()"
+
+
+def _mission_space(sim: Sim) -> Missions:
+    missions = parts_of(sim.game).missions
+    if not missions.mission_vocabulary:
+        return Missions([*missions.missions_by_text()])
+    some = sim.source(level_of(torch.arange(32, device=sim.device), sim.source.count))["mission"]
+    return Sentences([*map(missions.mission_text, some.tolist())], missions.mission_from_text)
 
 
 class ArrayBatch:
@@ -81,7 +107,7 @@ class ArrayBatch:
             sizes = [*missions.mission_sizes()]
             parts[name] = spaces.MultiDiscrete(sizes) if many else spaces.Discrete(count)
         if mission_text:
-            parts["mission"] = Missions([*missions.missions_by_text()])
+            parts["mission"] = _mission_space(sim)
         self.observation_space = spaces.Dict(parts)
         self.action_space = spaces.Discrete(len(sim.game.actions))
 

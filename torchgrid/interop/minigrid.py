@@ -13,7 +13,7 @@ from torchgrid.game.schema import schema_of
 from torchgrid.games import registry
 from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.task import MiniGridTask
-from torchgrid.interop import refusals
+from torchgrid.interop import babyai, refusals
 from torchgrid.interop.imported import Altered, OwnLayouts
 from torchgrid.levels.bank import Levels
 from torchgrid.levels.samplers import OwnRow
@@ -75,7 +75,8 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     Args:
         envs: Environments of one class and size that have just been reset. Wrappers are left out,
             with a warning for those that change more than the observation.
-        options: They go to `make`. Give those that match the observation wrappers.
+        options: They go to `make`. Give those that match the observation wrappers. For BabyAI,
+            `done_actions` is by default what `BABYAI_DONE_ACTIONS` made it in MiniGrid.
 
     Returns:
         A batch whose row `i` starts every episode as `envs[i]` stands now.
@@ -99,19 +100,22 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
                     f"and number 0 has {first}"
                 )
 
-    first, task = envs[0], _task(envs)
-    game, missions = _game(task, envs)
+    first, instructed = envs[0], babyai.is_babyai(envs[0])
+    task = babyai.task_of(envs, options.pop("done_actions", None)) if instructed else _task(envs)
+    game, missions = (_instructed if instructed else _game)(task, envs)
     shape = first.height, first.width
     boxes = any(t and t.contains for env in envs for t in (*env.grid.grid, env.carrying))
     states = schema_of(game).blank(len(envs), shape, ["contents"] * boxes)
     for index, (env, mission) in enumerate(zip(envs, missions, strict=True)):
         refusals.check_goal(env, task, _name(index, env))
-        for field, value in (_fields(env, task, _name(index, env)) | {"mission": mission}).items():
+        fields = _fields(env, task, _name(index, env)) | {"mission": mission}
+        fields |= babyai.instruction_fields(env, _name(index, env)) if instructed else {}
+        for field, value in fields.items():
             if field in states:
                 states[field][index] = torch.tensor(value).view(states[field].shape[1:])
 
     defaults = {
-        "max_steps": first.max_steps,
+        "max_steps": None if instructed else first.max_steps,
         "view_size": first.agent_view_size,
         "sampler": OwnRow(),
     }
@@ -129,7 +133,7 @@ def _settings(env: Any) -> dict[str, Any]:
         "action_space": env.action_space,
         "actions": [getattr(env.actions, name, None) for name in refusals.ACTION_NAMES],
         "size": (env.width, env.height),
-        "max_steps": env.max_steps,
+        "max_steps": None if babyai.is_babyai(env) else env.max_steps,
         "agent_view_size": env.agent_view_size,
         "see_through_walls": env.see_through_walls,
         "obstacle_type": getattr(getattr(env, "obstacle_type", None), "__name__", None),
@@ -184,6 +188,22 @@ def _game(task: MiniGridTask, envs: list[Any]) -> tuple[MiniGridTask, list[list[
     altered = Altered(task=task, meanings=meanings, missions=texts, see_through_walls=sight)
     game = task if same and not texts else altered
     return game, [mission or [] for mission in missions]
+
+
+def _instructed(task: MiniGridTask, envs: list[Any]) -> tuple[MiniGridTask, list[list[int]]]:
+    """`_game` for BabyAI, whose verifier knows only the usual actions."""
+    env, name = envs[0], _name(0, envs[0])
+    if env.see_through_walls or refusals.action_meanings(env, task, name) != tuple(range(7)):
+        raise InputError(f"{name} must keep BabyAI's seven actions, and not see through walls")
+    missions = []
+    for index, each in enumerate(envs):
+        try:
+            missions.append(parts_of(task).missions.mission_from_text(each.mission))
+        except ValueError:
+            raise InputError(
+                f"{_name(index, each)} has a mission outside BabyAI's words: {each.mission!r}"
+            ) from None
+    return task, missions
 
 
 def _goal(task: MiniGridTask, index: int, env: Any) -> list[int]:

@@ -10,6 +10,7 @@ from torchgrid.games.minigrid.task import MiniGridTask
 
 ACTION_NAMES = ("left", "right", "forward", "pickup", "drop", "toggle", "done")
 _RULES = {"step", "_reward", "gen_obs", "gen_obs_grid", "get_view_exts", "front_pos", "dir_vec"}
+_RULES |= {"update_objs_poss"}
 _GRID_RULES = {"get", "set", "slice", "rotate_left", "encode", "process_vis"}
 _OBJECT_RULES = {"can_overlap", "can_pickup", "see_behind", "toggle", "encode"}
 _HARMLESS = ("OrderEnforcing", "PassiveEnvChecker", "Monitor")
@@ -26,8 +27,6 @@ def _replaced(thing: Any, members: set[str]) -> str | None:
 
 
 def check_rules(env: Any, name: str) -> None:
-    if any(".babyai" in cls.__module__ for cls in type(env).__mro__):
-        raise InputError(f"{name}: BabyAI is not supported yet")
     if method := _replaced(env, _RULES) or _replaced(env.grid, _GRID_RULES):
         raise InputError(
             f"{name} has rules of its own, in {method}: only a layout can be carried over"

@@ -63,8 +63,8 @@ class Row:
 
     @property
     def max_steps(self) -> int:
-        sim, rules = self._env.sim, self._env.sim.setup.rules
-        return int(sim.state["level_limit"][self._row]) if rules.own_limits else rules.max_steps
+        sim = self._env.sim
+        return int(sim.setup.rules.limit(sim.world, sim.state)[self._row])
 
     @property
     def steps_remaining(self) -> int:

@@ -11,6 +11,7 @@ from torchgrid.observe import sprites
 
 _GAP = 4
 _CAPTION_LINES = 3
+_LETTERS_A_WORD = 5  # with its space
 
 
 def grid_columns(count: int) -> int:
@@ -31,15 +32,19 @@ def side_by_side(pictures: list[np.ndarray]) -> np.ndarray:
     return frame
 
 
-def captioned(picture: np.ndarray, lines: list[str]) -> np.ndarray:
-    """The picture above a strip of text. The strip's height depends on the width alone."""
+def captioned(picture: np.ndarray, lines: list[str], most_words: int = 0) -> np.ndarray:
+    """The picture above a strip of text, whose height depends on the width and on the most words
+    that a mission can have, so that all frames of a video are alike.
+    """
     width = picture.shape[1]
     size = max(8, min(20, width // 32))
     line_height = 2 * round(size * 0.68)
-    strip = Image.new("RGB", (width, _CAPTION_LINES * line_height + 8), sprites.WHITE)
+    letters = max(1, int(width / size * 1.9))
+    count = max(_CAPTION_LINES, 1 + math.ceil(most_words * _LETTERS_A_WORD / letters))
+    strip = Image.new("RGB", (width, count * line_height + 8), sprites.WHITE)
     draw = ImageDraw.Draw(strip)
-    wrapped = [part for line in lines for part in textwrap.wrap(line, int(width / size * 1.9))]
-    for index, line in enumerate(wrapped[:_CAPTION_LINES]):
+    wrapped = [part for line in lines for part in textwrap.wrap(line, letters)]
+    for index, line in enumerate(wrapped[:count]):
         draw.text((size // 2, 4 + index * line_height), line, sprites.UNSEEN, _font(size))
     return np.concatenate([picture, np.asarray(strip)])
 

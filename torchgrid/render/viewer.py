@@ -89,7 +89,12 @@ class Viewer:
                 scene.traces += [(a.colour, t) for a, t in zip(scene.agents, traces, strict=True)]
                 scene.own_trace = traces[scene.agents.index(scene.focus)]
             picture = paint(scene, frame)
-            pictures.append(compose.captioned(picture, scene.caption()) if caption else picture)
+            if caption:
+                words = (
+                    len(scene.values["mission"]) if scene.parts.missions.mission_vocabulary else 0
+                )
+                picture = compose.captioned(picture, scene.caption(), words)
+            pictures.append(picture)
         picture = compose.side_by_side(pictures)
         self._send(picture)
         return picture

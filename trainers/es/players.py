@@ -36,7 +36,7 @@ class Players:
         job = Job("the population's move", self._move, self._examples, checked_rows=11)
         self._program = Program(job, sim.device, sim.num_envs // 2)
         built_in = is_built_in(network) and population.all_linear
-        self._packs = built_in and type(network.encoder) is BitLinear
+        self._packs = built_in and type(network.encoder) is BitLinear and not network.grounding
         if sim.setup.compile and built_in:
             self._program.compile(strict=False)
 

@@ -140,7 +140,8 @@ def first_layer(sim: Sim, network: Network) -> FirstLayer:
     if any(isinstance(layer, nn.Conv2d) for layer in network.encoder.modules()):
         return (CellConvolutions if kind == "cells" else FirstLayer)(sim, network)
     small = sum(weight.numel() for weight in network.encoder.parameters()) <= _MAX_WEIGHTS
-    return (Lookups if small and kind in ("cells", "bits") else FirstLayer)(sim, network)
+    linear = kind in ("cells", "bits") and network.grounding is None
+    return (Lookups if small and linear else FirstLayer)(sim, network)
 
 
 def rows_of(fields: Fields, rows: Tensor) -> Fields:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from torchgrid.engine.sim import Sim
+from torchgrid.game.overrides import parts_of
 from torchgrid.games.minigrid.task import MiniGridTask
 
 CELL_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
@@ -25,6 +26,8 @@ class Inputs:
     actions: int
     dimensions: int = 3
     """Of one observation. A game of one's own may have others, with a network of its own."""
+    sentence: bool = False
+    """Whether `mission` is a sentence."""
 
     @classmethod
     def of(cls, sim: Sim) -> Self:
@@ -42,4 +45,5 @@ class Inputs:
         shown = {name: (sim.sample[name].numel(), n) for name, n in sim.game.shown().items()}
         tile = observer.tile_size if pixels else 1
         actions = len(sim.game.actions)
-        return cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions)
+        sentence = bool(parts_of(sim.game).missions.mission_vocabulary)
+        return cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions, sentence)

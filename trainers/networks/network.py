@@ -11,12 +11,15 @@ from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_choice
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.encoders import CellLinear, linear, new_encoder
+from torchgrid.trainers.networks.grounding import Grounding
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.memory import CELLS
 
 
 class Network(nn.Module):
     """An encoder, an optional memory, hidden layers, and one head for the logits and the value.
+
+    Where the mission is a sentence, as in BabyAI, it also decides what the encoder looks for.
 
     `forward(observed)` takes the observed fields `[B, ...]` by name, and returns logits
     `[B, actions]` and values `[B]`.
@@ -54,7 +57,11 @@ class Network(nn.Module):
             raise InputError("Network needs observations of three dimensions: use your own network")
         self.width = width = hidden[0]
         self.encoder = new_encoder(inputs, encoder, width)
-        extra = sum(entries * classes for entries, classes in inputs.shown.values())
+        self.grounding = Grounding(inputs, width) if inputs.sentence else None
+        self._facts = {
+            k: v for k, v in inputs.shown.items() if k != "mission" or not inputs.sentence
+        }
+        extra = sum(entries * classes for entries, classes in self._facts.values())
         self.context = linear(extra, width) if extra else None
         self.gru = CELLS[memory](width) if recurrent else None
         if recurrent and isinstance(self.encoder, CellLinear):
@@ -100,9 +107,11 @@ class Network(nn.Module):
         return torch.addmm(self.head.bias[:, None], self.head.weight, features.T)
 
     def with_context(self, features: Tensor, observed: Fields) -> Tensor:
+        if self.grounding is not None:
+            features = features + self.grounding(observed["observation"], observed["mission"])
         if self.context is None:
             return features
-        shown = self.inputs.shown.items()
+        shown = self._facts.items()
         parts = [functional.one_hot(observed[name], n).flatten(1) for name, (_, n) in shown]
         return features + self.context(torch.cat(parts, 1).to(features.dtype))
 

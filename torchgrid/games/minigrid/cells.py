@@ -40,7 +40,7 @@ def cell(kind: int, colour: Value) -> Value:
     return colour * 16 + (kind | OPAQUE if kind in (WALL, CLOSED_DOOR, LOCKED_DOOR) else kind)
 
 
-def item(kind: Tensor, colour: Tensor) -> Tensor:
+def item(kind: Tensor, colour: Tensor | int) -> Tensor:
     """A key, ball or box whose kind differs between rows."""
     return colour * 16 + kind
 

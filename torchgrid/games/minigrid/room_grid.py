@@ -78,7 +78,7 @@ class RoomGrid(Layout):
         of the middle room, where the agent waits until it is placed. It never lands on the agent.
         """
         board, spots = self.board, self._spots(room)
-        row, col = (n // 2 * self._pitch + (self._pitch + 1) // 2 for n in (self._rows, self._cols))
+        row, col = self._middle()
         clear = (board.row_of(spots) - row).abs() + (board.col_of(spots) - col).abs() >= 2
         for taken in [*self._reserved, *([self.agent] if hasattr(self, "agent") else [])]:
             clear = clear & (spots != taken[:, None])
@@ -95,12 +95,15 @@ class RoomGrid(Layout):
         self.agent = self.reserve(spots.gather(1, chosen[:, None] // 4)[:, 0])
         self.direction = chosen % 4
 
-    def connect_all(self) -> None:
+    def connect_all(self, not_colour: Tensor | None = None) -> None:
         """Add closed doors in random order, none to a locked room, until all rooms are joined.
 
         Each wall gets a random time at which its door would be added. The last room is reached at
-        the smallest time that joins everything, and exactly the doors up to then are kept.
+        the smallest time that joins everything, and exactly the doors up to then are kept. None
+        has its row's `not_colour`, unless that is -1.
         """
+        if not self._walls:
+            return
         device, count, never = self._rng.device, len(self._walls), 2**30
         first, second = (
             constant(device, tuple(int(self._number(w[i])) for w in self._walls)) for i in (0, 1)
@@ -119,7 +122,18 @@ class RoomGrid(Layout):
         for _ in range(rooms - 1):
             reached = reached.minimum(reached[:, neighbours].maximum(crossing).amin(2))
         added = (time > 0) & (time <= reached.amax(1, keepdim=True))
-        self.board.put(cell(CLOSED_DOOR, self._rng.integers(0, 6, count)), self._doorways, added)
+        self.require(reached.amax(1) < never)  # a locked room may cut others off
+        if not_colour is None:
+            colours = self._rng.integers(0, 6, count)
+        else:
+            skips = not_colour[:, None] >= 0
+            colours = self._rng.integers(0, 6 - skips.long(), count)
+            colours = colours + (skips & (colours >= not_colour[:, None]))
+        self.board.put(cell(CLOSED_DOOR, colours), self._doorways, added)
+
+    def _middle(self) -> tuple[int, int]:
+        row, col = (n // 2 * self._pitch + (self._pitch + 1) // 2 for n in (self._rows, self._cols))
+        return row, col
 
     def _adjacency(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Four (neighbour, wall) for each room. A missing neighbour is the room itself."""

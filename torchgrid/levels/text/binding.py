@@ -50,6 +50,9 @@ class Binder:
             )
         state["agent"] = self._agents(state["agent"][0].numel()).view(state["agent"].shape)
         facing = self._facing(state)
+        self._faces = facing is not None
+        if facing is not None:
+            state["direction"] = facing
 
         sizes, which = by_size(self._rows["size"])
         if sizes == [self.shape]:
@@ -63,8 +66,6 @@ class Binder:
                     state[name][levels] = value
         if facing is None:
             state.pop("direction", None)
-        else:
-            state["direction"] = facing
         return state
 
     def _finished(self, state: Fields, size: Shape, levels: Tensor) -> Fields:
@@ -181,3 +182,7 @@ class Binder:
                     f"{self._title} needs a line `{name} = ...` below the map; "
                     "env.state_text() shows how to write it"
                 )
+        try:
+            self._notation.complete_drawn(row, size, given, self._faces)
+        except InputError as error:
+            raise drawing.error(str(error)) from None

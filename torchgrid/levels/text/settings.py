@@ -50,7 +50,7 @@ def read(game: Game, name: str, text: str, like: Tensor, size: Shape, margin: in
     number = float if like.is_floating_point() else int
     values: list[float]
     if name == "mission":
-        values = [*parts_of(game).missions.missions_by_text()[" ".join(text.lower().split())]]
+        values = [*parts_of(game).missions.mission_from_text(text)]
     elif field.per_cell:
         marked = dict(
             zip(_positions(words, 3, size, margin), map(number, words[2::3]), strict=True)
