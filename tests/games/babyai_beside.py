@@ -11,6 +11,7 @@ import minigrid  # noqa: F401
 import numpy as np
 from minigrid.envs.babyai.core import verifier
 from minigrid.utils.baby_ai_bot import BabyAIBot
+from tensordict import TensorDict
 
 import torchgrid
 
@@ -44,7 +45,9 @@ def real(env_id, seed, **parameters):
 
 
 def script(env, seed, noise):
-    """The bot's actions, but a share `noise` at random, and all once the bot has given up."""
+    """The bot's actions, but a share `noise` at random. Once the bot has given up, as it does when
+    a box is opened, None stands for the expert's action.
+    """
     rng, bot, action = random.Random(seed), BabyAIBot(env), None
     while True:
         advice = None
@@ -53,7 +56,7 @@ def script(env, seed, noise):
         bot = None if advice is None else bot
         handling = (PICKUP, DROP, TOGGLE) if env.grid.get(*env.front_pos) or env.carrying else ()
         at_random = rng.choice([0, 1, FORWARD, FORWARD, *handling, *handling, rng.randrange(7)])
-        action = at_random if advice is None or rng.random() < noise else advice
+        action = at_random if rng.random() < noise else advice
         if verifier.use_done_actions and any(_pending(env.instrs)) and rng.random() < 0.9:
             action = DONE
         yield action
@@ -74,6 +77,7 @@ def play_beside(envs, scripts, most_steps, **options):
         torchgrid.from_minigrid(envs, **{"compile": False} | options),
         collections.Counter(),
     )
+    expert = torchgrid.expert(ours)
     results, going = dict(ours.reset().items()), set(range(len(envs)))
     theirs = {row: (env.gen_obs(), 0, False, False, {}) for row, env in enumerate(envs)}
     for _ in range(most_steps):
@@ -92,6 +96,9 @@ def play_beside(envs, scripts, most_steps, **options):
         if not going:
             break
         actions = [next(scripts[row]) if row in going else 0 for row in range(len(envs))]
+        if None in actions:
+            advice = expert(TensorDict())["action"].tolist()
+            actions = [b if a is None else a for a, b in zip(actions, advice, strict=True)]
         results, theirs = ours.sim.advance(actions), {}
         for row in going:
             held = envs[row].carrying

@@ -67,9 +67,9 @@ def features(levels, shape):
         for limit in (1, 2, 4, 8, 16):
             add(("nearest meant", bit, limit), (nearest <= limit).tolist())
     add("blocked", blocked(levels, shape).tolist())
-    locked = np.where(levels["board"] & 15 == cells.LOCKED_DOOR, levels["board"] >> 4 & 7, -1).max(
-        1
-    )
+    locked = np.where(
+        levels["board"] & 15 == cells.LOCKED_DOOR, levels["board"].astype(int) >> 4 & 7, -1
+    ).max(1)
     names = np.array([*cells.COLOURS, "no"])[locked]
     add("names the key", [f"{c} key" in text for c, text in zip(names, texts, strict=True)])
     return result

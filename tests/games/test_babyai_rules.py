@@ -22,11 +22,11 @@ def test_the_ids_are_minigrids():
 
 @pytest.mark.parametrize("env_id", every(BABYAI_IDS))
 def test_episodes_equal_minigrids(env_id, thorough):
-    count, steps = (24, 10**4) if thorough else (6, 120)
+    count, steps = (24, 10**4) if thorough else (5, 150)
     envs = [real(env_id, seed) for seed in range(count)]
     scripts = [script(env, row, (0, 0.1, 0.4, 1)[row % 4]) for row, env in enumerate(envs)]
     seen, game = play_beside(envs, scripts, steps), registry.find(env_id)
-    assert seen["won"] or ("MoveTwoAcrossS8N9" in env_id and not thorough)
+    assert seen["won"]
     if thorough and (getattr(game, "debug", False) or getattr(game, "strict", False)):
         assert seen["lost"]
     if thorough and "Put" in env_id:

@@ -40,7 +40,7 @@ def options_for(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         unwanted = "assert_indirect_indexing", "pattern_matcher", "use_joint_graph_passes"
         return dict.fromkeys(unwanted, False)
-    if sys.platform == "win32":
+    if sys.platform == "win32" or torch.__version__ < "2.13":  # which has no such option
         return {}
     # The hashes rely on wrapping multiplication, and only this option reaches the command line.
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"

@@ -138,8 +138,8 @@ class _Planner:
         free = (self._kind == EMPTY) & (self._costs.to_enter < OBSTACLE)
         passable = (self._floor | (nouns_of(self._board.cells) == DOOR)).byte()
         steps = (row * self._board.width + col for row, col in _RING)
-        ring = sum(passable.roll(-step, 1) << bit for bit, step in enumerate(steps))
-        harmless = free & _stays_joined(free.device)[ring.int()]  # type: ignore[attr-defined]
+        ring = sum((passable.roll(-n, 1) << bit for bit, n in enumerate(steps)), passable * 0)
+        harmless = free & _stays_joined(free.device)[ring.int()]
         needed = self._items & ((self._marks != 0) | (self._kind == KEY))
         best = harmless & ~self._next_to(needed)
         others = torch.where(

@@ -52,6 +52,8 @@ def expert(env: GridEnv) -> Callable[[TensorDictBase], TensorDictBase]:
 class _Expert:
     """It keeps each row's route until something on the board, or in hand, changes."""
 
+    _has_route: Tensor
+
     def __init__(self, env: GridEnv) -> None:
         self._env = env
         self._planned_for: Fields = {}
