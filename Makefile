@@ -11,7 +11,7 @@ PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 HAS_TORCH = $(BIN)/python -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null
 PIN = $(if $(TORCH),'$(TORCH)',$$($(HAS_TORCH) || echo -c constraints.txt))
 
-.PHONY: demo test test-stand-in test-torch lint bench kernels
+.PHONY: demo test test-every-id test-stand-in test-torch lint bench kernels
 
 demo: $(VENV)/installed
 	$(BIN)/torchgrid train MiniGrid-DoorKey-8x8-v0
@@ -19,6 +19,10 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/python -m $(PYTEST) $(TESTS)
 	$(if $(TESTS),,$(MAKE) test-stand-in)
+
+# Every BabyAI and WFC id beside the original, at more length. `make test` takes one of each class.
+test-every-id: $(VENV)/installed-dev
+	$(BIN)/python -m $(PYTEST) --every-id $(or $(TESTS),-k "babyai or wfc")
 
 # The GPU's tests, on a device that stands in for one.
 test-stand-in: $(VENV)/installed-dev

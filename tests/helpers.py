@@ -37,9 +37,15 @@ def every(ids):
     return [pytest.param(i, marks=[pytest.mark.every_id] * (i in rare)) for i in ids]
 
 
+def quick_options(env_id):
+    """A WFC task takes a second or more for any number of levels of its usual size."""
+    return {"size": 6} if env_id in WFC_IDS else {}
+
+
 def eager(env_id=DOOR_KEY, num_envs=1, **options):
     """An environment that is already reset."""
-    env = torchgrid.make(env_id, num_envs, **({"seed": 0, "compile": False} | options))
+    options = {"seed": 0, "compile": False} | quick_options(env_id) | options
+    env = torchgrid.make(env_id, num_envs, **options)
     env.reset()
     return env
 

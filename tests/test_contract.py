@@ -3,16 +3,17 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.helpers import DOOR_KEY, IDS, one_of_each_game
+from tests.helpers import BABYAI_IDS, DOOR_KEY, IDS, every, one_of_each_game, quick_options
 from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 def test_contract(env_id, pytestconfig):
-    check_game(
-        env_id, compiled=pytestconfig.getoption("compile_all") or env_id in one_of_each_game()
-    )
+    # All BabyAI tasks share their step, so a few stand for the rest.
+    compiled = env_id in one_of_each_game() - {*BABYAI_IDS} | {"BabyAI-KeyInBox-v0"}
+    compiled = compiled or pytestconfig.getoption("compile_all")
+    check_game(env_id, compiled=compiled, **quick_options(env_id))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from tests.helpers import DOOR_KEY, IDS, decode, eager, random_actions
+from tests.helpers import DOOR_KEY, IDS, decode, eager, every, random_actions
 from torchgrid import Episode, InputError
 from torchgrid.cli import main, terminal
 from torchgrid.evaluation.filming import replay_env, replay_steps
@@ -62,7 +62,7 @@ def test_play_record_and_replay_on_a_terminal(tmp_path):
     assert len(decode(tmp_path / "a.mp4")) == 6
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     env = eager(env_id)

@@ -10,7 +10,7 @@ from torch._inductor import config, cpp_builder, cpu_vec_isa
 
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
-from tests.helpers import IDS, ROOM, eager, random_actions
+from tests.helpers import GRIDWORLDS_IDS, MINIGRID_IDS, ROOM, eager, random_actions
 from torchgrid.compiler import direct, inductor
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
@@ -91,7 +91,9 @@ def test_ids_that_differ_only_in_numbers_share_builds():
     assert builds("MiniGrid-DoorKey-16x16-v0")[:3] == door_key[:3]  # all but the reset
     assert builds("MiniGrid-DoorKey-5x5-v0") == builds("MiniGrid-FourRooms-v0")
     assert builds("MiniGrid-Fetch-8x8-N3-v0")[0] != door_key[0]
-    assert len({path for env_id in IDS for path in builds(env_id)}) < 120
+    assert len({path for i in MINIGRID_IDS + GRIDWORLDS_IDS for path in builds(i)}) < 120
+    assert builds("BabyAI-PutNextS5N2-v0")[:3] == builds("BabyAI-Unlock-v1")[:3]
+    assert builds("BabyAI-BossLevel-v0")[0] == builds("BabyAI-GoToObj-v0")[0]
 
 
 @pytest.mark.parametrize(

@@ -144,8 +144,7 @@ def test_rgb_of_the_agents_view_is_dark_exactly_where_it_is_unseen():
     ("env_id", "options", "cause"),
     [
         ("MiniGrid-Doorkey-8x8", {}, "Did you mean MiniGrid-DoorKey-8x8-v0"),
-        ("BabyAI-GoToObj-v0", {}, "not supported yet"),
-        ("MiniGrid-WFC-MazeSimple-v0", {}, "not supported yet"),
+        ("BabyAI-GoToObjS6-v0", {}, "Did you mean BabyAI-GoToObjS6-v1"),
         (DOOR_KEY, {"num_env": 3}, "no option 'num_env'. Did you mean num_envs"),
         (ROOM, {"directed": True}, "no option 'directed'"),
         (DOOR_KEY, {"size": 4}, "size must be a whole number from 5 to 256"),

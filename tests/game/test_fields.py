@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchgrid
-from tests.helpers import IDS, drawn, eager, play
+from tests.helpers import drawn, eager, one_of_each_game, play
 from torchgrid import InputError
 from torchgrid.game import Cell, Count, Flag, Position, Rng, Value
 from torchgrid.game.schema import schema_of
@@ -40,7 +40,7 @@ def counting(base, name, dtype=torch.int64, kind=None, start=0):
 
 
 def test_the_built_in_games_declare_every_field():
-    for env_id in IDS:
+    for env_id in one_of_each_game():
         game = registry.find(env_id)
         kinds = [field.kind for field in schema_of(game).fields.values()]
         assert not any(isinstance(kind, Value) for kind in kinds), env_id

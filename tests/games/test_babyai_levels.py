@@ -66,6 +66,9 @@ def features(levels, shape):
         nearest = np.where(meant, away, 999).min(1)
         for limit in (1, 2, 4, 8, 16):
             add(("nearest meant", bit, limit), (nearest <= limit).tolist())
+    moved, fixed = (levels["marks"] & bits != 0 for bits in (1, 16))
+    near = sum(np.roll(fixed, step, 1) for step in (0, 1, -1, shape[1], -shape[1]))
+    add("already beside", (moved * near).any(1).tolist())
     add("blocked", blocked(levels, shape).tolist())
     locked = np.where(
         levels["board"] & 15 == cells.LOCKED_DOOR, levels["board"].astype(int) >> 4 & 7, -1
@@ -114,7 +117,7 @@ def test_levels_are_distributed_as_minigrids(env_id, thorough):
     ],
 )
 def test_a_generator_that_lacks_one_rejection_is_caught(env_id, owner, rule, without, monkeypatch):
-    count = 4000 if "Boss" in env_id else 500
+    count = 2500 if "Boss" in env_id else 1000
     assert worst_difference(f"BabyAI-{env_id}", count)[0] < LIMIT
     monkeypatch.setattr(owner, rule, without)
     assert worst_difference(f"BabyAI-{env_id}", count)[0] > LIMIT

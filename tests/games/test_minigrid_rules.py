@@ -15,7 +15,7 @@ from minigrid.minigrid_env import MiniGridEnv
 
 import torchgrid
 from tests.games.minigrid_player import endings
-from tests.helpers import MINIGRID_IDS, eager, z_scores
+from tests.helpers import MINIGRID_IDS, WFC_IDS, eager, z_scores
 
 
 def real(env_id, seed, **parameters):
@@ -81,8 +81,8 @@ def at_random(env, seed):
 
 
 def test_the_ids_are_minigrids():
-    registered = {i for i in gymnasium.registry if i.startswith("MiniGrid-") and "WFC" not in i}
-    assert set(MINIGRID_IDS) == registered
+    registered = {i for i in gymnasium.registry if i.startswith("MiniGrid-")}
+    assert {*MINIGRID_IDS, *WFC_IDS} == registered
 
 
 @pytest.mark.parametrize("env_id", MINIGRID_IDS)

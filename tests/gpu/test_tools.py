@@ -31,6 +31,11 @@ def test_the_solver(gpu):
     assert theirs.solved.all() and ours.episode(1).actions == theirs.episode(1).actions
 
 
+def test_the_expert(gpu):
+    envs = pair(gpu, "BabyAI-BlockedUnlockPickup-v0", 2, max_steps=None)
+    same(*(e.rollout(20, torchgrid.expert(e), break_when_any_done=False)["action"] for e in envs))
+
+
 def test_the_evaluator_and_its_films(gpu, tmp_path):
     def policy(td):
         return td.set("action", (td["step_count"][:, 0] + td["level_id"]) % 4)

@@ -177,7 +177,6 @@ def test_each_row_starts_its_own_layout_again():
             lambda: [changed(stock.RedBlueDoorEnv, lambda e: e.blue_door.toggle(e, 0))],
             "starts open",
         ),
-        (lambda: [ready("BabyAI-GoToObj-v0")], "not supported yet"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused(envs, cause):

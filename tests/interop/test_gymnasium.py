@@ -5,21 +5,33 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 from minigrid.wrappers import ImgObsWrapper
 
-from tests.helpers import DOOR_KEY, IDS, ROOM, eager
+from tests.helpers import DOOR_KEY, IDS, ROOM, eager, every, quick_options
 from torchgrid import InputError, generate_levels
 
 
 @pytest.mark.filterwarnings("error", "ignore:.*is out of date")
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 def test_every_id_passes_the_checker(env_id):
+    options = {"compile": False} | quick_options(env_id)
     check_env(
-        gymnasium.make(f"torchgrid/{env_id}", compile=False).unwrapped,
+        gymnasium.make(f"torchgrid/{env_id}", **options).unwrapped,
         skip_render_check=True,
         skip_close_check=True,
     )
-    envs = gymnasium.make_vec(f"torchgrid/{env_id}", 3, compile=False)
+    envs = gymnasium.make_vec(f"torchgrid/{env_id}", 3, **options)
     assert envs.reset(seed=0)[0] in envs.observation_space
     assert envs.step(envs.action_space.sample())[0] in envs.observation_space
+
+
+def test_babyai_gives_its_sentence_and_its_own_time_limit():
+    env = gymnasium.make("torchgrid/BabyAI-BossLevel-v0", compile=False, mission_text=True)
+    limits = set()
+    for seed in range(8):
+        observed, info = env.reset(seed=seed)
+        assert observed in env.observation_space and observed["mission"] == info["mission"]
+        limits.add(env.unwrapped.max_steps)
+    space = env.observation_space["mission"]
+    assert len(limits) > 2 and space.sample() in space and "fly to the moon" not in space
 
 
 def test_the_single_env_is_the_same_game():

@@ -3,7 +3,16 @@ import textwrap
 import pytest
 import torch
 
-from tests.helpers import DOOR_KEY, IDS, ROOM, drawn, eager, play, random_actions
+from tests.helpers import (
+    DOOR_KEY,
+    IDS,
+    ROOM,
+    drawn,
+    eager,
+    every,
+    play,
+    random_actions,
+)
 from torchgrid import InputError, parse_levels
 
 MAP = """#######
@@ -31,7 +40,7 @@ def test_a_map_plays_and_prints_back():
     assert play(env, "forward", "forward", "turn right", "forward")["success"]
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 def test_any_state_comes_back_from_its_text(env_id):
     env = eager(env_id, 4, seed=len(env_id))
     for action in random_actions(env, 25):

@@ -3,7 +3,17 @@ import pytest
 import torch
 
 import torchgrid
-from tests.helpers import DOOR_KEY, IDS, ROOM, SOKOBAN, drawn, eager, play, random_actions
+from tests.helpers import (
+    DOOR_KEY,
+    IDS,
+    ROOM,
+    SOKOBAN,
+    drawn,
+    eager,
+    every,
+    play,
+    random_actions,
+)
 from torchgrid import InputError, RenderView
 from torchgrid.observe import sprites
 from torchgrid.render import tiles
@@ -16,7 +26,7 @@ def count(frame, colour):
     return int((frame == sprites.PALETTE.get(colour, colour)).all(2).sum())
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 def test_every_game_draws_its_agent_in_every_view(env_id):
     env = eager(env_id, frame_size=300)
     views = (

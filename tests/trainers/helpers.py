@@ -1,5 +1,6 @@
 import torch
 
+from tests.helpers import quick_options
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.run.training import new_learner
 
@@ -13,6 +14,7 @@ def learner_for(env_id, **settings):
         "train.hidden": 8,
     }
     flags |= {"ppo.rollout_steps": 12, "ppo.minibatches": 2, "ppo.epochs": 1, "es.population": 8}
+    flags |= {f"env.{name}": value for name, value in quick_options(env_id).items()}
     learner, sim = new_learner(ini.resolve(ini.read_flags(flags | settings)))
     sim.reset()
     return learner, sim

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import IDS, eager
+from tests.helpers import IDS, eager, every
 from tests.trainers.helpers import learner_for, weights
 from torchgrid import InputError
 from torchgrid.trainers import Network
@@ -9,7 +9,7 @@ from torchgrid.trainers.config import ini
 from torchgrid.trainers.run.training import new_learner
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", every(IDS))
 @pytest.mark.parametrize("algo", ["ppo", "es"])
 def test_both_trainers_run_on_every_id(algo, env_id):
     learner, _ = learner_for(

@@ -59,10 +59,10 @@ def marked(board: Board, instruction: Instruction, bearing: Tensor | None) -> tu
         return fits.byte() if bearing is None else fits.byte() & (bearing >> location)
 
     marks, none = torch.zeros_like(board.cells), board.each(0, torch.int16)
-    counts, verbs, strict = [none] * 8, [board.each(NOTHING, torch.uint8)] * 4, 0
+    counts, verbs, strict = [none] * 8, [board.each(NOTHING, torch.uint8)] * 4, none.byte()
     for slot, clause in instruction.slots().items():
         verbs[slot] = verb = board.each(clause.verb, torch.uint8)
-        strict |= clause.strict << slot
+        strict = strict | (verb != NOTHING).byte() << slot if clause.strict else strict
         parts = {
             slot: (clause.target, verb != NOTHING),
             4 + slot: (clause.beside, verb == PUT_NEXT),
@@ -76,7 +76,7 @@ def marked(board: Board, instruction: Instruction, bearing: Tensor | None) -> tu
             marks * (nouns != WALL)
         ).int(),  # "a grey object" counts walls, to no other effect
         "verbs": torch.stack(verbs, 1),
-        "strict": board.each(strict, torch.uint8),
+        "strict": strict,
     }
     return fields, torch.stack(counts, 1)
 

@@ -26,7 +26,8 @@ _TURNS_A_CELL = 40
 def collapsed(rng: Rng, text: str, width: int, side: int, periodic: bool) -> tuple[Tensor, Tensor]:
     """The walls `[N, side * side]`, and whether each board was completed."""
     wave = _Wave(rng, text, width, side, periodic)
-    repeat_until(wave.turn, wave.finished, _TURNS_A_CELL * side**2, rng.device)
+    turns = min(wave.sets.shape[1] + 1, _TURNS_A_CELL)  # a set shrinks once for each patch at most
+    repeat_until(wave.turn, wave.finished, turns * side**2, rng.device)
     walls = (
         wave.sets.view(rng.rows, side**2 + 1, -1)[:, :-1] & _part(rng.device, text, width, 1)
     ).any(2)

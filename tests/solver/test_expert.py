@@ -1,0 +1,60 @@
+import pytest
+import torch
+from tensordict import TensorDict
+
+import torchgrid
+from tests.helpers import BABYAI_IDS, DOOR_KEY, drawn, eager, every, random_actions
+from torchgrid import InputError
+
+
+def finished(env, policy, most_steps=250):
+    for _ in range(most_steps):
+        results = env.sim.advance_unseen(policy(TensorDict())["action"])
+        if results["done"].all():
+            break
+    return results
+
+
+@pytest.mark.parametrize("env_id", every(BABYAI_IDS))
+def test_it_follows_the_instruction(env_id):
+    env = eager(env_id, 40)
+    assert finished(env, torchgrid.expert(env))["success"].sum() >= 38
+
+
+@pytest.mark.parametrize("name", ["MiniBossLevel", "BlockedUnlockPickup", "PutNextLocal"])
+@pytest.mark.parametrize("done_actions", [False, True])
+def test_it_takes_over_from_any_state(name, done_actions):
+    env = eager(f"BabyAI-{name}-v0", 60, max_steps=400, done_actions=done_actions)
+    policy = torchgrid.expert(env)
+    for action in random_actions(env, 60) % 5:  # opening a box may destroy what is asked for
+        policy(TensorDict())  # as in DAgger, its advice is not followed
+        env.sim.step(action)
+    assert finished(env, policy)["success"].sum() >= 57
+
+
+def test_its_way_to_one_object_is_a_shortest():
+    env = eager("BabyAI-GoToLocalS6N3-v0", 40)
+    shortest = torchgrid.solve(env).lengths
+    lengths = finished(env, torchgrid.expert(env))["step_count"][:, 0]
+    assert (lengths == shortest).float().mean() > 0.9  # the solver also moves what is in the way
+
+
+def test_it_clears_the_way_before_it_fetches():
+    level = "#######\n#b>.###\n#..kx.#\n#..##c#\n#######"
+    legend = "b = red ball\nk = blue key\nx = grey ball\nc = green box"
+    mission = "mission = put the red ball next to the green box"
+    env = drawn("BabyAI-BossLevel-v0", f"{level}\n{legend}\n{mission}")
+    assert finished(env, torchgrid.expert(env))["success"]
+
+
+def test_torchrl_and_the_evaluator_take_it_through_resets():
+    env = eager("BabyAI-PickupLoc-v0", 8)
+    data = env.rollout(60, torchgrid.expert(env), break_when_any_done=False)["next"]
+    assert data["done"].sum() > 40 and torch.equal(data["success"], data["done"])
+    evaluator = torchgrid.Evaluator("BabyAI-UnlockLocal-v0", 16, compile=False)
+    assert evaluator.run(torchgrid.expert(evaluator.env)).success_rate == 1
+
+
+def test_other_games_are_sent_to_the_solver():
+    with pytest.raises(InputError, match=r"use torchgrid\.solve"):
+        torchgrid.expert(eager(DOOR_KEY))
