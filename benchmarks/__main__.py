@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks import (
+    babyai,
     batching,
     catalogue,
     drop_in,
@@ -37,6 +38,8 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
         tooling.rendering,
         tooling.levels,
     ),
+    "babyai.md": (babyai.babyai_speed, babyai.expert, babyai.expert_speed, babyai.babyai_learning),
+    "wfc.md": (babyai.wfc_speed,),
     "gpu.md": (gpu.gpu, kernels.kernels),
     "training.md": (learning.results, catalogue.config_keys),
     "minigrid.md": (drop_in.drop_in,),

@@ -15,7 +15,7 @@ from torchgrid.trainers.config.schema import SECTIONS
 
 def games(draw: bool = True) -> str:
     by_class: dict[type[Game], list[str]] = {}
-    for env_id in torchgrid.list_envs():
+    for env_id in sorted(torchgrid.list_envs(), key=lambda each: each.startswith("BabyAI")):
         by_class.setdefault(type(registry.find(env_id)), []).append(env_id)
 
     sections = []

@@ -21,6 +21,7 @@ from torchgrid.compiler.job import Job
 from torchgrid.games import registry
 
 _ROWS, _DEPTH = 2**16, 4
+_BABYAI = "BabyAI-GoToLocal-v0", "BabyAI-BossLevel-v0"  # all its tasks have one step
 _H100 = types.SimpleNamespace(
     name="NVIDIA H100",
     gcnArchName="NVIDIA H100",
@@ -43,8 +44,9 @@ class _Generated(BaseException):
 
 def kernels() -> str:
     by_class = {type(registry.find(env_id)): env_id for env_id in torchgrid.list_envs()}
+    chosen = (by_class | {type(registry.find(DOOR_KEY)): DOOR_KEY}).values()
     rows = []
-    for env_id in (by_class | {type(registry.find(DOOR_KEY)): DOOR_KEY}).values():
+    for env_id in [*(each for each in chosen if "BabyAI" not in each), *_BABYAI]:
         rows.append((env_id, *count(env_id)))
         print(*rows[-1], flush=True)
     return table(("game", "Triton kernels", "torch's own"), rows)

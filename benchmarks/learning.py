@@ -53,7 +53,7 @@ def _run(job: tuple[str, int, dict[str, Any]]) -> Rows:
         return read_metrics(train(env_id, folder, seed=seed, settings=settings))
 
 
-def _seeds(*jobs: tuple[str, dict[str, Any]]) -> list[list[Rows]]:
+def over_seeds(*jobs: tuple[str, dict[str, Any]]) -> list[list[Rows]]:
     """For each job its runs, one on each core at a time."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn) as pool:
@@ -63,7 +63,7 @@ def _seeds(*jobs: tuple[str, dict[str, Any]]) -> list[list[Rows]]:
     return [runs[start : start + len(SEEDS)] for start in range(0, len(runs), len(SEEDS))]
 
 
-def _time_to(rows: Rows, score: str, target: float) -> float:
+def time_to(rows: Rows, score: str, target: float) -> float:
     scored = (row for row in rows if score in row)
     return next((r["cpu_seconds"] for r in scored if reaches(score, r[score], target)), math.inf)
 
@@ -82,7 +82,7 @@ def median_and_each(values: list[float], digits: int) -> str:
 
 def results() -> str:
     figure, rows = Figure(figsize=(12, 9), layout="constrained"), []
-    everything = _seeds(*((env_id, settings) for _, env_id, _, _, settings in RESULTS))
+    everything = over_seeds(*((env_id, settings) for _, env_id, _, _, settings in RESULTS))
     for axes, (trainer, env_id, score, target, _), runs in zip(
         figure.subplots(4, 4).flat, RESULTS, everything, strict=True
     ):
@@ -100,9 +100,7 @@ def results() -> str:
                 f"{random:.3f}",
                 median_and_each([run[-1][score] for run in runs], 3),
                 target or "",
-                median_and_each([_time_to(run, score, target) for run in runs], 1)
-                if target
-                else "",
+                median_and_each([time_to(run, score, target) for run in runs], 1) if target else "",
                 f"{statistics.median(run[-1]['cpu_seconds'] for run in runs):.0f}",
             )
         )
@@ -127,7 +125,7 @@ def against_sb3() -> str:
     for name, more in (("its preset", {}), ("no exploration bonus", {"ppo.bonus": 0.0})):
         runs = [_run((SMALL_DOOR_KEY, seed, {"eval.episodes": 0} | more)) for seed in SEEDS]
         recent = [list(map(RecentMeans(100).add, run)) for run in runs]
-        times[f"torchgrid, {name}"] = [_time_to(run, "mean_return", 0.9) for run in recent]
+        times[f"torchgrid, {name}"] = [time_to(run, "mean_return", 0.9) for run in recent]
     results = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
     theirs = [math.nan if r is None else r.get("cpu_seconds", math.inf) for r in results]
     rows = [("Stable-Baselines3", "missing" if None in results else median_and_each(theirs, 1), "")]
@@ -150,7 +148,7 @@ def study() -> str:
         for replay in (False, True)
         for n in counts
     ]
-    runs = _seeds(*(("MiniGrid-LavaCrossingS9N2-v0", each) for each in settings))
+    runs = over_seeds(*(("MiniGrid-LavaCrossingS9N2-v0", each) for each in settings))
     axes, columns = figure.subplots(), []
     for index, label in enumerate(("uniform", "level replay")):
         own = runs[index * len(counts) :][: len(counts)]

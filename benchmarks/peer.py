@@ -56,6 +56,13 @@ def envpool(env_id: str, batch: int) -> Work:
     return work
 
 
+def envpool_levels(env_id: str, batch: int) -> Work:
+    import envpool
+
+    env = envpool.make(env_id, env_type="gymnasium", num_envs=batch, num_threads=1, seed=0)
+    return lambda: len(env.reset()[0]["image"])
+
+
 def xland(env_id: str, batch: int) -> Work:
     import xminigrid
     from xminigrid.wrappers import GymAutoResetWrapper
@@ -134,5 +141,5 @@ def serve(prepare: Callable[[int], Work]) -> None:
 
 
 if __name__ == "__main__":
-    peers = {peer.__name__: peer for peer in (minigrid, envpool, xland, navix)}
+    peers = {peer.__name__: peer for peer in (minigrid, envpool, envpool_levels, xland, navix)}
     serve(functools.partial(peers[sys.argv[1]], sys.argv[2]))

@@ -2,46 +2,17 @@
 
 import collections
 import contextlib
-import io
 import random
-import signal
 
-import gymnasium
-import minigrid  # noqa: F401
 import numpy as np
 from minigrid.envs.babyai.core import verifier
 from minigrid.utils.baby_ai_bot import BabyAIBot
 from tensordict import TensorDict
 
 import torchgrid
+from benchmarks.originals import cut_off
 
 FORWARD, PICKUP, DROP, TOGGLE, DONE = range(2, 7)
-
-
-@contextlib.contextmanager
-def cut_off(seconds):
-    """The original's generator and its bot both loop for ever on some levels."""
-
-    def stop(*_):
-        raise TimeoutError
-
-    before = signal.signal(signal.SIGVTALRM, stop)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints each rejection
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
-
-
-def real(env_id, seed, **parameters):
-    env = gymnasium.make(env_id, **parameters).unwrapped
-    for attempt in range(5):
-        with contextlib.suppress(TimeoutError), cut_off(1):
-            env.reset(seed=seed + 10**6 * attempt)
-            return env
-    raise TimeoutError(env_id)
 
 
 def script(env, seed, noise):

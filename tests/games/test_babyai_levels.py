@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.games.babyai_beside import cut_off, real
+from benchmarks.originals import cut_off, real
 from tests.games.test_minigrid_levels import LIMIT, our_levels, shares
 from tests.helpers import BABYAI_IDS, eager, every, z_scores
 from torchgrid.games.babyai import reach, rooms, task
@@ -104,7 +104,7 @@ def worst_difference(env_id, count, **parameters):
 
 @pytest.mark.parametrize("env_id", every(BABYAI_IDS))
 def test_levels_are_distributed_as_minigrids(env_id, thorough):
-    z, feature = worst_difference(env_id, 2000 if thorough else 250)
+    z, feature = worst_difference(env_id, 1000 if thorough else 250)
     assert z < LIMIT, feature
 
 

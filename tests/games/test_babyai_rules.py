@@ -8,7 +8,8 @@ from minigrid.envs.babyai.core import verifier
 from minigrid.envs.babyai.core.levelgen import LevelGen
 
 import torchgrid
-from tests.games.babyai_beside import play_beside, real, script
+from benchmarks.originals import real
+from tests.games.babyai_beside import play_beside, script
 from tests.helpers import BABYAI_IDS, drawn, eager, every, play
 from torchgrid import InputError
 from torchgrid.games import registry

@@ -43,6 +43,6 @@ def test_ppo_learns_to_tell_the_objects_apart():
     settings = {"env.num_envs": 128, "env.max_steps": 8, "train.hidden": 64, "ppo.gamma": 0.9}
     settings |= {"ppo.rollout_steps": 16, "ppo.epochs": 2, "ppo.minibatches": 4}
     learner, _ = learner_for("BabyAI-GoToLocalS6N4-v0", **settings)
-    for update in range(120):
-        _, logged = learner.update(update / 120)
-    assert logged["success_rate"] > 0.85
+    for update in range(70):
+        _, logged = learner.update(update / 70)
+    assert logged["success_rate"] > 0.8

@@ -13,8 +13,7 @@ from torchgrid.game import State
 from torchgrid.game.rng import Rng
 from torchgrid.game.tables import lookup, table
 from torchgrid.games.babyai import verifier
-from torchgrid.games.babyai.language import DOOR, NOTHING, OPEN, PUT_NEXT
-from torchgrid.games.babyai.marking import nouns_of
+from torchgrid.games.babyai.language import NOTHING, OPEN, PUT_NEXT
 from torchgrid.games.minigrid.cells import (
     BALL,
     BOX,
@@ -83,7 +82,7 @@ class _Planner:
         goal = costs < OBSTACLE
         unloads = self._holds & ((action == PICKUP) | ~goal.any(1))
         if unloads.any():
-            goal = torch.where(unloads[:, None], self._places_to_unload(), goal)
+            goal = torch.where(unloads[:, None], self._places_to_unload(goal), goal)
         return Errand(goal, action.masked_fill(unloads, DROP), self._floor)
 
     def _for_the_clause(self) -> tuple[Tensor, Tensor]:
@@ -133,21 +132,25 @@ class _Planner:
         )
         return costs, torch.where(toggles, TOGGLE, PICKUP)
 
-    def _places_to_unload(self) -> Tensor:
-        """Cells that cut nothing off. Failing those, a random one, which ends a loop in time."""
+    def _places_to_unload(self, wanted: Tensor) -> Tensor:
+        """Cells that block no way, now or once other objects are moved. Failing those it takes a
+        random one, which ends a loop in time.
+        """
         free = (self._kind == EMPTY) & (self._costs.to_enter < OBSTACLE)
-        passable = (self._floor | (nouns_of(self._board.cells) == DOOR)).byte()
-        steps = (row * self._board.width + col for row, col in _RING)
-        ring = sum((passable.roll(-n, 1) << bit for bit, n in enumerate(steps)), passable * 0)
-        harmless = free & _stays_joined(free.device)[ring.int()]
+        passable = self._floor | (self._kind == LOCKED_DOOR)
+        harmless = free & self._cuts_nothing(passable) & ~self._next_to(wanted)
         needed = self._items & ((self._marks != 0) | (self._kind == KEY))
-        best = harmless & ~self._next_to(needed)
-        others = torch.where(
-            harmless.any(1, keepdim=True) & self._rng.coin()[:, None], harmless, free
-        )
-        return torch.where(
-            best.any(1, keepdim=True), best, self._board.only(self._rng.pick(others))
-        )
+        best = harmless & self._cuts_nothing(passable | self._items) & ~self._next_to(needed)
+        careful = harmless.any(1) & (self._rng.integers(0, 4) > 0)
+        other = self._board.only(self._rng.pick(torch.where(careful[:, None], harmless, free)))
+        return torch.where(best.any(1, keepdim=True), best, other)
+
+    def _cuts_nothing(self, passable: Tensor) -> Tensor:
+        """The cells without which their `passable` neighbours are still joined."""
+        ring = torch.zeros_like(self._marks)
+        for bit, (row, col) in enumerate(_RING):
+            ring |= passable.roll(-row * self._board.width - col, 1).byte() << bit
+        return _stays_joined(ring.device)[ring.int()]
 
     def _next_to(self, region: Tensor) -> Tensor:
         width = self._board.width

@@ -17,7 +17,7 @@ from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
-from torchgrid.game.tables import constant, settled
+from torchgrid.game.tables import constant, settled, table
 from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
 from torchgrid.trainers.networks.repeats import words
 
@@ -37,6 +37,12 @@ def cell_members() -> Tensor:
     """For each such number, the three channels `[values, 3]` that are one."""
     ends = itertools.pairwise(itertools.accumulate(CELL_CLASSES, initial=0))
     return torch.cartesian_prod(*(torch.arange(start, end) for start, end in ends))
+
+
+@table
+def one_hot_cells(dtype: torch.dtype) -> Tensor:
+    """The same as zeros and ones, `[values, channels]`."""
+    return torch.zeros(CELL_VALUES, sum(CELL_CLASSES), dtype=dtype).scatter_(1, cell_members(), 1.0)
 
 
 def byte_values(packed: Tensor) -> Tensor:

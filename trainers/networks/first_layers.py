@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.bags import Bags, LookUp, bag
-from torchgrid.trainers.networks.codes import Codes, cell_members, cell_values
+from torchgrid.trainers.networks.codes import Codes, cell_values, one_hot_cells
 from torchgrid.trainers.networks.encoders import FILTERS, CellLinear
 from torchgrid.trainers.networks.network import Network
 from torchgrid.trainers.networks.repeats import Keys, distinct, first_alike
@@ -102,9 +102,7 @@ class CellConvolutions(FirstLayer):
         encoder: list[Any] = [*network.encoder.children()]
         _, self._first, _, *layers, _, self._dense = encoder
         self._convolutions = layers[::2]
-        members = cell_members().to(sim.device)
-        self._one_hot = self._first.weight.new_zeros(len(members), network.inputs.channels)
-        self._one_hot.scatter_(1, members, 1.0)
+        self._one_hot = one_hot_cells(sim.device, self._first.weight.dtype)
 
     def frozen(self) -> Callable[[Fields], Tensor]:
         return functools.partial(self._once_each, self._encoder(bag))

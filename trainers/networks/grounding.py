@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchgrid.game.tables import table
+from torchgrid.trainers.networks.codes import cell_values, one_hot_cells
 from torchgrid.trainers.networks.encoders import linear
-from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+from torchgrid.trainers.networks.inputs import Inputs
 
 _READ_WIDTH, _FILTERS = 32, 4
 
@@ -16,8 +18,6 @@ class Grounding(nn.Module):
     place holds for the blue key in another.
     """
 
-    starts: Tensor
-
     def __init__(self, inputs: Inputs, width: int) -> None:
         super().__init__()
         self._inputs, (length, self._words) = inputs, inputs.shown["mission"]
@@ -26,27 +26,31 @@ class Grounding(nn.Module):
         nn.init.normal_(self.read.weight, std=0.5)  # only a few of its inputs are ever one
         self.filters = linear(_READ_WIDTH, _FILTERS * inputs.channels, gain=0.5)
         self.merge = linear(_FILTERS * cells + _READ_WIDTH, width, gain=0.5)
-        sizes = torch.tensor(CELL_CLASSES)
-        self.register_buffer("starts", sizes.cumsum(0) - sizes, persistent=False)
 
     def forward(self, observation: Tensor, mission: Tensor) -> Tensor:
         """What to add to the first hidden layer."""
-        words = self._ones(mission[:, :, None], self._words).flatten(1)
+        dtype = self.read.weight.dtype
+        words = functional.embedding(
+            mission, _identity(mission.device, self._words, dtype)
+        ).flatten(1)
         meaning = self.read(words).tanh()
         filters = self.filters(meaning).unflatten(1, (_FILTERS, -1))
-        matches = (filters @ self._cells(observation).mT).relu()
+        matches = (filters @ self._cells(observation, dtype).mT).relu()
         return self.merge(torch.cat([matches.flatten(1), meaning], 1))
 
-    def _cells(self, observation: Tensor) -> Tensor:
+    def _cells(self, observation: Tensor, dtype: torch.dtype) -> Tensor:
         """`[B, cells, channels]`. A picture's cell is its mean colour."""
         inputs = self._inputs
         if inputs.kind == "cells":
-            return self._ones(observation.flatten(1, 2) + self.starts, inputs.channels)
-        cells = observation.to(torch.get_default_dtype())
+            return functional.embedding(
+                cell_values(observation), one_hot_cells(observation.device, dtype)
+            )
+        cells = observation.to(dtype)
         if inputs.kind == "pixels":
             cells = functional.avg_pool2d(cells.movedim(3, 1), inputs.tile_size).movedim(1, 3) / 128
         return cells.flatten(1, 2)
 
-    def _ones(self, places: Tensor, count: int) -> Tensor:
-        zeros = torch.zeros(*places.shape[:2], count, device=places.device)
-        return zeros.scatter_(2, places, 1.0)
+
+@table
+def _identity(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.eye(count, dtype=dtype)

@@ -1,0 +1,203 @@
+"""BabyAI and WFC: stepping, making levels, the expert and learning, beside the originals."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from minigrid.envs.wfc.config import WFC_PRESETS
+from minigrid.utils.baby_ai_bot import BabyAIBot
+from PIL import Image
+from tensordict import TensorDict
+
+import torchgrid
+from benchmarks import learning
+from benchmarks.batching import FIRST_STEP
+from benchmarks.originals import cut_off, real
+from benchmarks.tools import (
+    ROOT,
+    by_batch,
+    cache_in,
+    in_new_process,
+    in_turns,
+    one_core,
+    our_runs,
+    peer_runs,
+    table,
+)
+from torchgrid.cli.bench import rate
+from torchgrid.game import Fields
+from torchgrid.games.wfc.patches import sample_of
+from torchgrid.games.wfc.presets import PRESETS
+
+_TIMED = [f"BabyAI-{name}-v0" for name in ("GoToLocal", "PutNextLocal", "GoTo", "BossLevel")]
+_LEARNT = "GoToLocal", "PickupLoc", "PutNextLocal"
+_LEVELS, _BOT_LEVELS, _SEED = 500, 50, 1000
+_GREYS = {"#": 0, ".": 255, "o": 254}
+
+
+@one_core()
+def babyai_speed() -> str:
+    rows = []
+    with tempfile.TemporaryDirectory() as cache:
+        for env_id in _TIMED:
+            first = in_new_process(FIRST_STEP.format(env_id=env_id), **cache_in(cache))
+            with contextlib.ExitStack() as stack:
+                systems = {"ours": our_runs(env_id, (1024, 4096))} | {
+                    peer: stack.enter_context(peer_runs("peer.py", (peer, env_id), sizes))
+                    for peer, sizes in (("minigrid", (1,)), ("envpool", (64, 512)))
+                }
+                ours, *peers = (max(rates.values()) for rates in by_batch(systems).values())
+            beside = (text for peer in peers for text in (rate(peer), f"{ours / peer:,.1f}×"))
+            rows.append((env_id, rate(ours), *beside, f"{first:.0f} s"))
+    return table(("task", "`sim.step`", "MiniGrid", "ratio", "EnvPool", "ratio", "first use"), rows)
+
+
+@one_core()
+def wfc_speed() -> str:
+    rows = []
+    for name, preset in PRESETS.items():
+        env_id = f"MiniGrid-WFC-{name}-v0"
+        source = torchgrid.make(env_id, compile=False).sim.source
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            peer_runs("peer.py", ("envpool_levels", env_id), (4,)) as pool,
+        ):
+            greys = np.vectorize(lambda code: _GREYS[chr(code)])(sample_of(preset.pattern))
+            Image.fromarray(greys.astype(np.uint8)).convert("RGB").save(
+                picture := Path(folder, "a.png")
+            )
+            config = dataclasses.replace(WFC_PRESETS[name], pattern_path=picture)
+            original = gymnasium.make(env_id, wfc_config=config)
+            works = {
+                "ours": lambda s=source: len(s(torch.randint(2**53, (1024,)))["agent"]),
+                "theirs": lambda env=original: len([env.reset() for _ in range(2)]),
+            }
+            runs = {
+                system: lambda work=work: _per_cpu_second(work) for system, work in works.items()
+            }
+            ours, *peers = in_turns(runs | {"envpool": pool[4]}, rounds=3).values()
+        rows.append((name, rate(ours), *(x for p in peers for x in (rate(p), f"{ours / p:,.1f}×"))))
+    return table(("levels a second", "torchgrid", "MiniGrid", "ratio", "EnvPool", "ratio"), rows)
+
+
+def _per_cpu_second(work: Any) -> float:
+    start = time.process_time()
+    return float(work() / (time.process_time() - start))
+
+
+def expert() -> str:
+    """Each id's result is kept in `bench/`, so a second call does only what is left."""
+    folder = ROOT / "bench" / "expert"
+    folder.mkdir(parents=True, exist_ok=True)
+    found = {}
+    for env_id in (each for each in torchgrid.list_envs() if each.startswith("BabyAI-")):
+        if not (path := folder / f"{env_id}.json").exists():
+            path.write_text(json.dumps(_survey(env_id)))
+        found[env_id] = json.loads(path.read_text())
+
+    def listed(values: dict[str, str]) -> str:
+        return ", ".join(f"{env_id[7:]} ({value})" for env_id, value in values.items()) or "none"
+
+    ratios = {i: each["ours"] / each["bots"] for i, each in found.items() if each["bots"]}
+    rows = [
+        (
+            f"ids on which it solves all {_LEVELS} levels",
+            f"{sum(x['solved'] == 1 for x in found.values())} of {len(found)}",
+        ),
+        (
+            "the others",
+            listed({i: f"{x['solved']:.1%}" for i, x in found.items() if x["solved"] < 1}),
+        ),
+        (
+            "ids on which the bot fails more than once",
+            listed(
+                {i: f"{x['bot']:.0%}" for i, x in found.items() if x["bot"] < 1 - 1.5 / _BOT_LEVELS}
+            ),
+        ),
+        (
+            "its steps ÷ the bot's, on the levels that both solve: the median id",
+            f"{statistics.median(ratios.values()):.2f}",
+        ),
+        (
+            "ids on which that is over 1",
+            listed({i: f"{x:.2f}" for i, x in ratios.items() if x > 1}),
+        ),
+    ]
+    return table(("the expert", "result"), rows)
+
+
+def _survey(env_id: str) -> dict[str, float]:
+    own, _ = _by_the_expert(torchgrid.make(env_id, _LEVELS, seed=_SEED, compile=False))
+    originals = [real(env_id, _SEED + index) for index in range(_BOT_LEVELS)]
+    same, _ = _by_the_expert(torchgrid.from_minigrid(originals, compile=False))
+    lengths = torch.tensor([_by_the_bot(env)[0] for env in originals])
+    both = (lengths > 0) & same["success"][:, 0]
+    return {
+        "solved": int(own["success"].sum()) / _LEVELS,
+        "bot": (lengths > 0).float().mean().item(),
+        "ours": int(same["step_count"][both].sum()),
+        "bots": int(lengths[both].sum()),
+    }
+
+
+def _by_the_expert(env: torchgrid.GridEnv) -> tuple[Fields, float]:
+    """The last results of one episode in each row, and the CPU-seconds spent on choosing."""
+    env.reset()
+    policy, seconds = torchgrid.expert(env), 0.0
+    while True:
+        start = time.process_time()
+        action = policy(TensorDict())["action"]
+        seconds += time.process_time() - start
+        if (results := env.sim.advance_unseen(action))["done"].all():
+            return results, seconds
+
+
+def _by_the_bot(env: Any) -> tuple[int, float]:
+    """The episode's length, or 0 if it is not won, and the CPU-seconds spent on choosing."""
+    bot, seconds = BabyAIBot(env), 0.0
+    with contextlib.suppress(Exception), cut_off(3):
+        while True:
+            start = time.process_time()
+            action = bot.replan()
+            seconds += time.process_time() - start
+            _, reward, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                return env.step_count * (reward > 0), seconds
+    return 0, seconds
+
+
+@one_core()
+def expert_speed() -> str:
+    rows = []
+    for env_id in _TIMED:
+        results, seconds = _by_the_expert(torchgrid.make(env_id, 4096, seed=_SEED, compile=False))
+        ours = int(results["step_count"].sum()) / seconds, int(results["success"].sum()) / seconds
+        won = [x for index in range(100) if (x := _by_the_bot(real(env_id, _SEED + index)))[0]]
+        steps, seconds = map(sum, zip(*won, strict=True))
+        pairs = zip(ours, (steps / seconds, len(won) / seconds), strict=True)
+        rows.append((env_id, *(x for a, b in pairs for x in (rate(a), rate(b), f"{a / b:.0f}×"))))
+    return table(
+        ("task", "actions a second", "the bot", "ratio", "episodes a second", "the bot", "ratio"),
+        rows,
+    )
+
+
+def babyai_learning() -> str:
+    rows, score = [], learning.SUCCESS
+    everything = learning.over_seeds(*((f"BabyAI-{name}-v0", {}) for name in _LEARNT))
+    for name, runs in zip(_LEARNT, everything, strict=True):
+        random = torchgrid.Evaluator(f"BabyAI-{name}-v0", 1024).run().success_rate
+        final = learning.median_and_each([run[-1][score] for run in runs], 3)
+        times = learning.median_and_each([learning.time_to(run, score, 0.95) for run in runs], 0)
+        whole = statistics.median(run[-1]["cpu_seconds"] for run in runs)
+        rows.append((name, f"{random:.3f}", final, times, f"{whole:.0f}"))
+    header = "task", "random", "success at the end", "CPU-seconds to 0.95", "in all"
+    return table(header, rows)
