@@ -12,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchgrid
 from benchmarks.tools import DOOR_KEY, table
@@ -74,8 +73,7 @@ def generated(job: Job) -> str:
     def stop(lowering: Any) -> None:
         raise _Generated(lowering.codegen()[0].value)
 
-    example, gpu = job.example(_ROWS), torch.device("cuda", 0)
-    graph = make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example)
+    (graph, example), gpu = public.traced(job, _ROWS), torch.device("cuda", 0)
     first = next(iter(graph.graph.nodes))
     for node in [*graph.graph.nodes]:
         node.meta.clear()

@@ -13,12 +13,8 @@ from torchgrid.compiler.job import Function, Job
 
 def compile_for(job: Job, rows: int) -> Function:
     """The job's function, compiled for a batch of `rows`. Other sizes run eager."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     print(f"torchgrid: compiling {job.name} with torch.compile", file=sys.stderr)
-    example = job.example(rows)
-    job.function(*job.example(rows))  # so that its tables are built before it is traced
-    graph = make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example)
+    graph, example = traced(job, rows)
     compiled = torch.compile(
         graph, fullgraph=True, dynamic=False, options=options_for(example[0].device)
     )
@@ -33,6 +29,15 @@ def compile_for(job: Job, rows: int) -> Function:
 
     job.check(run, rows)
     return run
+
+
+def traced(job: Job, rows: int) -> tuple[torch.fx.GraphModule, list[Tensor]]:
+    """With the arguments that it was traced on."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    example = job.example(rows)
+    job.function(*job.example(rows))  # so that its tables are built before it is traced
+    return make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example), example
 
 
 def options_for(device: torch.device) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A policy that follows any BabyAI instruction."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -20,7 +21,8 @@ from torchgrid.solver import routes
 from torchgrid.solver.errands import next_errand, open_clauses
 
 _ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `routes`
-_CELLS_AT_ONCE = 2**17  # a search's boards stay in cache
+_WATCHED = "level_id", "step_count", "achieved", "carrying", "held_marks"
+_CELLS_AT_ONCE = 2**18  # a search's boards stay in cache
 
 
 def expert(env: GridEnv) -> Callable[[TensorDictBase], TensorDictBase]:
@@ -80,18 +82,19 @@ class _Expert:
 
     def _changed(self, state: State) -> Tensor:
         """Opening an unlocked door is part of a route, and so is no change."""
-        cells = state.board.cells
+        sim, cells = self._env.sim, state.board.cells
         opened = cells - (kind_of(cells) == CLOSED_DOOR).byte() * (OPAQUE + CLOSED_DOOR - OPEN_DOOR)
-        names = "marks", "verbs", "achieved", "carrying", "held_marks"
-        now = {"board": opened} | {name: getattr(state, name).clone() for name in names}
+        # The marks move only with their objects, so within one level the board stands for them.
+        now = {"board": opened} | {name: sim.state[name].clone() for name in _WATCHED}
         before, self._planned_for = self._planned_for, now
         if not before or before["board"].device != cells.device:
-            self._moves = packed(state.board, cells == 0)[:, None, None].repeat(1, 4, 4, 1)
+            self._moves = packed(state.board, cells == 0)[:, None, :, None].repeat(1, 4, 1, 4)
             self._last_action = torch.zeros_like(state.agent)
             self._has_route = torch.zeros_like(state.agent, dtype=torch.bool)
             return ~self._has_route
-        differing = ((now[name] ^ before[name]).view(len(cells), -1).amax(1) for name in now)
-        return self._stale | (sum(each.int() for each in differing) != 0)
+        jumped = (now["step_count"] - before.pop("step_count")) >> 1  # neither 0 nor 1 step on
+        differing = ((now[k] ^ before[k]).view(len(cells), -1).amax(1) != 0 for k in before)
+        return functools.reduce(torch.logical_or, differing, self._stale | (jumped != 0))
 
     def _move(self, state: State) -> Tensor:
         return routes.move_at(self._moves, state.board, state.agent, state.direction)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgrid.game import Board
 from torchgrid.game.bit_rows import down, left, packed, right, up
+from torchgrid.game.tables import lookup
 
 # A cost counts obstacles, then steps. Its lowest bits are the position of the first obstacle.
 MAX_CELLS = _STEP = 2**12
@@ -53,7 +54,7 @@ def moves_to_face(
     board: Board, goal: Tensor, floor: Tensor, agent: Tensor, direction: Tensor
 ) -> Tensor:
     """Breadth-first search back from the poses that face the region `goal`, until each agent's
-    own is found. Returns for `move_at` the poses `[N, 4 moves, 4 directions, H]` of each move.
+    own is found. Returns for `move_at` the poses of each move, `[N, directions, H, moves]`.
     """
     floor = packed(board, floor)
     own = (
@@ -77,10 +78,13 @@ def moves_to_face(
                 found = more
         settled = ((found & own).amax((0, 2)) > 0) | ((found ^ start).amax((0, 2)) == 0)
         if settled.all():
-            return torch.stack(moves).permute(2, 0, 1, 3)
+            return torch.stack(moves).permute(2, 1, 3, 0)
 
 
 def move_at(moves: Tensor, board: Board, agent: Tensor, direction: Tensor) -> Tensor:
     rows = torch.arange(len(agent), device=agent.device)
-    known = moves[rows, :, direction, board.row_of(agent)] >> board.col_of(agent)[:, None] & 1
-    return torch.where(known.any(1), known.argmax(1), UNKNOWN)
+    order = torch.arange(1, 5, device=agent.device)
+    lines = (4 * rows + direction) * board.height + board.row_of(agent)
+    known = moves.view(-1, 4).index_select(0, lines) >> board.col_of(agent)[:, None] & 1
+    # A pose has one move at most.
+    return lookup((UNKNOWN, ARRIVED, FORWARD, TURN_LEFT, TURN_RIGHT), (known * order).sum(1))
