@@ -178,7 +178,7 @@ def _by_the_bot(env: Any) -> tuple[int, float]:
 def expert_speed() -> str:
     rows = []
     for env_id in _TIMED:
-        results, seconds = _by_the_expert(torchgrid.make(env_id, 4096, seed=_SEED, compile=False))
+        results, seconds = _by_the_expert(torchgrid.make(env_id, 2**14, seed=_SEED, compile=False))
         ours = int(results["step_count"].sum()) / seconds, int(results["success"].sum()) / seconds
         won = [x for index in range(100) if (x := _by_the_bot(real(env_id, _SEED + index)))[0]]
         steps, seconds = map(sum, zip(*won, strict=True))

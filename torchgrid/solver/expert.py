@@ -15,13 +15,13 @@ from torchgrid.game.bit_rows import MAX_WIDTH, packed
 from torchgrid.game.rng import mix
 from torchgrid.game.tables import lookup
 from torchgrid.games.babyai.task import BabyTask
-from torchgrid.games.minigrid.cells import CLOSED_DOOR, OPAQUE, OPEN_DOOR, kind_of
+from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
 from torchgrid.games.minigrid.task import DONE, FORWARD, LEFT, RIGHT, TOGGLE, front_of
 from torchgrid.solver import routes
 from torchgrid.solver.errands import next_errand, open_clauses
 
 _ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `routes`
-_WATCHED = "level_id", "step_count", "achieved", "carrying", "held_marks"
+_WATCHED = "board", "level_id", "step_count", "achieved", "carrying", "held_marks"
 _CELLS_AT_ONCE = 2**18  # a search's boards stay in cache
 
 
@@ -55,6 +55,7 @@ class _Expert:
     """It keeps each row's route until something on the board, or in hand, changes."""
 
     _has_route: Tensor
+    _faced: Tensor
 
     def __init__(self, env: GridEnv) -> None:
         self._env = env
@@ -64,16 +65,18 @@ class _Expert:
         sim = self._env.sim
         sim.require_reset()
         state = State.of(sim.world, sim.shape)
-        stale = self._changed(state) | (self._has_route & (self._move(state) == routes.UNKNOWN))
+        stale = self._changed(state)
+        move = routes.move_at(self._moves, state.board, state.agent, state.direction)
+        stale |= self._has_route & (move == routes.UNKNOWN)
         rows = true_rows(stale & (sim.state["ending"] == 0))
         self._stale = stale.index_fill(0, rows, False)
         for part in rows.split(max(1, _CELLS_AT_ONCE // state.board.cells.shape[1])):
             if len(part):
-                self._plan(part)
+                move[part] = self._plan(part)
 
-        move = self._move(state)
         self._has_route = move != routes.UNKNOWN
-        shut = kind_of(state.board[front_of(state)]) == CLOSED_DOOR
+        self._faced = front_of(state)
+        shut = kind_of(state.board[self._faced]) == CLOSED_DOOR
         action = lookup(_ACTIONS, move).masked_fill((move == routes.FORWARD) & shut, TOGGLE)
         action = torch.where(move == routes.ARRIVED, self._last_action, action)
         return tensordict.set(
@@ -81,29 +84,29 @@ class _Expert:
         )
 
     def _changed(self, state: State) -> Tensor:
-        """Opening an unlocked door is part of a route, and so is no change."""
+        """The marks move only with their objects, so within a level the board stands for them."""
         sim, cells = self._env.sim, state.board.cells
-        opened = cells - (kind_of(cells) == CLOSED_DOOR).byte() * (OPAQUE + CLOSED_DOOR - OPEN_DOOR)
-        # The marks move only with their objects, so within one level the board stands for them.
-        now = {"board": opened} | {name: sim.state[name].clone() for name in _WATCHED}
+        now = {name: sim.state[name].clone() for name in _WATCHED}
         before, self._planned_for = self._planned_for, now
         if not before or before["board"].device != cells.device:
             self._moves = packed(state.board, cells == 0)[:, None, :, None].repeat(1, 4, 1, 4)
             self._last_action = torch.zeros_like(state.agent)
             self._has_route = torch.zeros_like(state.agent, dtype=torch.bool)
             return ~self._has_route
+        # Opening an unlocked door is part of a route, and so is no change.
+        board, faced = state.board.beside(before["board"]), self._faced
+        board.put(state.board[faced], faced, where=kind_of(board[faced]) == CLOSED_DOOR)
         jumped = (now["step_count"] - before.pop("step_count")) >> 1  # neither 0 nor 1 step on
         differing = ((now[k] ^ before[k]).view(len(cells), -1).amax(1) != 0 for k in before)
         return functools.reduce(torch.logical_or, differing, self._stale | (jumped != 0))
 
-    def _move(self, state: State) -> Tensor:
-        return routes.move_at(self._moves, state.board, state.agent, state.direction)
-
-    def _plan(self, rows: Tensor) -> None:
+    def _plan(self, rows: Tensor) -> Tensor:
+        """Returns their first moves."""
         sim = self._env.sim
         state = State.of({k: v.index_select(0, rows) for k, v in sim.world.items()}, sim.shape)
         key = mix(sim.state["event_key"][rows], sim.state["step_count"][rows])
         goal, self._last_action[rows], floor = next_errand(state, Rng(key))
-        self._moves[rows] = routes.moves_to_face(
-            state.board, goal, floor, state.agent, state.direction
-        )
+        pose = state.agent, state.direction
+        moves = routes.moves_to_face(state.board, goal, floor, *pose).contiguous()
+        self._moves.index_copy_(0, rows, moves)
+        return routes.move_at(moves, state.board, *pose)
