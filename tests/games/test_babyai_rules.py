@@ -10,7 +10,7 @@ from minigrid.envs.babyai.core.levelgen import LevelGen
 import torchgrid
 from benchmarks.originals import real
 from tests.games.babyai_beside import play_beside, script
-from tests.helpers import BABYAI_IDS, drawn, eager, every, play
+from tests.helpers import BABYAI_IDS, decode, drawn, eager, every, play
 from torchgrid import InputError
 from torchgrid.games import registry
 
@@ -155,6 +155,24 @@ def test_a_location_needs_an_agent_that_faces_some_way():
 def test_parameters_that_make_no_level_are_refused(name, parameters, cause):
     with pytest.raises(InputError, match=cause):
         torchgrid.make(f"BabyAI-{name}", **parameters)
+
+
+def test_a_video_shows_the_whole_of_the_longest_instruction(tmp_path):
+    noun = "a purple ball in front of you"
+    clause = f"put {noun} next to {noun.replace('ball', 'door')}"
+    mission = f"{clause} and {clause} after you {clause} and {clause}"
+    frames = []
+    for text in (mission, mission.removesuffix(" in front of you")):
+        level = f"######\n#>.bd#\n######\nb = purple ball\nd = purple door\nmission = {text}"
+        path, levels = tmp_path / f"{len(text)}.mp4", torchgrid.parse_levels(level)
+        torchgrid.record(BOSS, None, path, levels=levels, max_steps=1, compile=False, seed=0)
+        frames.append(decode(path)[0].astype(int))
+    assert abs(frames[0] - frames[1]).max() > 100
+
+
+def test_a_config_can_name_the_kinds_of_instruction():
+    env = eager(BOSS, 20, action_kinds="open, pickup", instr_kinds="action")
+    assert {text.split()[0] for text in env.mission_text(env.sim.observe())} == {"open", "pick"}
 
 
 def test_an_instruction_of_ones_own_is_refused():

@@ -140,6 +140,7 @@ STRIPES = "#..\n#..\n#.."
     "typed",
     [
         STRIPES,
+        "#../#../#..",
         f"\ufeff{STRIPES}\n".replace("\n", " \r\n"),
         f"\n{textwrap.indent(STRIPES, '  ')}\n\n",
     ],

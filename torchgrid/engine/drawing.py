@@ -1,5 +1,6 @@
 """Samplers that can draw on the device."""
 
+import functools
 from abc import ABC, abstractmethod
 
 import torch
@@ -13,12 +14,14 @@ class Drawing(ABC):
     Its tensors are only ever changed in place, since a CUDA graph may be reading them.
     """
 
-    def __init__(self) -> None:
-        self._drawn = torch.zeros((), dtype=torch.int64)
+    @functools.cached_property
+    def _drawn(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.zeros((), dtype=torch.int64, device="cpu")
 
     @abstractmethod
-    def count(self, rows: int) -> int:
-        """How many levels it chooses among, in a batch of so many rows."""
+    def ids_below(self, rows: int) -> int:
+        """One more than the highest id that it gives, in a batch of so many rows."""
 
     @abstractmethod
     def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
@@ -37,7 +40,7 @@ class Drawing(ABC):
         self._drawn += flags.sum()
         return ids
 
-    def move(self, device: torch.device) -> None:
-        for name, value in vars(self).items():
+    def move_to(self, device: torch.device) -> None:
+        for name, value in ({"_drawn": self._drawn} | vars(self)).items():
             if isinstance(value, Tensor):
                 setattr(self, name, value.to(device))

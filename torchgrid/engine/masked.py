@@ -145,15 +145,15 @@ class Drawn(Masked):
     def __init__(self, batch: Batch, source: Source, stages: Stages, sampler: Drawing) -> None:
         super().__init__(batch, source, stages)
         self._sampler, device = sampler, self.refused.device
-        self._levels = source(torch.arange(sampler.count(len(self.refused)), device=device))
-        sampler.move(device)
+        self._levels = source(torch.arange(sampler.ids_below(len(self.refused)), device=device))
+        sampler.move_to(device)
 
     @staticmethod
     def suits(sampler: object, batch: Batch, source: Source) -> bool:
         if not isinstance(sampler, Drawing) or type(sampler).sample is not Drawing.sample:
             return False
         fitting = _MAX_TABLE_BYTES // sum(value[0].nbytes for value in batch.world.values())
-        return sampler.count(len(batch.own["ending"])) <= min(fitting, source.count or fitting)
+        return sampler.ids_below(len(batch.own["ending"])) <= min(fitting, source.count or fitting)
 
     def step(self, actions: Tensor) -> Sequence[Tensor]:
         stages, world, own = self._stages, self._batch.world, self._batch.own

@@ -122,12 +122,13 @@ class Sim:
         rows = self._rows(mask)
         self.warm_up()
         self.started, self._steps.last = True, None
-        if len(rows) and ids is not None:
-            ids, keys = ids[rows], batch.next_event_keys(rows) if keys is None else keys[rows]
-            batch.load(rows, source(ids), source.extent(ids), ids, keys)
-        elif len(rows):
-            self._restarts.start(rows)
-        return self.observe()
+        with self._fitting():
+            if len(rows) and ids is not None:
+                ids, keys = ids[rows], batch.next_event_keys(rows) if keys is None else keys[rows]
+                batch.load(rows, source(ids), source.extent(ids), ids, keys)
+            elif len(rows):
+                self._restarts.start(rows)
+            return self.observe()
 
     def start_all(self, ids: Tensor, keys: Tensor) -> None:
         # `reset` of every row, for ids and keys that need no check. A GPU does not wait for it.

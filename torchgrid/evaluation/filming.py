@@ -26,7 +26,7 @@ def record(
     *,
     episodes: int = 1,
     view_mode: RenderView | int | str = RenderView.FULL_SIM_STATE,
-    caption: bool = False,
+    caption: bool | None = None,
     greedy: bool = False,
     transform: Any = None,
     **options: Any,
@@ -39,7 +39,7 @@ def record(
         path: The .mp4, .webm or .gif to write.
         episodes: How many to film, one after another.
         view_mode: A `RenderView`, or its number or name.
-        caption: Add the step, return and mission to each frame.
+        caption: Add the step, return and mission to each frame. None does so in BabyAI alone.
         greedy: Take the likeliest action instead of a sampled one.
         transform: The TorchRL transform that the policy was trained behind. A copy is used.
         options: They go to `make`.
@@ -59,10 +59,10 @@ def record(
         with Actor(policy, env, mode, options.get("seed"), transform) as actor:
             for _ in range(episodes):
                 data = actor.start()
-                env.render(view_mode, caption=caption)
+                env.render(view_mode, caption=_captions(caption, env))
                 while not (data["done"][0] or env.window_closed):
                     data = actor.go_on(actor.step(data))
-                    env.render(view_mode, caption=caption)
+                    env.render(view_mode, caption=_captions(caption, env))
     return Path(path)
 
 
@@ -86,7 +86,7 @@ def film(
     path: str | os.PathLike[str] | None,
     view_mode: RenderView | int | str = RenderView.FULL_SIM_STATE,
     *,
-    caption: bool = False,
+    caption: bool | None = None,
     beside: Episode | None = None,
     **options: Any,
 ) -> None:
@@ -96,7 +96,7 @@ def film(
         episode: What to play again.
         path: The .mp4, .webm or .gif to write, or None to only show it in a window.
         view_mode: A `RenderView`, or its number or name.
-        caption: Add the step, return and mission to each frame.
+        caption: Add the step, return and mission to each frame. None does so in BabyAI alone.
         beside: Another episode of the same level, drawn in pastel green.
         options: They go to `make`, such as `frame_size` or `render_mode`.
 
@@ -105,6 +105,11 @@ def film(
     """
     with replay_env(episode, video_path=path, **options) as env:
         for _ in replay_steps(env, episode):
-            env.render(view_mode, caption=caption, replay=beside)
+            env.render(view_mode, caption=_captions(caption, env), replay=beside)
             if env.window_closed:
                 break
+
+
+def _captions(choice: bool | None, env: GridEnv) -> bool:
+    """Without its instruction, a BabyAI episode makes no sense."""
+    return bool(env.vocabulary) if choice is None else choice

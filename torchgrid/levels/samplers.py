@@ -24,10 +24,9 @@ class InOrder(Drawing):
     """
 
     def __init__(self, count: int) -> None:
-        super().__init__()
         self._count = check_int("count", count, 1, 2**62)
 
-    def count(self, rows: int) -> int:
+    def ids_below(self, rows: int) -> int:
         return self._count
 
     def state_dict(self) -> dict[str, Any]:
@@ -43,7 +42,7 @@ class InOrder(Drawing):
 class OwnRow(Drawing):
     """Row `i` always plays level `i`."""
 
-    def count(self, rows: int) -> int:
+    def ids_below(self, rows: int) -> int:
         return rows
 
     def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
@@ -63,7 +62,6 @@ class Uniform(Drawing):
     """
 
     def __init__(self, count: int, weights: Any = None, seed: int = 0) -> None:
-        super().__init__()
         self._count = check_int("count", count, 1, 2**62)
         self._key = mix(torch.tensor(check_int("seed", seed, 0, 2**63 - 1)), _SAMPLER_KEY)
         self._cumulative: Tensor | None = None
@@ -82,13 +80,13 @@ class Uniform(Drawing):
             raise InputError("every weight is 0: give some level a chance")
         self._weigh((weights / weights.max()).cumsum(0))
 
-    def count(self, rows: int) -> int:
+    def ids_below(self, rows: int) -> int:
         return self._count
 
-    def move(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device) -> None:
         if self._cumulative is None:  # weights that come later must find their place made
             self._cumulative = torch.zeros(self._count, dtype=torch.float64)
-        super().move(device)
+        super().move_to(device)
 
     def state_dict(self) -> dict[str, Any]:
         cumulative = None if self._cumulative is None else self._cumulative.to("cpu", copy=True)

@@ -62,7 +62,8 @@ class LevelGen(BabyTask):
         if chance and rooms == 1:
             raise InputError("a locked room needs two rooms: set locked_room_prob=0")
         for name, known in (("action_kinds", tuple(_VERBS)), ("instr_kinds", _FORMS)):
-            kinds = getattr(self, name)
+            if isinstance(kinds := getattr(self, name), str):  # as in an .ini or a flag
+                object.__setattr__(self, name, kinds := tuple(kinds.replace(",", " ").split()))
             if not isinstance(kinds, tuple) or not kinds:
                 raise InputError(f"{name} must be a list of any of {known}, not {kinds!r}")
             for kind in kinds:

@@ -115,7 +115,7 @@ class BabyTask(MiniGridTask, Game):
         many = ((counts > 1).long() << torch.arange(8, device=rng.device)).sum(1)
         level.mission = tokens(board, instruction, many, self.most_words)
         level.step_limit = needed_steps(level.verbs, self.steps_each_way)
-        level.drops = board.each(0, torch.int32)
+        level.epoch = board.each(0, torch.int32)
         for name in ("held_marks", "achieved", "watched", "pending"):
             setattr(level, name, board.each(0, torch.uint8))
         return level

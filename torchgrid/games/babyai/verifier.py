@@ -2,8 +2,9 @@
 
 An object has marks: bit `slot` if it is a target of that clause, and bit `4 + slot` if the target
 is to be put next to it. They move with it. BabyAI looks up where its objects are only after a drop
-action, so a cell remembers the marks of an object that has left until the next one. Above the low
-byte, its entry of `marks` then has one more than the number of drop actions before it left.
+action, so a cell remembers the marks of an object that has left until the next one. Its entry of
+`marks` then has the `epoch` above its low byte. That turns odd when an object leaves, and even at
+the next drop action, which so forgets all such cells at once.
 """
 
 import torch
@@ -25,7 +26,7 @@ FIELDS: Declared = {
     "strict": Count(32),
     "marks": Count(per_cell=True),
     "held_marks": Count(256),
-    "drops": Count(),
+    "epoch": Count(),
     "achieved": Count(16),
     "watched": Count(16),  # the clauses that have been checked before
     "pending": Count(16),  # with `done_actions`, those that the latest other action met
@@ -78,9 +79,9 @@ def _judged(state: State, move: Move) -> tuple[Tensor, Tensor]:
     entry = marks[move.ahead]
     faced = present(entry)
 
-    state.drops = state.drops + (action == DROP)
     left = (took | (toggled & (kind_of(move.faced) == BOX))) & (faced != 0)
-    entry = torch.where(left, faced | (state.drops + 1) << 8, entry)
+    state.epoch = (state.epoch + (state.epoch & (action == DROP))) | left
+    entry = torch.where(left, faced | state.epoch << 8, entry)
     marks.put(torch.where(dropped, was_held, entry), move.ahead)
     state.held_marks = held = torch.where(took, faced, was_held * holds)
 
@@ -90,7 +91,7 @@ def _judged(state: State, move: Move) -> tuple[Tensor, Tensor]:
     # A clause that is checked for the first time takes the agent's hands to have been empty.
     from_empty_hands = torch.where(took, ALL, state.watched ^ ALL)
     meets = {
-        GO_TO: seen * ((seen < 256) | (seen >> 8 == state.drops + 1)),
+        GO_TO: seen * ((seen < 256) | (seen >> 8 == state.epoch)),
         OPEN: faced * (toggled & (kind_of(board[move.ahead]) == OPEN_DOOR)),
         PICK_UP: (held & from_empty_hands) * picked,
         PUT_NEXT: (was_held & state.watched & beside) * dropped,

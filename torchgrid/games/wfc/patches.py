@@ -28,7 +28,8 @@ def sample_of(text: object) -> np.ndarray:
     """A symbol for each cell. Blank lines, and the space around each row, are left out."""
     if not isinstance(text, str):
         raise InputError(f"pattern must be rows of text, with # for a wall, not {text!r:.60}")
-    rows = [row.strip() for row in text.removeprefix("\ufeff").splitlines() if row.strip()]
+    lines = text.removeprefix("\ufeff").replace("/", "\n").splitlines()
+    rows = [row.strip() for row in lines if row.strip()]
     for number, row in enumerate(rows, 1):
         if len(row.split()) > 1 or len(row) != len(rows[0]):
             raise InputError(
@@ -38,7 +39,7 @@ def sample_of(text: object) -> np.ndarray:
     if len(rows) < 2 or max(len(rows), len(rows[0])) > MAX_SAMPLE_SIDE:
         raise InputError(
             f"pattern must be the text itself, of 2 to {MAX_SAMPLE_SIDE} rows of at most as many "
-            "cells: read a file with Path(name).read_text()"
+            'cells. On one line it is like "#../#../..."; read a file with Path(name).read_text()'
         )
     sample = np.array([[*map(ord, row)] for row in rows])
     if len(np.unique(sample == ord(WALL))) < 2:
