@@ -76,17 +76,18 @@ def _judged(state: State, move: Move) -> tuple[Tensor, Tensor]:
     marks, holds = board.beside(state.marks), state.carrying != EMPTY
     took, dropped = holds & (move.held == EMPTY), ~holds & (move.held != EMPTY)
     toggled, picked = action == TOGGLE, (action == PICKUP) & holds
-    entry = marks[move.ahead]
+    entry, front = marks[move.ahead], front_of(state)
     faced = present(entry)
 
     left = (took | (toggled & (kind_of(move.faced) == BOX))) & (faced != 0)
     state.epoch = (state.epoch + (state.epoch & (action == DROP))) | left
     entry = torch.where(left, faced | state.epoch << 8, entry)
-    marks.put(torch.where(dropped, was_held, entry), move.ahead)
+    entry = torch.where(dropped, was_held, entry)
     state.held_marks = held = torch.where(took, faced, was_held * holds)
 
-    seen = marks[front_of(state)]
-    around = present(marks[move.ahead[:, None] + board.offsets(*HEADINGS)]).unbind(1)
+    seen = torch.where(front == move.ahead, entry, marks[front])
+    around = [present(marks[move.ahead + step]) for step in board.offsets(*HEADINGS)]
+    marks.put(entry, move.ahead)  # after every read, so that a GPU needs no kernel in between
     beside = (around[0] | around[1] | around[2] | around[3]) >> 4
     # A clause that is checked for the first time takes the agent's hands to have been empty.
     from_empty_hands = torch.where(took, ALL, state.watched ^ ALL)
