@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 
 WAYS = {
     "plain": (DOOR_KEY, {}),
-    "mission": ("MiniGrid-Fetch-5x5-N2-v0", {"ppo.bonus": 0.1}),
+    "mission": ("MiniGrid-Fetch-5x5-N2-v0", {"ppo.bonus": 0.1, "ppo.explore": "rare_visit"}),
     "words": ("BabyAI-GoToLocal-v0", {}),
     "planes": (ROOM, {"train.recurrent": True}),
     "gru": (DOOR_KEY, {"train.recurrent": True, "train.memory": "gru"}),

@@ -64,6 +64,7 @@ def untimed(run):
             {
                 "train.recurrent": True,
                 "ppo.bonus": 0.1,
+                "ppo.explore": "rare_visit",
                 "env.split": "train",
                 "ppo.level_replay": True,
             },

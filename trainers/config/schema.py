@@ -104,6 +104,12 @@ class Train(_Section):
     algo: Annotated[Literal["ppo", "es"], Word] = _key("ppo", "ppo or es")
     seed: Whole = _key(0, "fixes the weights, levels and actions", ge=0, lt=2**62)
     total_steps: Count = _key(1_000_000, "environment steps, over all processes")
+    stop_at: Annotated[float, Field(gt=0, le=1)] | None = _key(
+        None, "stop at this success rate on unseen levels; none: take all the steps"
+    )
+    max_seconds: Annotated[float, Field(gt=0)] | None = _key(
+        None, "stop after this much CPU time in updates; none: no limit"
+    )
     threads: Count = _key(1, "torch's CPU threads; small networks gain little from more", le=1024)
     encoder: Annotated[Literal["auto", "mlp", "conv"], Word] = _key(
         "auto", "mlp or conv; auto: conv for pixels and for views of over 256 cells"
@@ -130,13 +136,17 @@ class Ppo(_Section):
     epochs: Count = _key(2, "passes over each rollout", le=1000)
     minibatches: Count = _key(4, "gradient steps in each pass")
     learning_rate: float = _key(5e-3, "of Adam", gt=0)
-    anneal: bool = _key(True, "lower the learning rate, entropy weight and bonus linearly to 0")
+    anneal: bool = _key(True, "lower the learning rate, entropy weight and bonuses linearly to 0")
     gamma: Share = _key(0.97, "the discount")
     gae_lambda: Share = _key(0.95, "of generalised advantage estimation")
     clip: float = _key(0.2, "how far the probability ratio may move", gt=0)
     entropy: float = _key(0.01, "the weight of the entropy bonus", ge=0)
     value_weight: float = _key(0.5, "the weight of the value loss", ge=0)
     max_grad_norm: float = _key(0.5, "gradients are clipped to this norm", gt=0)
+    explore: Annotated[Literal["first_visit", "rare_visit"] | None, Word] = _key(
+        None, "a bonus from observations alone: first_visit, rare_visit or none"
+    )
+    explore_weight: float = _key(0.01, "the most that it pays for a step", ge=0)
     bonus: float = _key(0.0, "paid for each cell that the agent first enters in an episode", ge=0)
     level_replay: bool = _key(False, "choose among stored levels by Prioritized Level Replay")
     replay_temperature: float = _key(0.3, "lower: more often the levels of highest score", gt=0)

@@ -13,8 +13,10 @@ from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.trainers.config.schema import Ppo
 from torchgrid.trainers.networks.network import is_built_in, memory_size
+from torchgrid.trainers.networks.repeats import Keys
 from torchgrid.trainers.ppo.actors import actor_for
 from torchgrid.trainers.ppo.bonus import NewCells
+from torchgrid.trainers.ppo.exploring import EXPLORERS
 from torchgrid.trainers.ppo.rollout import Rollout
 from torchgrid.trainers.ppo.time_limits import AtEveryStep, AtLimit
 
@@ -28,7 +30,7 @@ class Collector:
     Args:
         sim: The `env.sim` to play. Reset it before the first rollout.
         network: A `Network`, or one of your own that does the same.
-        settings: The `[ppo]` keys, of which it reads `rollout_steps` and `bonus`.
+        settings: The `[ppo]` keys, of which it reads `rollout_steps` and those of the bonuses.
         random: Draws the actions. None is torch's global generator.
 
     Raises:
@@ -47,6 +49,10 @@ class Collector:
         self._sim, self._random, self._bonus = sim, random, settings.bonus
         self._actor = actor_for(sim, network)
         self._cells = NewCells(sim, steps) if settings.bonus else None
+        self._explorer, self._explore_weight = None, settings.explore_weight
+        if settings.explore is not None:
+            self._keys = Keys(sim)
+            self._explorer = EXPLORERS[settings.explore](rows, sim.setup.rules.max_steps, device)
         self._memory = torch.zeros(rows, memory_size(network), device=device)
 
         # Each is `[T, N, ...]`, or has one more step for what follows the last.
@@ -82,7 +88,7 @@ class Collector:
         """Play `rollout_steps` steps in every row.
 
         Args:
-            left: The share of the bonus that annealing has left.
+            left: The share of the bonuses that annealing has left.
 
         Returns:
             The rollout, which holds until the next call.
@@ -95,6 +101,10 @@ class Collector:
         reward = self._results["reward"]
         if cells:
             reward = reward + self._bonus * left * cells.entered(self._starts)
+        if self._explorer:
+            keys = self._keys({name: value.flatten(0, 1) for name, value in self._observed.items()})
+            found = self._explorer(keys.view_as(self._starts), self._starts)
+            reward = reward + self._explore_weight * left * found
         return Rollout(
             {name: value[:-1] for name, value in self._observed.items()},
             first_memory,
@@ -145,6 +155,9 @@ class Collector:
             "memory": self._memory.clone(),
             "starts": self._starts[-1].clone(),
             "visited": self._cells.visited.clone() if self._cells else None,
+            "explored": {k: v.clone() for k, v in self._explorer.state.items()}
+            if self._explorer
+            else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -159,6 +172,8 @@ class Collector:
         self._starts[-1] = state["starts"]
         if self._cells:
             self._cells.visited.copy_(state["visited"])
+        for name, value in self._explorer.state.items() if self._explorer else ():
+            value.copy_(state["explored"][name])
 
 
 def _by_step(fields: Fields) -> list[Fields]:

@@ -15,7 +15,13 @@ VIDEOS = "videos"
 
 # These never change what is learned, so a resumed run may have others.
 _FREE_SECTIONS = ("eval", "log")
-_FREE_KEYS = (("env", "render_mode"), ("env", "device"), ("train", "checkpoint_seconds"))
+_FREE_KEYS = (
+    ("env", "render_mode"),
+    ("env", "device"),
+    ("train", "checkpoint_seconds"),
+    ("train", "stop_at"),
+    ("train", "max_seconds"),
+)
 
 
 def unused(config: Config) -> Path:

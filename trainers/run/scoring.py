@@ -6,6 +6,15 @@ from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 
+_CHECKING = 2**62  # added to the seed, which is below that
+
+
+def checker(config: Config, levels: LevelChoice) -> Evaluator:
+    """For `stop_at`. It draws other levels than `eval`, whose score a lucky stop would flatter."""
+    episodes, seed = config.eval.episodes or 256, config.train.seed + _CHECKING
+    options = levels.evaluation()["eval"]
+    return Evaluator(config.env.id, episodes, seed=seed, greedy=config.eval.greedy, **options)
+
 
 def evaluators(
     config: Config, video_dir: Path | None, levels: LevelChoice | None = None

@@ -1,9 +1,11 @@
-"""A training run: set up, then update, evaluate, log and save until the steps are spent."""
+"""A training run: set up, then update, evaluate, log and save until it is finished."""
 
 import contextlib
+import math
 import os
 import secrets
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -13,11 +15,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from torchgrid.engine.checks import fitting
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError, import_extra
+from torchgrid.evaluation.evaluator import Evaluator
+from torchgrid.evaluation.report import Report
 from torchgrid.levels.samplers import LevelReplay
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config import ini
@@ -30,8 +35,10 @@ from torchgrid.trainers.ppo.learner import Parts, PpoLearner
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import Log, reported
 from torchgrid.trainers.run.policy import as_policy, new_network
-from torchgrid.trainers.run.scoring import evaluators
+from torchgrid.trainers.run.scoring import checker, evaluators
+from torchgrid.trainers.run.stopping import Watch, advice
 
+_PLAINLY_LEARNT = 0.9
 _SMALLER = {
     "ppo": "lower [env] num_envs or [ppo] rollout_steps, or raise [ppo] minibatches",
     "es": "lower [es] population",
@@ -176,11 +183,13 @@ class Run:
         levels, videos = LevelChoice(config), run_folder / folder.VIDEOS
         self._learner, self._sim = new_learner(config, network, levels, parts)
         self._evaluators = evaluators(config, videos, levels) if self._first else {}
+        stops = self._first and config.train.stop_at is not None
+        self._checker, self._watch = checker(config, levels) if stops else None, Watch()
         self._policy = as_policy(self._learner.network, Inputs.of(self._sim))
         self._progress = _Progress()
         self._log: Log | None = None
         self._sim.reset()
-        for evaluator in self._evaluators.values():
+        for evaluator in filter(None, (*self._evaluators.values(), self._checker)):
             evaluator.env.sim.warm_up()
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -202,6 +211,7 @@ class Run:
         if self._own_network:  # it may draw from torch's global generator, as dropout does
             torch.set_rng_state(own["global_random"])
         self._progress = _Progress(**saved["progress"])
+        self._watch = Watch(**saved.get("watch", {}))
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
@@ -214,15 +224,16 @@ class Run:
             yield
 
     def go(self) -> None:
-        train, progress = self._config.train, self._progress
+        train = self._config.train
         with self.logging(), _deferred_signals() as received:
             self._save()
-            saved_at = time.monotonic()
-            while progress.steps < train.total_steps:
+            saved_at, finished = time.monotonic(), ranks.from_first(self._is_finished())
+            while not finished:
                 self.update()
                 due = time.monotonic() - saved_at >= train.checkpoint_seconds
-                due, stop = ranks.summed(torch.tensor([due, len(received)])).tolist()
-                if due or stop or progress.steps >= train.total_steps:
+                wishes = [due, len(received), self._first and self._is_finished()]
+                due, stop, finished = ranks.summed(torch.tensor(wishes)).tolist()
+                if due or stop or finished:
                     self._save()
                     saved_at = time.monotonic()
                 if stop:
@@ -239,11 +250,22 @@ class Run:
             return steps
         row = {"step": progress.steps, **metrics, "cpu_seconds": progress.cpu_seconds}
         row["steps_per_second"] = steps / (time.perf_counter() - clock)
+        if (checks := self._checker) and (stop_at := self._config.train.stop_at):
+            rows = self._sim.num_envs * ranks.count()
+            self._watch.note(row, stop_at, rows, lambda: checks.score(self._policy).success_rate)
         interval = self._config.eval.interval or -(-total // 3)
         due = progress.steps // interval > (progress.steps - steps) // interval
-        videos = self._evaluate(row) if due or progress.steps >= total else []
+        videos = self._evaluate(row) if due or self._is_finished() else []
         self._log.write(row, videos)
         return steps
+
+    def _is_finished(self) -> bool:
+        train, progress = self._config.train, self._progress
+        return (
+            progress.steps >= train.total_steps
+            or progress.cpu_seconds >= (train.max_seconds or math.inf)
+            or self._watch.checked >= (train.stop_at or math.inf)
+        )
 
     def _evaluate(self, row: dict[str, Any]) -> list[Path]:
         videos = []
@@ -254,7 +276,17 @@ class Run:
                 row |= {f"{prefix}/{name}": value for name, value in means.items()}
                 with reported("filming"):
                     videos += evaluator.film(report, f"step-{row['step']:010d}").videos
+                if (
+                    prefix == "eval"
+                    and self._is_finished()
+                    and report.success_rate < _PLAINLY_LEARNT
+                ):
+                    self._advise(evaluator, report)
         return videos
+
+    def _advise(self, evaluator: Evaluator, report: Report) -> None:
+        if words := advice(self._config, report, evaluator.score()):
+            tqdm.write(words, file=sys.stderr)
 
     def _save(self) -> None:
         network = self._learner.network
@@ -278,6 +310,7 @@ class Run:
             "optimizer": self._learner.optimizer.state_dict(),
             "ranks": everyone,
             "progress": asdict(self._progress),
+            "watch": asdict(self._watch),
         }
         checkpoint.save(self._folder, contents)
 
