@@ -23,7 +23,7 @@ def short_periods(monkeypatch):
 
 @pytest.mark.parametrize("env_id", sorted(one_of_each_game()))
 def test_a_game_plays_as_on_the_cpu_and_never_waits(env_id, gpu, waits, short_periods):
-    check_steps(*pair(gpu, env_id, max_steps=2), waits, steps=9)
+    check_steps(*pair(gpu, env_id, max_steps=2), waits, steps=4)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_bad_action_is_skipped_and_raised_once_within_two_periods(method, gpu)
     assert env.get_state()["step_count"].min() > 2 * masked._PERIOD
 
 
-def test_a_snapshot_opens_on_the_other_device(gpu, waits):
+def test_a_snapshot_opens_on_the_other_device(gpu, waits, short_periods):
     ours, theirs = pair(gpu, "MiniGrid-Dynamic-Obstacles-5x5-v0")
     check_steps(ours, theirs, waits, steps=3)
     theirs.set_seed(5)

@@ -7,6 +7,7 @@ import torchgrid
 from tests.gpu import stand_in
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN
 from tests.trainers.helpers import learner_for, weights
+from torchgrid.engine import supply
 from torchgrid.trainers.ppo.rollout import advantages
 from torchgrid.trainers.run import checkpoint, training
 from torchgrid.trainers.run.log import read_metrics
@@ -46,8 +47,9 @@ def test_an_update_of_ppo_reads_once_and_its_graphs_change_nothing(way, gpu, wai
     torch.testing.assert_close(weights(learner.network), weights(plain.network), rtol=0, atol=1e-3)
 
 
-def test_a_rollout_and_an_update_are_one_replay_each(standing_in):
-    learner, _ = on(standing_in, "plain", **{"ppo.rollout_steps": 40})  # longer than a period
+def test_a_rollout_and_an_update_are_one_replay_each(standing_in, monkeypatch):
+    monkeypatch.setattr(supply, "_GPU_DEPTH", 4)  # so that the rollout needs a deeper ring
+    learner, _ = on(standing_in, "plain")
     for _ in range(4):
         learner.update(0)
     with stand_in.watched() as log:
