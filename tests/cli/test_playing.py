@@ -62,7 +62,7 @@ def test_play_record_and_replay_on_a_terminal(tmp_path):
     assert len(decode(tmp_path / "a.mp4")) == 6
 
 
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     env = eager(env_id)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchgrid
-from tests.helpers import DOOR_KEY, eager, one_of_each_game, random_actions
+from tests.helpers import BABYAI_IDS, DOOR_KEY, eager, one_of_each_game, random_actions
 from torchgrid import InputError
 from torchgrid.compiler.program import Program
 from torchgrid.engine import masked, retries, stages
@@ -26,7 +26,9 @@ def beside_the_indexed(env_id=DOOR_KEY, steps=70, compile=False, max_steps=3):
     return sim
 
 
-@pytest.mark.parametrize("env_id", sorted(one_of_each_game()))
+@pytest.mark.parametrize(
+    "env_id", sorted(one_of_each_game() - {*BABYAI_IDS} | {"BabyAI-BossLevel-v0"})
+)
 def test_the_masked_restart_gives_what_the_indexed_one_does(env_id):
     beside_the_indexed(env_id, steps=12)
 

@@ -10,7 +10,7 @@ from torchgrid import InputError, generate_levels
 
 
 @pytest.mark.filterwarnings("error", "ignore:.*is out of date")
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_every_id_passes_the_checker(env_id):
     options = {"compile": False} | quick_options(env_id)
     check_env(

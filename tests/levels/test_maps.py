@@ -40,7 +40,7 @@ def test_a_map_plays_and_prints_back():
     assert play(env, "forward", "forward", "turn right", "forward")["success"]
 
 
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_any_state_comes_back_from_its_text(env_id):
     env = eager(env_id, 4, seed=len(env_id))
     for action in random_actions(env, 25):

@@ -26,7 +26,7 @@ def count(frame, colour):
     return int((frame == sprites.PALETTE.get(colour, colour)).all(2).sum())
 
 
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_every_game_draws_its_agent_in_every_view(env_id):
     env = eager(env_id, frame_size=300)
     views = (

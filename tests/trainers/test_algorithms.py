@@ -9,7 +9,7 @@ from torchgrid.trainers.config import ini
 from torchgrid.trainers.run.training import new_learner
 
 
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 @pytest.mark.parametrize("algo", ["ppo", "es"])
 def test_both_trainers_run_on_every_id(algo, env_id):
     learner, _ = learner_for(
