@@ -8,7 +8,7 @@ from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
 
 
-@pytest.mark.parametrize("env_id", every(IDS))
+@pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_contract(env_id, pytestconfig):
     # All BabyAI tasks share their step, so a few stand for the rest.
     compiled = env_id in one_of_each_game() - {*BABYAI_IDS} | {"BabyAI-KeyInBox-v0"}

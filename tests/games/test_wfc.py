@@ -110,7 +110,7 @@ def worst_difference(theirs, env_id, **parameters):
     return max((z(name), str(name)) for name in ours)
 
 
-@pytest.mark.parametrize("env_id", WFC_IDS)
+@pytest.mark.parametrize("env_id", every(WFC_IDS, also="MiniGrid-WFC-ObstaclesAngular-v0"))
 def test_levels_are_distributed_as_minigrids(env_id, original, thorough):
     size = 25 if thorough else 10
     z, feature = worst_difference(

@@ -5,12 +5,23 @@ from torchrl.envs import check_env_specs
 import torchgrid
 from tests.gpu import stand_in
 from tests.gpu.helpers import check_steps, pair, same
-from tests.helpers import DOOR_KEY, ROOM, SOKOBAN, eager, one_of_each_game, random_actions
+from tests.helpers import (
+    BABYAI_IDS,
+    DOOR_KEY,
+    ROOM,
+    SOKOBAN,
+    eager,
+    one_of_each_game,
+    random_actions,
+)
 from torchgrid import InputError, samplers
 from torchgrid.engine import batch, masked, supply
+from torchgrid.game import Rng
+from torchgrid.games import registry
 from torchgrid.testing import check_game
 
 pytestmark = pytest.mark.cuda
+WHOLE_BABYAI = "BabyAI-BossLevel-v0", "BabyAI-GoToLocal-v0", "BabyAI-KeyInBox-v0"
 
 
 @pytest.fixture
@@ -21,9 +32,20 @@ def short_periods(monkeypatch):
         monkeypatch.setattr(module, "FEWEST_AT_ONCE", 128)
 
 
-@pytest.mark.parametrize("env_id", sorted(one_of_each_game()))
+@pytest.mark.parametrize("env_id", sorted(one_of_each_game() - {*BABYAI_IDS} | {*WHOLE_BABYAI}))
 def test_a_game_plays_as_on_the_cpu_and_never_waits(env_id, gpu, waits, short_periods):
     check_steps(*pair(gpu, env_id, max_steps=2), waits, steps=4)
+
+
+@pytest.mark.parametrize("env_id", sorted(one_of_each_game() & {*BABYAI_IDS} - {*WHOLE_BABYAI}))
+def test_so_does_each_other_generator_of_babyai(env_id, gpu, waits):
+    """Those tasks differ in nothing else."""
+    game, keys = registry.find(env_id), torch.arange(64)
+    game.generate(Rng(on_gpu := keys.to(gpu)))  # which builds its tables
+    with waits(0):
+        ours = game.generate(Rng(on_gpu))
+    theirs = game.generate(Rng(keys))
+    same((ours.valid(), ours.fields()), (theirs.valid(), theirs.fields()))
 
 
 @pytest.mark.parametrize(
