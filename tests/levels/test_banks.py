@@ -112,3 +112,18 @@ def test_level_replay_follows_its_formula():
     assert torch.equal(shares(restored, 4), shares(sampler, 4))
     with pytest.raises(InputError, match="NaN"):
         sampler.update(torch.tensor([1]), torch.tensor([torch.nan]))
+
+
+def test_a_sampler_saved_with_a_torch_generator_keeps_its_scores_and_chances():
+    saved = {
+        "random": torch.Generator().manual_seed(3).get_state(),
+        "cumulative": torch.tensor([0.0, 1.0, 4.0], dtype=torch.float64),
+        "scores": torch.tensor([0.0, 1.0, 2.0], dtype=torch.float64),
+        "age": torch.tensor([3, 2, 1]),
+    }
+    first, second = (samplers.LevelReplay(3, seed=seed) for seed in (0, 1))
+    for sampler in (first, second):
+        sampler.load_state_dict(saved)
+    assert torch.equal(first.sample(torch.arange(50)), second.sample(torch.arange(50)))
+    assert shares(first, 3).tolist() == pytest.approx([0, 0.25, 0.75], abs=0.01)
+    assert all(torch.equal(first.state_dict()[key], saved[key]) for key in ("scores", "age"))
