@@ -33,6 +33,7 @@ class Batch:
         alike = sorted(level.items(), key=lambda f: (str(as_words(f[1]).dtype), f[1].dim()))
         self.world = {name: value.new_zeros((rows, *value.shape[1:])) for name, value in alike}
         device = level["board"].device
+        self.level_bytes = sum(value[0].nbytes for value in self.world.values())
         self.own = zeros(EPISODE | SEQUENCE, rows, device)
         self.state = TensorDict(flat(self.world, self.own), [rows], device=device)
 

@@ -152,7 +152,7 @@ class Drawn(Masked):
     def suits(sampler: object, batch: Batch, source: Source) -> bool:
         if not isinstance(sampler, Drawing) or type(sampler).sample is not Drawing.sample:
             return False
-        fitting = _MAX_TABLE_BYTES // sum(value[0].nbytes for value in batch.world.values())
+        fitting = _MAX_TABLE_BYTES // batch.level_bytes
         return sampler.ids_below(len(batch.own["ending"])) <= min(fitting, source.count or fitting)
 
     def step(self, actions: Tensor) -> Sequence[Tensor]:

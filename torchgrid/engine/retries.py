@@ -10,11 +10,16 @@ from torchgrid.errors import InputError
 from torchgrid.game.board import along
 from torchgrid.game.rng import mix
 
-LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its steps
+_LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its steps
 _MAX_TRIES = 20_000
 
 Attempt = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """From the key of each try and that of its level to whether it is valid, and its results."""
+
+
+def first_keys(ids: Tensor) -> Tensor:
+    """The key of each level, which is also that of its first try."""
+    return mix(ids ^ _LEVEL_KEY, 1)
 
 
 def first_valid(attempt: Attempt, keys: Tensor, level_keys: Tensor, game: object) -> list[Tensor]:
@@ -84,7 +89,7 @@ class Rounds:
 
 def _retry_keys(keys: Tensor, tries: Tensor) -> Tensor:
     # Rng counts its own draws up from the key, so the tries count from another.
-    return mix(mix(keys, 0) ^ LEVEL_KEY, tries)
+    return mix(mix(keys, 0) ^ _LEVEL_KEY, tries)
 
 
 def _give_up_after(tried: int, game: object) -> None:

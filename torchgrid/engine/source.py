@@ -10,7 +10,7 @@ from torch import Tensor
 from torchgrid.compiler.deferred import Deferred
 from torchgrid.compiler.job import Job
 from torchgrid.engine.batch import EXTENT
-from torchgrid.engine.retries import LEVEL_KEY, Rounds, first_valid
+from torchgrid.engine.retries import Rounds, first_keys, first_valid
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.game import Fields, Game, Rng
 from torchgrid.game.rng import mix
@@ -123,7 +123,7 @@ class Generator(Source):
         return dict(zip(self.fields, columns, strict=True))
 
     def _valid_levels(self, ids: Tensor) -> list[Tensor]:
-        level_keys = mix(ids ^ LEVEL_KEY, 1)
+        level_keys = first_keys(ids)
         results = [level_keys]
         for stage in self._stages:  # a prober's result is the keys to build from
             results = first_valid(stage, results[0], level_keys, self._game)
@@ -135,7 +135,7 @@ class Generator(Source):
         if size not in self._rounds:
             self._rounds[size] = [Rounds(stage, self._game) for stage in self._stages]
             self._in_rounds(typical)
-        level_keys = mix(torch.cat([ids, typical[count:]]) ^ LEVEL_KEY, 1)
+        level_keys = first_keys(torch.cat([ids, typical[count:]]))
         results = [level_keys]
         for rounds in self._rounds[size]:
             found, *results = rounds(results[0], level_keys)

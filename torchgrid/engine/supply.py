@@ -107,6 +107,6 @@ class OrderedSupply(Ring):
 
 
 def _affordable_depth(batch: Batch, most_bytes: int, most_levels: int) -> int:
-    level_bytes = 8 + sum(value[0].nbytes for value in batch.world.values())
+    level_bytes = 8 + batch.level_bytes  # with its id
     affordable = min(most_bytes // level_bytes, most_levels) // len(batch.own["episode"])
     return max(MIN_DEPTH, 2 ** (affordable.bit_length() - 1) if affordable else 0)

@@ -6,6 +6,7 @@ or a tensor `[N]`.
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -101,8 +102,8 @@ def tokens(board: Board, instruction: Instruction, many: Tensor, length: int) ->
     return closed[:, 1:].long()
 
 
-def _any_of(phrases: object) -> str:
-    return f"({'|'.join(filter(None, phrases))})"  # type: ignore[call-overload]
+def _any_of(phrases: Iterable[str]) -> str:
+    return f"({'|'.join(filter(None, phrases))})"
 
 
 _NOUN = f"(?:the|a) (?:{_any_of(COLOURS)} )?{_any_of(NOUNS.values())}(?: {_any_of(LOCATIONS)})?"
