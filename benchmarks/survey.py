@@ -1,27 +1,32 @@
-"""Training every id with the recipe. Each result is kept as it comes, so a second call goes on."""
+"""Training every id with the recipe.
+
+Each run's result is added to `atlas.jsonl` as it comes, so a second call does only what is missing.
+To measure an id again, remove its lines.
+"""
 
 import json
 import multiprocessing
 import os
 import shutil
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import torchgrid
-from benchmarks.tools import RUNS
-from torchgrid.files import write_text
+from benchmarks.tools import ROOT, RUNS
 from torchgrid.games import registry
 from torchgrid.trainers import load_policy, train
 from torchgrid.trainers.run_files import read_metrics
 
-FOLDER = RUNS / "atlas"
+FOLDER, RESULTS = RUNS / "atlas", ROOT / "benchmarks" / "atlas.jsonl"
 SOLVED, QUICK_SECONDS, LONG_SECONDS = 0.9, 60, 1200
 SECONDS = {"MiniGrid": 180, "GridWorlds": 180, "BabyAI, one room": 60, "other": 20}
 """The limit on each group's runs."""
 CAPS = {"MiniGrid-ObstructedMaze-2Dlhb-v0": 0.93, "MiniGrid-ObstructedMaze-1Q-v0": 0.93}
 """The share of levels that have their key."""
 NO_GOAL = "MiniGrid-Playground-v0"
+WITHOUT_PRIORS = {"ppo.explore": "first_visit", "train.object_prior": False}
+"""The recipe less the two things that it knows about MiniGrid's objects."""
 Result = dict[str, Any]
 
 
@@ -29,6 +34,7 @@ class Job(NamedTuple):
     id: str
     seed: int
     seconds: int
+    priors: bool = True
 
 
 def group_of(env_id: str) -> str:
@@ -40,8 +46,8 @@ def group_of(env_id: str) -> str:
 
 
 def results() -> dict[Job, Result]:
-    files = sorted(FOLDER.glob("*.json"))
-    return {Job(*r["job"]): r for r in (json.loads(file.read_text()) for file in files)}
+    lines = RESULTS.read_text().splitlines() if RESULTS.exists() else []
+    return {Job(*result["job"]): result for result in map(json.loads, lines)}
 
 
 def is_solved(result: Result) -> bool:
@@ -62,11 +68,10 @@ def complete() -> None:
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]
-    _run_all(main)
+    _run_all([*(job._replace(priors=False) for job in first["MiniGrid"]), *main, *other])
     done = results()
     quick = [job for job in main if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
     _run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
-    _run_all(other)
     hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
     _run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
 
@@ -74,14 +79,17 @@ def complete() -> None:
 def _run_all(jobs: Iterable[Job]) -> None:
     done, spawn = results(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn) as pool:
-        list(pool.map(run, [job for job in jobs if job not in done]))
+        for ended in as_completed([pool.submit(run, job) for job in jobs if job not in done]):
+            with RESULTS.open("a") as file:
+                print(json.dumps(ended.result()), file=file)
 
 
-def run(job: Job) -> None:
+def run(job: Job) -> Result:
     """A run with a longer limit goes on from the shorter one."""
-    folder = FOLDER / f"{job.id}-{job.seed}"
+    folder = FOLDER / f"{job.id}-{job.seed}{'' if job.priors else '-without-priors'}"
     settings: dict[str, Any] = {"train.max_seconds": job.seconds, "log.progress": False}
     settings |= {"eval.episodes": 0, "eval.curve_episodes": 0}
+    settings |= {} if job.priors else WITHOUT_PRIORS
     if not job.id.startswith("GridWorlds"):
         settings |= {"train.total_steps": 511_500_000, "train.min_steps": 500_000}
         settings["train.stop_at"] = 0.95 * CAPS.get(job.id, 1)
@@ -95,7 +103,7 @@ def run(job: Job) -> None:
         "scores": evaluator.score(load_policy(folder)).summary(),
         "random": evaluator.score().summary() if job.id.startswith("GridWorlds") else None,
     }
-    write_text(FOLDER / "{}-{}-{}.json".format(*job), json.dumps(result))
     if is_solved(result):
         shutil.rmtree(folder)
     print(*job, f"{result['scores']['success_rate']:.2f} in {result['seconds']:.0f} s", flush=True)
+    return result

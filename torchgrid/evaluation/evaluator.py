@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +171,7 @@ class Evaluator:
             scores.update({"optimal_return": best, "regret": best - scores["return"]})
             if (scores["regret"] < -TOLERANCE)[scores["success"]].any():
                 raise refusal(self.env)
-        return Report(scores)
+        return Report(scores, max_steps=self.env.sim.setup.rules.max_steps)
 
     def film(self, report: Report, name: str = "episode") -> Report:
         """Film episodes of the latest `score`, by playing their recorded actions again.
@@ -195,7 +196,7 @@ class Evaluator:
                 )
                 film(episode, path, view, caption=self._caption, beside=expert, **self._filming)
                 paths += [path] if path else []
-        return Report(report.per_episode, paths, chosen)
+        return replace(report, videos=paths, filmed=chosen)
 
     def episode(self, index: int) -> Episode:
         """Get an episode of the latest `score`.
@@ -330,7 +331,8 @@ class _EachTask(Evaluator):
         parts = [each.score(policy).per_episode for each in self._each]
         for task, part in enumerate(parts):
             part["task"] = torch.full_like(part["level_id"], task)
-        return Report(TensorDict.cat(parts), tasks=[each.env.id for each in self._each])
+        tasks, longest = [each.env.id for each in self._each], self.env.sim.setup.rules.max_steps
+        return Report(TensorDict.cat(parts), tasks=tasks, max_steps=longest)
 
     def film(self, report: Report, name: str = "episode") -> Report:
         videos, filmed = list[Path](), list[int]()
@@ -338,7 +340,7 @@ class _EachTask(Evaluator):
             rows = (report.per_episode["task"] == task).nonzero().view(-1)
             own = each.film(Report(report.per_episode[rows]), f"{name}-{each.env.id}")
             videos, filmed = videos + own.videos, filmed + rows[own.filmed].tolist()
-        return Report(report.per_episode, videos, filmed, report.tasks)
+        return replace(report, videos=videos, filmed=filmed)
 
     def episode(self, index: int) -> Episode:
         each, index = self.holder(index)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-_Z = 1.959964  # of a 95% interval
+from torchgrid.intervals import mean_interval, rate_interval
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,14 @@ class Report:
         videos: The files that were written.
         filmed: The episodes in `videos`, which holds each of them in every view.
         tasks: The ids of a mixture, which `per_episode["task"]` indexes. Otherwise it is empty.
+        max_steps: The longest that an episode could have been, if that is known.
     """
 
     per_episode: TensorDict
     videos: list[Path] = field(default_factory=list)
     filmed: list[int] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
+    max_steps: int | None = None
 
     @property
     def episodes(self) -> int:
@@ -49,7 +51,7 @@ class Report:
 
     @property
     def names(self) -> list[str]:
-        """Those of the scores."""
+        """The names of the metrics, such as `return` and `success`."""
         return self.per_episode.exclude("level_id", *["task"] * bool(self.tasks)).sorted_keys
 
     def by_task(self) -> dict[str, "Report"]:
@@ -60,7 +62,7 @@ class Report:
         """
         scores = self.per_episode
         return {
-            name: Report(scores[scores["task"] == task].exclude("task"))
+            name: Report(scores[scores["task"] == task].exclude("task"), max_steps=self.max_steps)
             for task, name in enumerate(self.tasks)
         }
 
@@ -76,7 +78,10 @@ class Report:
         return self.per_episode[name].double().nanmean().item()
 
     def interval(self, name: str) -> tuple[float, float]:
-        """Give a 95% confidence interval of a mean: Wilson's for a rate, else the normal one.
+        """Give a 95% confidence interval of a mean.
+
+        A rate gets Wilson's. The others allow for an episode unlike those that were played: one
+        with any length up to the time limit, or with any value from 0 to 1 or in the range seen.
 
         Args:
             name: A key of `per_episode`.
@@ -84,17 +89,11 @@ class Report:
         Returns:
             Its lower and upper end, which are infinite if there are too few values.
         """
-        values, mean = self.per_episode[name], self.mean(name)
+        values = self.per_episode[name]
         if values.dtype == torch.bool:
-            spread = _Z**2 / len(values)
-            middle = (mean + spread / 2) / (1 + spread)
-            half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4) / (1 + spread)
-            return max(0.0, middle - half), min(1.0, middle + half)
-        values = values[~values.isnan()].double()
-        if len(values) < 2:
-            return -math.inf, math.inf
-        half = _Z * values.std().item() / math.sqrt(len(values))
-        return mean - half, mean + half
+            return rate_interval(self.mean(name), len(values))
+        known = values[~values.isnan()].double().numpy(force=True)
+        return mean_interval(known, high=(name == "length" and self.max_steps) or 1)
 
     def summary(self) -> dict[str, Any]:
         """Gather the scores for JSON.

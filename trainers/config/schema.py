@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from torchgrid.render.views import view_of, wants_window
 
 FORMAT = 2
+NETWORK_KEYS = ("hidden", "encoder", "recurrent", "memory", "grounding", "object_prior")
+"""The keys of `[train]` that are arguments of the built-in network."""
 
 
 def _whole(value: Any) -> Any:
@@ -136,6 +138,9 @@ class Train(_Section):
     )
     grounding: bool = _key(
         False, "let a mission make filters for the cells; a sentence always does"
+    )
+    object_prior: bool | None = _key(
+        None, "start the first layer with more weight on MiniGrid's objects; none: with a memory"
     )
     checkpoint_seconds: float = _key(30.0, "time between checkpoints; 0: after every update", ge=0)
 

@@ -41,6 +41,8 @@ class Network(nn.Module):
         memory: Its cell: "gru", or "min_gru", which trains several times as fast.
         grounding: Let a mission of several entries, such as a colour and a type, make filters that
             every cell passes through. A sentence, as in BabyAI, is always read so.
+        object_prior: Start the first layer with more weight on doors, keys, balls, boxes, goals and
+            lava, if it is "mlp" on MiniGrid's symbolic cells. None does so if there is a memory.
 
     Raises:
         InputError: There is no such cell, or an observation does not have three dimensions.
@@ -54,6 +56,7 @@ class Network(nn.Module):
         recurrent: bool = False,
         memory: str = "gru",
         grounding: bool = False,
+        object_prior: bool | None = None,
     ) -> None:
         super().__init__()
         check_choice("memory", memory, tuple(CELLS))
@@ -71,7 +74,8 @@ class Network(nn.Module):
         extra = sum(entries * classes for entries, classes in self.facts.values())
         self.context = linear(extra, width) if extra else None
         self.gru = CELLS[memory](width) if recurrent else None
-        if recurrent and isinstance(self.encoder, CellLinear):
+        wanted = recurrent if object_prior is None else object_prior
+        if wanted and isinstance(self.encoder, CellLinear):
             self.encoder.emphasise_objects()
         self.memory_size = width if recurrent else 0
         self.layers = nn.ModuleList(map(linear, hidden[:-1], hidden[1:]))

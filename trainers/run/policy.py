@@ -14,7 +14,7 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
-from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import Network, act, memory_size
 from torchgrid.trainers.networks.sampling import sample
@@ -121,9 +121,7 @@ def new_network(config: Config, inputs: Inputs) -> nn.Module:
     train = config.train
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(train.seed)
-        return Network(
-            inputs, train.hidden, train.encoder, train.recurrent, train.memory, train.grounding
-        )
+        return Network(inputs, **{key: getattr(train, key) for key in NETWORK_KEYS})
 
 
 def built(network: OwnNetwork, sim: Sim | Inputs) -> nn.Module:

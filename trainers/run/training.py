@@ -15,7 +15,7 @@ from torchgrid.games import registry
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.ppo.extra_loss import ExtraLoss
 from torchgrid.trainers.ppo.learner import Additions, Parts
 from torchgrid.trainers.ppo.rollout import Rollout
@@ -26,7 +26,6 @@ from torchgrid.trainers.run.policy import OwnNetwork
 from torchgrid.trainers.run_files import CONFIG
 
 _SMALLER = "lower [env] num_envs or [ppo] rollout_steps, or raise [ppo] minibatches"
-_NETWORK_KEYS = ("encoder", "hidden", "recurrent", "memory", "grounding")
 
 
 def train(
@@ -119,7 +118,7 @@ def _plan(
         config = planned(given)
         if config.train.init is not None:  # the network is that run's, unless told otherwise
             earlier = Config.model_validate(checkpoint.load(config.train.init)["config"]).train
-            alike = {f"train.{key}": getattr(earlier, key) for key in _NETWORK_KEYS}
+            alike = {f"train.{key}": getattr(earlier, key) for key in NETWORK_KEYS}
             config = planned(ini.read_flags(alike) | given)
         return config, held.enter_context(folder.claimed(run, config)), None
     if run is None:
