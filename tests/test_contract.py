@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests.helpers import BABYAI_IDS, DOOR_KEY, IDS, every, one_of_each_game, quick_options
+from tests.helpers import eager
+from torchgrid import InputError, parse_levels
 from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
 
@@ -61,9 +63,29 @@ class ChangesInPlace(SingleRoom):
         return super().step(state, action, rng)
 
 
+@dataclass(frozen=True)
+class Branches(SingleRoom):
+    def step(self, state, action, rng):
+        return super().step(state, action if action else action * 0, rng)
+
+
+@dataclass(frozen=True)
+class Mistyped(SingleRoom):
+    def step(self, state, action, rng):
+        return super().step(state, action)
+
+
+def test_messages_call_a_game_by_a_name_that_its_id_has():
+    for options in ({}, {"num_dists": 3}):
+        with pytest.raises(InputError, match="BossLevel"):
+            eager("BabyAI-BossLevel-v0", levels=parse_levels("####\n#>Q#\n####\nQ = gem"), **options)
+
+
 @pytest.mark.parametrize(
     ("game", "promise"),
     [
+        (Mistyped(), r"runs without an error. \(.*test_contract.py, line \d+: TypeError"),
+        (Branches(), "never reads a value on the host"),
         (ReadsOnTheHost(), "never reads a value on the host"),
         (UsesTheGlobalGenerator(), "depends on its id alone"),
         (ChangesInPlace(), "ended row stays"),

@@ -1,8 +1,15 @@
-"""The error for input that a user can correct, and the checks that raise it."""
+"""The error for input that a user can correct, the warning for input that has no effect, and the
+checks that raise them.
+"""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from types import ModuleType
 from typing import Any
@@ -14,6 +21,55 @@ class InputError(ValueError):
 
 class Echo(InputError):
     """The error of another process of the same run, which that process reports."""
+
+
+class NoEffect(UserWarning):
+    """Something was given that changes nothing."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the work. The message says how to go on, where there is a way."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def warn_no_effect(what: str, why: str) -> None:
+    warnings.warn(f"{what} has no effect, as {why}", NoEffect, stacklevel=3)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """A setting that has no effect gets one line, without Python's file and line number."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+        if category is NoEffect:
+            print(f"torchgrid: warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *rest, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+
+
+@contextlib.contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Have SIGTERM and SIGHUP raise `Stopped`, so that clean-up runs as it does after Ctrl-C."""
+
+    def stop(number: int, frame: object) -> None:
+        raise Stopped("stopped", number)
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    undo.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 def check_int(name: str, value: Any, low: int, high: int, why: str = "") -> int:

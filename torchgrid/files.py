@@ -73,6 +73,23 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     write_text(path, lines.getvalue())
 
 
+def level_id_text(level_id: int) -> str:
+    """Spreadsheets round a number of twelve digits or more, but keep one with underscores as text.
+    Python's `int` reads that form.
+    """
+    return f"{level_id:_}" if level_id >= 10**11 else str(level_id)
+
+
+def read_level_id(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(
+            f"a level id is a whole number, not {text!r}: if a spreadsheet has rounded it, "
+            "take it from levels.csv again"
+        ) from None
+
+
 def save_figure(figure: Any, path: Path, dpi: int = 130) -> None:
     kind = path.suffix[1:].lower()
     check_choice("a picture's extension", kind, ("png", "pdf", "svg", "jpg"))

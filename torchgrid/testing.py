@@ -1,9 +1,11 @@
 """The contract test. Every built-in game passes it, and you can run it on your own."""
 
+import os
+import traceback
 from collections.abc import Callable
 from typing import Any
 
-import torchgrid.env  # noqa: F401 - before TorchRL
+import torchgrid.env
 
 # isort: split
 import torch
@@ -50,13 +52,42 @@ def check_game(
                 return
         raise AssertionError(f"no level can be won, of {_LEVELS} that were searched in full")
 
-    checks = [_on_meta, _ranges, _specs, _levels_by_id, _snapshots, _results_stay, _ended_rows]
+    checks = [
+        _runs,
+        _on_meta,
+        _ranges,
+        _specs,
+        _levels_by_id,
+        _snapshots,
+        _results_stay,
+        _ended_rows,
+    ]
     checks += [_wrapped, winnable]
     for check in [*checks, _compiled] if compiled else checks:
         try:
             check(maker)
         except Exception as error:
-            raise AssertionError(f"{game} breaks a promise: {check.__doc__} ({error})") from error
+            cause = error if type(error) is AssertionError else _located(error)
+            raise AssertionError(f"{game} breaks a promise: {check.__doc__} ({cause})") from error
+
+
+def _located(error: Exception) -> str:
+    """The error, with the innermost line that is neither torchgrid's nor torch's."""
+    libraries = tuple(
+        os.path.dirname(str(module.__file__)) + os.sep for module in (torchgrid, torch)
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f"{f.filename}, line {f.lineno}: " for f in frames if not f.filename.startswith(libraries)
+    ]
+    return f"{''.join(own[-1:])}{type(error).__name__}: {error}"
+
+
+def _runs(maker: Maker) -> None:
+    """The game's code runs without an error."""
+    sim = maker(1, device="cpu").sim  # in one row, even `if tensor:` runs; the next check finds it
+    sim.reset()
+    sim.step(torch.zeros(1, dtype=torch.int64))
 
 
 def _on_meta(maker: Maker) -> None:

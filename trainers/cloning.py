@@ -1,6 +1,5 @@
 """Behaviour cloning. It also fits the value to the demonstrations' returns, for PPO to go on."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.engine.sim import Sim
-from torchgrid.errors import InputError
-from torchgrid.solver.demos import load_demos
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.demonstrations import chosen_demos
 from torchgrid.trainers.learner import Optimizer, derived_seed
-from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.networks.network import check_logits, memory_size
 from torchgrid.trainers.ppo.loss import Minibatch, Weights
 from torchgrid.trainers.ppo.rollout import Rollout
 from torchgrid.trainers.ppo.updater import Updater
@@ -32,19 +30,10 @@ class CloningLearner:
     """A batch is `num_envs` stretches of the data, each of `rollout_steps` steps in a row."""
 
     def __init__(self, sim: Sim, network: nn.Module, config: Config) -> None:
-        if config.bc.data is None:
-            raise InputError("--algo bc needs --bc.data, a folder that `torchgrid demos` wrote")
         self.network, self._sim, self._settings = network, sim, config.ppo
-        self._data = data = load_demos(Path(config.bc.data))
-        for name, sample in sim.sample.items():
-            found = [*data[name].shape[1:]] if name in data else "absent"
-            if found != [*sample.shape[1:]]:
-                raise InputError(
-                    f"the demonstrations don't fit {config.env.id}: {name!r} is {found} there, "
-                    f"and {[*sample.shape[1:]]} here"
-                )
-        if data["action"].max() >= len(sim.game.actions):
-            raise InputError(f"the demonstrations have an 'action' that {config.env.id} lacks")
+        self.demos = chosen_demos(sim, config)
+        self._data = data = self.demos.data
+        check_logits(network, len(sim.game.actions), taken=int(data["action"].max()) + 1)
         self._returns = _returns(data["next", "reward"], data["is_init"], config.ppo.gamma)
         self._random = torch.Generator(sim.device)
         self._seed, self._updates = derived_seed(config.train.seed, ranks.rank(), 1), 0
@@ -55,8 +44,10 @@ class CloningLearner:
         sim, data, settings = self._sim, self._data, self._settings
         self._random.manual_seed(derived_seed(self._seed, self._updates))
         self._updates += 1
-        firsts = torch.randint(len(data), [sim.num_envs], generator=self._random, device=sim.device)
-        steps = (firsts.cpu() + torch.arange(settings.rollout_steps)[:, None]) % len(data)
+        count = len(self.demos.steps)
+        firsts = torch.randint(count, [sim.num_envs], generator=self._random, device=sim.device)
+        places = (firsts.cpu() + torch.arange(settings.rollout_steps)[:, None]) % count
+        steps = self.demos.steps[places]
 
         def taken(values: Tensor) -> Tensor:
             return values.index_select(0, steps.view(-1)).unflatten(0, steps.shape).to(sim.device)
@@ -69,7 +60,7 @@ class CloningLearner:
         left = 1 - progress if settings.anneal else 1.0
         logged = self._updater.update(rollout, taken(self._returns), left)
         del logged["explained_variance"]
-        return steps.numel() * ranks.count(), {"episodes": 0, **logged}
+        return steps.numel() * ranks.count(), logged
 
     def own_state(self) -> dict[str, Any]:
         return {"updates": self._updates}

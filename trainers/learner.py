@@ -1,5 +1,7 @@
 """What a run needs from an algorithm, and the two helpers that both algorithms use."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +28,13 @@ class Learner(Protocol):
         """What this rank needs to resume, besides the network and the optimiser."""
 
     def load_own_state(self, state: dict[str, Any]) -> None: ...
+
+
+def called(maker: Callable[..., Any], sim: object) -> Any:
+    """Call a user's class or function, with `sim` if it needs an argument."""
+    parameters = inspect.signature(maker).parameters.values()
+    needs = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    return maker(sim) if needs else maker()
 
 
 def derived_seed(seed: int, *purposes: int) -> int:

@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 CONFIG, METRICS, CURVE, VIDEOS = "config.ini", "metrics.jsonl", "curve.png", "videos"
+CHECKPOINT, RECORD = "checkpoint.pt", "record.json"
 SCORES = ("mean_return", "success_rate")
 Row = dict[str, Any]
+Sources = dict[str, dict[str, str]]
+"""The `name` and `digest` of each file and piece of code that decided a run. A file goes by its
+key, such as `env.levels`, and code by the argument that gave it, such as `reward`.
+"""
 
 
 def parsed(line: bytes) -> Row | None:

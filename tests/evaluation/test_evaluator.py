@@ -4,6 +4,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from scipy import stats
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.modules import GRUModule, ProbabilisticActor
@@ -48,9 +50,24 @@ def test_intervals():
     report = evaluator(episodes=100).run(toward_the_goal)
     assert report.interval("success") == pytest.approx((0.963, 1), abs=1e-3)
     lengths = report.per_episode["length"].double()
-    assert report.interval("length")[1] == pytest.approx(
-        float(lengths.mean() + 0.196 * lengths.std()), abs=1e-3
-    )
+    low, high = report.interval("length")
+    assert low == pytest.approx(float(lengths.mean() - 0.196 * lengths.std()), abs=0.1)
+    assert high > lengths.mean() + 0.025 * report.max_steps  # the next episode may time out
+
+
+@pytest.mark.parametrize("wins", [0, 3, 10])
+def test_ten_episodes_give_no_false_certainty(wins):
+    success = torch.arange(10) < wins
+    report = torchgrid.Report(TensorDict({"success": success, "return": success.float()}, [10]))
+    exact = stats.binomtest(wins, 10).proportion_ci()
+    assert report.interval("return") == pytest.approx((exact.low, exact.high))
+
+
+def test_a_mean_of_some_episodes_says_of_how_many():
+    scores = TensorDict({"regret": torch.tensor([1, torch.nan, 3]), "length": torch.ones(3)}, [3])
+    summary = torchgrid.Report(scores).summary()
+    assert (summary["mean_regret"], summary["regret_episodes"]) == (2, 2)
+    assert "length_episodes" not in summary
 
 
 def test_its_levels_and_dice_are_its_own():

@@ -1,13 +1,11 @@
 import csv
-import json
 import os
-import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,9 +14,9 @@ from tests.trainers.test_runs import QUICK, command, quick, weights
 from torchgrid import InputError
 from torchgrid.trainers import report, sweep, train, train_seeds
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.experiments import statistics, workers
-from torchgrid.trainers.experiments.ranges import ranges_of
-from torchgrid.trainers.run import checkpoint, folder
+from torchgrid.trainers.experiments import workers
+from torchgrid.trainers.experiments.ranges import never_used, ranges_of
+from torchgrid.trainers.run import checkpoint
 
 SMALL = QUICK | {"train.total_steps": 256, "eval.episodes": 4}
 
@@ -55,52 +53,6 @@ def test_a_job_that_fails_or_crashes_does_not_stop_the_rest(tmp_path):
     assert (tmp_path / "seed-1" / "checkpoint.pt").exists()
 
 
-def made_up(run, score, steps=100, **settings):
-    run.mkdir(parents=True)
-    config = ini.resolve(ini.read_flags({"env.id": ROOM, "train.total_steps": 100} | settings))
-    folder.write_config(run, config)
-    scores = {f"{p}/{k}": score for p in ("curve", "eval") for k in ("mean_return", "success_rate")}
-    rows = [{"step": step, "curve/step": step, "cpu_seconds": 1, **scores} for step in (0, steps)]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return run
-
-
-def test_a_report_groups_runs_and_names_those_with_a_fault(tmp_path):
-    for seed in range(8):
-        made_up(tmp_path / f"a/{seed}", seed**2 / 100, **{"train.seed": seed})
-        made_up(tmp_path / f"b/{seed}", 0.9 + seed / 100, **{"train.seed": seed, "ppo.clip": 0.3})
-    made_up(tmp_path / "c", 0.1, **{"ppo.clip": 0.4})
-    made_up(tmp_path / "crashed", 9, steps=50, **{"train.seed": 9})
-    shutil.copytree(tmp_path / "a/0", tmp_path / "twin")
-    with (tmp_path / "a/1/metrics.jsonl").open("a") as file:
-        file.write('{"step": 1')
-    text = report(tmp_path, tmp_path / "out")
-
-    with (tmp_path / "out" / "report.csv").open() as file:
-        rows = {row["group"]: row for row in csv.DictReader(file)}
-    assert [row["runs"] for row in rows.values()] == ["8", "8", "1"]
-    assert float(rows["ppo.clip = 0.2"]["mean_return"]) == pytest.approx((4 + 9 + 16 + 25) / 400)
-    assert "crashed is left out" in text and "twin is left out" in text and "a/1: the last" in text
-    apart, unsure = (line for line in text.splitlines() if "against" in line)
-    assert "leaves out 0" in apart and "too few seeds" in unsure
-    assert (tmp_path / "out" / "curves.pdf").read_bytes().startswith(b"%PDF")
-
-
-def test_a_name_stays_text(tmp_path):
-    run = made_up(tmp_path / "run", 1)
-    name = "=HYPERLINK($a$|<b>)"
-    (run / "config.ini").write_text((run / "config.ini").read_text().replace(ROOM, name))
-    assert r"\$a\$\|\<b\>" in report(run, tmp_path)
-    assert f"'{name}" in (tmp_path / "report.csv").read_text()
-
-
-def test_the_intervals_are_rliables():
-    rliable = 0.5295, 0.4275, 0.6534  # from `get_interval_estimates` of 1.2.0, with 50,000 draws
-    scores = (np.arange(30).reshape(10, 3) * 0.618 % 1) ** 2 + [0, 0.2, 0.5]
-    assert statistics.iqm([*scores.T]) == pytest.approx(rliable, abs=0.008)
-    assert statistics.iqm([scores.ravel()]) != pytest.approx(rliable, abs=0.008)  # not stratified
-
-
 def test_a_sweep_stops_poor_trials_goes_on_and_confirms(tmp_path):
     file, out = tmp_path / "a.ini", tmp_path / "out?"
     file.write_text("[Sweep]\nppo.Learning-Rate = 1e-3 .. 1e-1 log\nppo.minibatches = 1, 2, 9999")
@@ -119,6 +71,97 @@ def test_a_sweep_stops_poor_trials_goes_on_and_confirms(tmp_path):
     assert "too few seeds" in (out / "confirm" / "report.md").read_text()
     with pytest.raises(InputError, match="other settings"):
         sweep(ROOM, file, 14, out, settings=SMALL)
+    assert all(("minibatches is 9999" in t["error"]) == (t["state"] == "fail") for t in trials)
+    notes = report(out / "trials", tmp_path / "report")
+    assert notes.count("its sweep pruned it") == sum(t["state"] == "pruned" for t in trials)
+    assert "crashed" not in notes
+
+    whole = (out / "study.db").read_bytes()
+    for kept in (0, 100, len(whole) // 2, len(whole) - 4096):
+        (out / "study.db").write_bytes(whole[:kept])
+        with pytest.raises(InputError, match=r"study.db is missing, cut off or damaged"):
+            sweep(ROOM, file, 15, out, **options)
+
+
+def test_a_sweep_on_a_full_disk_says_so_and_keeps_the_causes(tmp_path, monkeypatch):
+    (file := tmp_path / "a.ini").write_text("[sweep]\nppo.clip = 0.1 .. 0.3")
+    options, connect = {"settings": SMALL, "jobs": 1, "confirm": 0}, sqlite3.connect
+
+    def tiny(*arguments, **more):
+        database = connect(*arguments, **more)
+        database.execute("pragma max_page_count = 3")
+        return database
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"study.db .* disk is full"):
+        patch.setattr(sqlite3, "connect", tiny)
+        sweep(ROOM, file, 1, tmp_path / "s", **options)
+
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="has the causes"):
+        patch.setattr(checkpoint, "save", full)
+        sweep(ROOM, file, 1, tmp_path / "s", **options)
+    sweep(ROOM, file, 1, tmp_path / "s", **options)
+    with (tmp_path / "s" / "trials.csv").open() as table:
+        failed, repeated = csv.DictReader(table)
+    assert "No space left" in failed["error"] and repeated["state"] == "complete"
+
+
+def test_the_best_settings_of_a_sweep_with_init_run(tmp_path):
+    first = quick(tmp_path / "first", {"train.hidden": "8, 4"})
+    (file := tmp_path / "a.ini").write_text(f"[train]\ninit = {first}\n[sweep]\nppo.clip = .1, .3")
+    settings = {name: value for name, value in SMALL.items() if name != "train.hidden"}
+    out = sweep(ROOM, file, 1, tmp_path / "s", confirm=0, jobs=1, settings=settings)
+    assert len(weights(train(out=tmp_path / "best", config=out / "best.ini"))) == len(
+        weights(first)
+    )
+    quick(first, {"train.hidden": "8, 4", "train.total_steps": 900}, resume=True)
+    with pytest.raises(InputError, match=r"\(train.init\) has changed"):
+        sweep(ROOM, file, 2, out, confirm=0, jobs=1, settings=settings)
+
+
+def test_a_sweep_refuses_a_range_that_has_no_effect_in_any_trial(tmp_path):
+    (file := tmp_path / "a.ini").write_text("[sweep]\nes.sigma = 0.1 .. 0.3\nppo.clip = .1, .3")
+    with pytest.raises(InputError, match=r"es.sigma has no effect, as \[train\] algo is ppo"):
+        sweep(ROOM, file, 1, tmp_path / "s")
+    file.write_text("[sweep]\nppo.level_replay = no, yes\nppo.replay_share = .1, .3")
+    base = ini.read_flags({"env.id": ROOM})
+    unused = never_used(ranges_of(ini.read_file(file, with_sweep=True), base), base)
+    assert ("ppo", "replay_share") not in unused and ("es", "sigma") in unused
+
+
+def test_ctrl_c_names_the_command_for_all_the_seeds(tmp_path):
+    def interrupt(row, policy):
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt, match=f"same command, and --out {tmp_path} --resume"):
+        train_seeds(ROOM, "0-1", tmp_path, jobs=1, settings=SMALL, callbacks=[interrupt])
+
+
+def test_new_seeds_get_the_settings_code_and_namesakes_of_the_old(tmp_path):
+    still = SMALL | {"ppo.learning_rate": 1e-9, "eval.episodes": 0}
+    first = train_seeds(ROOM, "0-3", tmp_path / "a", jobs=1, settings=still)
+    second = train_seeds(ROOM, "0", tmp_path / "b", jobs=1, settings=still, init=first)
+    with pytest.raises(InputError, match="give --init again"):
+        train_seeds(None, "0-1", second, resume=True, jobs=1)
+    train_seeds(None, "0-1", second, resume=True, jobs=1, init=first)
+    train_seeds(None, "0-2", second, resume=True, jobs=1)
+    with pytest.raises(InputError, match=r"other settings: .* clip"):
+        train_seeds(ROOM, "3", second, resume=True, jobs=1, settings={"ppo.clip": 0.3})
+    with pytest.raises(InputError, match=r"add a seed .* with other parts=, reward="):
+        train_seeds(ROOM, "3", second, resume=True, jobs=1, reward=lambda rollout: rollout.reward)
+    with pytest.raises(InputError, match="has no seed-4"):
+        train_seeds(ROOM, "0-4", second, resume=True, jobs=1)
+    train_seeds(ROOM, "0-3", second, resume=True, jobs=1)
+    for seed in ("seed-0", "seed-1", "seed-2", "seed-3"):
+        torch.testing.assert_close(weights(second / seed), weights(first / seed))
+
+    third = train_seeds(ROOM, "0-2", tmp_path / "c", jobs=1, settings=still, init=first / "seed-0")
+    report([second, third], tmp_path / "report")
+    with (tmp_path / "report" / "report.csv").open() as table:
+        counts = {row["group"]: row["runs"] for row in csv.DictReader(table)}
+    assert counts == {f"train.init = {first}": "4", f"train.init = {first / 'seed-0'}": "3"}
 
 
 @pytest.mark.parametrize(
@@ -128,6 +171,16 @@ def test_a_sweep_stops_poor_trials_goes_on_and_confirms(tmp_path):
         ("ppo.entropy = 0 to 1", ((0.0, 1.0), "float", False)),
         ("ppo.clip = LOG .1 ... 0.3", ((0.1, 0.3), "float", True)),
         ("train.hidden = 64, 64 | 128", (("64, 64", "128"), "choice", False)),
+        ("train.hidden = [64,64], [128,128]", (("[64,64]", "[128,128]"), "choice", False)),
+        ("train.hidden = [[64, 64], [128]]", (("[64, 64]", "[128]"), "choice", False)),
+        ("train.hidden = (64, 64), 128", (("(64, 64)", "128"), "choice", False)),
+        ('train.hidden = "64,64", "128,128"', (("64,64", "128,128"), "choice", False)),
+        ("train.hidden = [64, 64] | [8]", (("[64, 64]", "[8]"), "choice", False)),
+        ("train.hidden = 64, 128", (("64", "128"), "choice", False)),
+        ("ppo.epochs = [1, 2]", (("1", "2"), "choice", False)),
+        ("train.hidden = [64, 128]", "one list or several"),
+        ("train.hidden = 64,32, 128,16", "with bars"),
+        ("train.hidden = 64, 64, 128, 128", "with bars"),
         ("ppo.entropy = 0 .. 1 log", "above 0 if log"),
         ("ppo.gamma = 0.9 .. 2", "less than or equal to 1"),
         ("ppo.gamma = 0.9 - 0.99", "write `0.001 .. 0.01`"),

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchgrid.cli.parser import parse
-from torchgrid.errors import Echo, InputError
+from torchgrid.errors import Echo, InputError, plain_warnings, stopping_on_signals
 from torchgrid.games import registry
 
 
@@ -16,7 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(arguments, "id", None):
             arguments.id = registry.imported(arguments.id)
         module, function = arguments.run.split(".")
-        getattr(importlib.import_module(f"torchgrid.cli.{module}"), function)(arguments)
+        run = getattr(importlib.import_module(f"torchgrid.cli.{module}"), function)
+        with stopping_on_signals(), plain_warnings():
+            run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `torchgrid list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,18 @@
 """`torchgrid solve` and `torchgrid demos`."""
 
 import argparse
+from typing import cast
+
+import torch
 
 from torchgrid.cli.options import film_options, game_options
 from torchgrid.env.factory import make
+from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film_together
 from torchgrid.games import registry
 from torchgrid.render.video import checked_path
 from torchgrid.render.views import view_of
+from torchgrid.solver.demo_files import load_demos
 from torchgrid.solver.demos import write_demos
 from torchgrid.solver.solution import solve
 
@@ -38,3 +43,10 @@ def run_demos(arguments: argparse.Namespace) -> None:
     options = game_options(arguments) | {"seed": arguments.seed}
     out = write_demos(arguments.id, arguments.episodes, arguments.out, **options)
     print(f"{arguments.episodes:,} episodes are in {out}")
+    options.update(seed=0, compile=False)
+    scored, written = (
+        Evaluator(arguments.id, **options).level_hashes(),
+        load_demos(out).level_hashes,
+    )
+    shared = torch.isin(scored, cast(torch.Tensor, written)).sum()
+    print(f"they hold {int(shared)} of the {len(scored)} levels that a run of seed 0 is scored on")

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import math
 from typing import Any
 
-from torchgrid.errors import InputError, check_int
+from torchgrid.errors import InputError, check_int, warn_no_effect
 from torchgrid.evaluation.report import Report
 from torchgrid.trainers import evaluate, film_runs, ranks, train, train_seeds
 from torchgrid.trainers.run_files import read_metrics
@@ -19,6 +20,8 @@ def run_train(arguments: argparse.Namespace) -> None:
         )
         print(f"the runs are in {runs}")
         return
+    if arguments.jobs is not None:
+        warn_no_effect("--jobs", "there is no --seeds")
     run = train(arguments.id, arguments.out, seed=arguments.seed, **options)
     if not ranks.launched_first():
         return
@@ -29,10 +32,17 @@ def run_train(arguments: argparse.Namespace) -> None:
                 f"success {last[f'{prefix}/success_rate']:.1%} and mean return "
                 f"{last[f'{prefix}/mean_return']:.3f} on {last[f'{prefix}/episodes']} {levels}"
             )
+            if prefix == "eval":
+                _print_shared(last.get("eval/shared_levels"), last["eval/episodes"])
     for key in last:
         if (parts := key.split("/"))[::2] == ["eval", "success_rate"]:
             print(f"  success {last[key]:.1%} in {parts[1]}")
     print(f"the run is in {run}")
+
+
+def _print_shared(shared: int | None, episodes: int) -> None:
+    if shared is not None:
+        print(f"  {shared} of these {episodes} levels are among those that it learnt from")
 
 
 def _looks(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -72,6 +82,10 @@ def _print_report(report: Report) -> None:
     print(f"{report.episodes} episodes, with 95% intervals")
     for name in report.names:
         low, high = report.interval(name)
-        print(f"  {name:<15}{report.mean(name):9.3f}   {low:.3f} to {high:.3f}")
+        interval = f"{low:.3f} to {high:.3f}" if math.isfinite(low) else "too few for an interval"
+        some = f", of the {report.count(name)} episodes whose level the solver solved"
+        some *= report.count(name) < report.episodes
+        print(f"  {name:<15}{report.mean(name):9.3f}   {interval}{some}")
+    _print_shared(report.shared_levels, report.episodes)
     for path in report.videos:
         print(f"filmed {path}")

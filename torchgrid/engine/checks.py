@@ -1,7 +1,7 @@
 """Refusing what a `Sim` is given, with a message that says what to change."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from torchgrid.engine.supply import MIN_DEPTH
 from torchgrid.engine.transitions import RESULTS
 from torchgrid.errors import InputError
+from torchgrid.files import read_level_id
 from torchgrid.game import Fields, Game
 from torchgrid.game.schema import schema_of
 
@@ -93,17 +94,27 @@ def whole_numbers(name: str, values: Any, length: int, device: torch.device) -> 
 def level_ids(
     values: Any, length: int, device: torch.device, count: int | None, name: str = "level id"
 ) -> Tensor:
-    ids = whole_numbers(f"{name}s", values, length, device)
+    ids = whole_numbers(f"{name}s", from_text(values), length, device)
     last = (count or 2**63) - 1
     if not ids.is_meta and (outside := ids[(ids < 0) | (ids > last)]).numel():
         raise InputError(f"{name} {outside[0].item()} is outside 0 to {last}")
     return ids
 
 
+def from_text(ids: Any) -> Any:
+    """A list, array or column of level ids may hold them as text, as a CSV file gives them."""
+    if isinstance(ids, Tensor) or not isinstance(ids, Collection) or isinstance(ids, str):
+        return ids
+    if getattr(ids, "ndim", 1) != 1 or not any(isinstance(each, str) for each in ids):
+        return ids
+    return [read_level_id(each) if isinstance(each, str) else each for each in ids]
+
+
 def listed_levels(values: Any, device: torch.device, count: int | None) -> Tensor:
     """A user's `level_ids`, of any length."""
-    values = [values] if isinstance(values, int) else values
-    if not hasattr(values, "__len__") or not getattr(values, "ndim", 1) or not len(values):
+    single = isinstance(values, int | str) or not getattr(values, "ndim", 1)
+    values = [values] if single else values
+    if not hasattr(values, "__len__") or not len(values):
         raise InputError("level_ids must be a list of at least one level id")
     return level_ids(values, len(values), device, count)
 

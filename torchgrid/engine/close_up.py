@@ -17,11 +17,12 @@ from torchgrid.engine.source import source_of
 from torchgrid.engine.stages import named
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.parts import Row
+from torchgrid.games.registry import title
 
 
 def sight_program(setup: Setup, names: Sequence[str]) -> Deferred:
     """From an agent's position, the fields `names` and those of `EPISODE` to its window."""
-    name = f"the field of view of {type(setup.rules.game).__name__}"
+    name = f"the field of view of {title(setup.rules.game)}"
     function = functools.partial(_sight, setup, names)
     job = Job(name, function, functools.partial(_sight_examples, setup, names), checked_rows=31)
     return Deferred(job, setup.device, setup.compile)

@@ -21,6 +21,7 @@ from torchgrid.game import Fields
 from torchgrid.game.rng import mix
 
 T = TypeVar("T")
+NO_SAMPLER = "a mixture takes no sampler: its tasks have levels of their own"
 
 
 class Mixture:
@@ -29,7 +30,6 @@ class Mixture:
     `game`, `source` and `sample` are those of the first task, and stand for what all share.
     """
 
-    sampler = None
     _like: Fields | None = None
 
     def __init__(self, parts: Sequence[Sim], tasks: Sequence[int]) -> None:
@@ -52,7 +52,10 @@ class Mixture:
     def reset(self, mask: Any = None, level_ids: Any = None, event_keys: Any = None) -> Fields:
         given = (
             None if each is None else checks.whole_numbers(name, each, self.num_envs, self.device)
-            for name, each in (("level ids", level_ids), ("event keys", event_keys))
+            for name, each in (
+                ("level ids", checks.from_text(level_ids)),
+                ("event keys", event_keys),
+            )
         )
         return self._tagged(p.reset(*own) for p, *own in self._split(self._mask(mask), *given))
 
@@ -137,6 +140,15 @@ class Mixture:
 
     def to(self, device: torch.device) -> "Mixture":
         return Mixture([part.to(device) for part in self.parts], self._tasks)
+
+    @property
+    def sampler(self) -> None:
+        return None
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        if sampler is not None:
+            raise InputError(NO_SAMPLER)
 
     @property
     def started(self) -> bool:

@@ -10,14 +10,17 @@ from torch import Tensor
 from torchgrid.compiler.deferred import Deferred
 from torchgrid.compiler.job import Job
 from torchgrid.engine.batch import EXTENT
+from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.retries import Rounds, first_keys, first_valid
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.game import Fields, Game, Rng
 from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
+from torchgrid.games.registry import title
 
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _CELLS_ON_A_GPU = 2**24
+_HASHED_AT_ONCE = 2**16
 FEWEST_AT_ONCE = 1024
 
 
@@ -40,6 +43,10 @@ class Source(ABC):
     def at_fixed_shape(self, ids: Tensor) -> Fields:
         """The same for a GPU. Only the first call of each size reads a value on the host."""
         return self(ids)
+
+    def hashes(self, ids: Tensor) -> Tensor:
+        """On the CPU, a hash of each level's content. Two ids may well give the same level."""
+        return torch.cat([row_hashes(self(part)).cpu() for part in ids.split(_HASHED_AT_ONCE)])
 
     def extent(self, ids: Tensor) -> Fields:
         index = ids % len(self.extents["level_limit"])
@@ -96,7 +103,7 @@ class Generator(Source):
         }
 
         def deferred(role: str, function: Callable[..., list[Tensor]]) -> Deferred:
-            name = f"the {role} of {type(game).__name__}"
+            name = f"the {role} of {title(game)}"
             job = Job(name, functools.partial(function, game), _keys, threads, checked_rows=61)
             return Deferred(job, device, compile and not game.generator_loops)
 

@@ -18,6 +18,7 @@ from torchgrid.engine.transitions import progress, restart, restart_where
 from torchgrid.game import Fields
 from torchgrid.game.fusing import with_few_kernels
 from torchgrid.game.tables import settled
+from torchgrid.games.registry import title
 
 _CHECKED_BYTES = 2**23
 _COUNTED = (*COUNTERS, "level_id")
@@ -35,7 +36,7 @@ class Stages:
         self._supply = ["level_id", "stocked", "depth", *(*EXTENT, "extents") * setup.rules.padded]
         self._examples = Examples(setup.rules, source, setup.device)
         self._checked_rows = max(self.actions, min(251, _CHECKED_BYTES // row_bytes))
-        self._title = type(setup.rules.game).__name__
+        self._title = title(setup.rules.game)
         self.advance = self._program("step", self._advance, self._step_examples)
         self.observe = self._program("view", self._observe, self._view_examples)
         job = Job("the counters", _counters, self._counter_examples)

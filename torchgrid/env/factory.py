@@ -9,6 +9,7 @@ import torch
 
 from torchgrid.compiler.program import should_compile
 from torchgrid.engine.checks import checked_device
+from torchgrid.engine.mixture import NO_SAMPLER
 from torchgrid.engine.restarts import Sampler
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.sim import MAX_ENVS, Sim
@@ -80,7 +81,7 @@ def make(
     """
     if (tasks := registry.tasks_of(env_id)) is not None:
         if sampler is not None:
-            raise InputError("a mixture takes no sampler: its tasks have levels of their own")
+            raise InputError(NO_SAMPLER)
         options: dict[str, Any] = {"compile": compile, "max_steps": max_steps, "levels": levels}
         options |= {"view": view, "view_size": view_size, "encoding": encoding}
         options |= {"tile_size": tile_size, "binary_reward": binary_reward} | parameters

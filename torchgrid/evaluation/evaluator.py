@@ -42,7 +42,7 @@ SELECTIONS = ("first", "random", "best", "worst", "failed", "regret")
 MAX_EPISODES = 2**20
 _BATCH = 4096
 _BUILT_IN = {"level_id", "return", "success", "length", "optimal_return", "regret"}
-_OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the levels of a training run
+_OWN_STREAM = 0x6576616C  # so that no seed gives an evaluator the level ids of a training run
 
 
 class Evaluator:
@@ -230,6 +230,10 @@ class Evaluator:
             texts += self.env.mission_text(self.env.reset(level_ids=self._padded(ids)))[: len(ids)]
         return texts
 
+    def level_hashes(self) -> Tensor:
+        # Of each episode's level, by its content.
+        return self.env.sim.source.hashes(self.level_ids)
+
     def holder(self, index: int) -> tuple["Evaluator", int]:
         # Which evaluator played an episode, and where. In a mixture it is the task's own.
         return self, index
@@ -348,6 +352,9 @@ class _EachTask(Evaluator):
 
     def missions(self) -> list[str]:
         return [text for each in self._each for text in each.missions()]
+
+    def level_hashes(self) -> Tensor:
+        return torch.cat([each.level_hashes() for each in self._each])
 
     def holder(self, index: int) -> tuple[Evaluator, int]:
         index = check_int("the episode's index", index, 0, len(self.level_ids) - 1)

@@ -21,6 +21,8 @@ class Report:
         filmed: The episodes in `videos`, which holds each of them in every view.
         tasks: The ids of a mixture, which `per_episode["task"]` indexes. Otherwise it is empty.
         max_steps: The longest that an episode could have been, if that is known.
+        shared_levels: How many of the episodes were on a level that the run learnt from, in its
+            demonstrations or its stored training levels. It is None if that is not known.
     """
 
     per_episode: TensorDict
@@ -28,6 +30,7 @@ class Report:
     filmed: list[int] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
     max_steps: int | None = None
+    shared_levels: int | None = None
 
     @property
     def episodes(self) -> int:
@@ -77,6 +80,17 @@ class Report:
         """
         return self.per_episode[name].double().nanmean().item()
 
+    def count(self, name: str) -> int:
+        """Count the episodes that a score's mean is of.
+
+        Args:
+            name: A key of `per_episode`.
+
+        Returns:
+            How many have a value. `regret` has none where the solver found no solution.
+        """
+        return int((~self.per_episode[name].isnan()).sum())
+
     def interval(self, name: str) -> tuple[float, float]:
         """Give a 95% confidence interval of a mean.
 
@@ -99,8 +113,9 @@ class Report:
         """Gather the scores for JSON.
 
         Returns:
-            Every mean and interval. One that is not finite is None. A mixture also has each task's,
-            as in `ID/mean_return`.
+            Every mean and interval. One that is not finite is None. A mean of fewer than all the
+            episodes has their number, as in `regret_episodes`. A mixture also has each task's
+            scores, as in `ID/mean_return`.
         """
         summary: dict[str, Any] = {"episodes": self.episodes}
         for name in self.names:
@@ -110,6 +125,10 @@ class Report:
                 for value in (self.mean(name), *self.interval(name))
             )
             summary |= {key: mean, f"{key}_interval": bounds}
+            if self.count(name) < self.episodes:
+                summary[f"{name}_episodes"] = self.count(name)
+        if self.shared_levels is not None:
+            summary["shared_levels"] = self.shared_levels
         for task, own in self.by_task().items():
             summary |= {f"{task}/{key}": value for key, value in own.summary().items()}
         return summary

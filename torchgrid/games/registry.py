@@ -113,10 +113,31 @@ def name_of(game: "Game") -> str:
     return next((env_id for env_id in _games if find(env_id) == game), type(game).__name__)
 
 
+def title(game: "Game") -> str:
+    """What to call a game in a message. Its class may be one that no id mentions, as BossLevel's
+    is, so this is the nearest id in use.
+    """
+    own, name = parameters(game), type(game).__name__
+    kin = {i: parameters(find(i)) for i, other in _games.items() if type(other) is type(game)}
+    nearest = min(kin, key=lambda i: sum(kin[i][key] != own[key] for key in own), default=name)
+    return name if name in nearest else nearest
+
+
 def parameters(game: "Game") -> dict[str, Any]:
     """The parameters that `make` may change, with their values."""
     free = (field.name for field in dataclasses.fields(game) if not field.metadata.get("fixed"))
     return {name: getattr(game, name) for name in free}
+
+
+def plain_parameters(game: "Game") -> dict[str, Any]:
+    """Those that a file can hold."""
+    return {name: value for name, value in parameters(game).items() if is_plain(value)}
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def configured(env_id: "str | Game", chosen: dict[str, Any], others: Iterable[str] = ()) -> "Game":

@@ -8,7 +8,8 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from torchgrid.errors import InputError
+from torchgrid.engine.checks import listed_levels
+from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.game import Fields
 from torchgrid.interop.arrays import ArrayBatch, Arrays
 from torchgrid.interop.rows import Row
@@ -31,10 +32,14 @@ class TorchgridEnv(Row, gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
-        """`options={"level_id": n}` plays that level."""
+        """`options={"level_id": n}` plays that level, and so does `{"level_ids": [n]}`."""
         super().reset(seed=seed)
-        level, batch, self._ended = (options or {}).get("level_id"), self._batch, False
-        results = batch.reset(seed, None, None if level is None else [level])
+        options, batch, self._ended = _known(options, "level_id", "level_ids"), self._batch, False
+        levels = [options[key] for key in ("level_id", "level_ids") if options.get(key) is not None]
+        if len(levels) > 1:
+            raise InputError("give reset() either level_id or level_ids")
+        ids = listed_levels(levels[0], batch.sim.device, None) if levels else None
+        results = batch.reset(seed, None, ids)
         info = {"level_id": int(batch.sim.state["level_id"]), "mission": self.mission}
         return self._first(results), info
 
@@ -84,7 +89,7 @@ class TorchgridVectorEnv(VectorEnv):
     ) -> tuple[Arrays, Arrays]:
         """`seed` may be a list, and `options` may hold a `reset_mask` and `level_ids`."""
         super().reset(seed=int(seed) if isinstance(seed, int | np.integer) else None)
-        options, sim = options or {}, self._batch.sim
+        options, sim = _known(options, "reset_mask", "level_ids"), self._batch.sim
         mask = options.get("reset_mask") if sim.started else None
         results = self._batch.reset(seed, mask, options.get("level_ids"))
         marked = np.ones(self.num_envs, bool) if mask is None else np.array(mask).reshape(-1)
@@ -138,6 +143,12 @@ class TorchgridVectorEnv(VectorEnv):
 
     def close_extras(self, **options: Any) -> None:
         self._batch.env.close()
+
+
+def _known(options: dict[str, Any] | None, *names: str) -> dict[str, Any]:
+    for name in (options or {}).keys() - {*names}:
+        warn_no_effect(f"the reset option {name!r}", f"there are only {' and '.join(names)}")
+    return options or {}
 
 
 def _is_method(member: Any) -> bool:

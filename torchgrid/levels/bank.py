@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.engine.batch import EXTENT
+from torchgrid.engine.hashing import digest_of, row_hashes
 from torchgrid.engine.setup import Stored
 from torchgrid.engine.snapshot import game_signature
 from torchgrid.errors import InputError, check_int
@@ -135,6 +136,12 @@ class Levels:
         height, width = self._rows["size"][level_id % len(self)].tolist()
         return height, width
 
+    def digest(self) -> str:
+        # Of the levels alone, so a file's line ends, titles and comments don't change it.
+        settings = (_settings(note) for note in self._shared.get("notes", ()))
+        words = [self._shared.get("meanings"), [*dict.fromkeys(filter(None, settings))]]
+        return digest_of(words, row_hashes(self._content()))
+
     def legend(self) -> dict[str, str]:
         pairs = zip(self._shared.get("symbols", ()), self._shared.get("meanings", ()), strict=True)
         return {symbol: meaning for symbol, meaning in pairs if symbol}
@@ -143,11 +150,14 @@ class Levels:
         if "drawn" not in self._rows:
             return self._rows
         numbers: dict[Any, int] = {(): 0}
-        settings = [
-            tuple(sorted((n, v.lower()) for n, v, _ in note[2])) for note in self._shared["notes"]
-        ]
+        settings = map(_settings, self._shared["notes"])
         by_note = torch.tensor([*(numbers.setdefault(s, len(numbers)) for s in settings), 0])
         return {"drawn": self._rows["drawn"], "settings": by_note[self._rows["origin"][:, 3]]}
+
+
+def _settings(note: list[Any]) -> tuple[tuple[str, str], ...]:
+    """The lines below a drawn map."""
+    return tuple(sorted((name, value.lower()) for name, value, _ in note[2]))
 
 
 def first_seen(fields: Fields, seen: set[bytes]) -> list[int]:

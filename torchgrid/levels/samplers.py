@@ -177,6 +177,11 @@ class LevelReplay(Uniform):
         return super().state_dict() | {name: x.to("cpu", copy=True) for name, x in own.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["scores"]) != self._count:
+            raise InputError(
+                f"the saved sampler has {len(state['scores']):,} levels, and this one "
+                f"{self._count:,}: put the earlier levels back"
+            )
         super().load_state_dict(state)
         self.scores.copy_(state["scores"])
         self._age.copy_(state["age"])

@@ -1,30 +1,34 @@
-"""Expert episodes on disk, as a memory-mapped TensorDict with a row for each step."""
+"""Playing the expert's or the solver's episodes, to keep as demonstrations."""
 
-import json
+import glob
 import os
 import shutil
+import sys
 import uuid
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import MemoryMappedTensor, TensorDict
+from tensordict import TensorDict
 from torch import Tensor
+from tqdm import tqdm
 
+from torchgrid.engine.batch import TRUNCATED
+from torchgrid.engine.hashing import row_hashes
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.errors import InputError, check_int
-from torchgrid.files import write_text, writing
+from torchgrid.errors import InputError, check_int, stopping_on_signals
+from torchgrid.files import writing
 from torchgrid.game import Fields, Game
 from torchgrid.games.babyai.task import BabyTask
+from torchgrid.solver.demo_files import LEVELS, options_of, save_demos
 from torchgrid.solver.expert import expert
 from torchgrid.solver.solution import solve
 
-NOTES, VERSION = "demos.json", 1
 _EXPERT_ROWS, _SOLVER_ROWS, _BYTES_A_STEP = 4096, 256, 2**21
 _PATIENCE = 256  # levels in a row without a success
+_MOST_REMEMBERED = 2**16
 _NEXT = ("reward", "done", "terminated", "truncated", "success")
 
 
@@ -37,9 +41,10 @@ def write_demos(
 
     Args:
         env_id: An id, or an instance of a `Game`.
-        episodes: How many. A level that is not solved is passed over.
+        episodes: How many. A level that is not solved is passed over, and their number is printed.
         out: A new folder, which is written whole or not at all.
-        seed: Chooses the levels. They are other ones than an `Evaluator` plays.
+        seed: Chooses the levels. A task with few distinct levels gives an `Evaluator` the same
+            ones, whatever the seed. A run that clones them says how many it is scored on.
         options: They go to `make`.
 
     Returns:
@@ -56,64 +61,92 @@ def write_demos(
     rows = _EXPERT_ROWS if isinstance(one.game, BabyTask) else _SOLVER_ROWS
     rows = min(episodes, rows, max(1, _BYTES_A_STEP // one.sample["observation"].nbytes))
     env = make(env_id, rows, seed=seed, **options)
+    notes = {"id": env.id, "seed": seed, "episodes": episodes, "options": options_of(one)}
 
+    for left in out.parent.glob(f".{glob.escape(out.name)}.????????.partial"):  # by `kill -9`
+        shutil.rmtree(left, ignore_errors=True)
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with writing(out):
-            (partial / "next").mkdir(parents=True)
-            notes = _write(_batches(env, episodes), partial)
-            notes |= {"format": "torchgrid demos", "version": VERSION, "id": env.id, "seed": seed}
-            write_text(partial / NOTES, json.dumps(notes | {"episodes": episodes}, indent=1))
+        with stopping_on_signals(), writing(out):
+            save_demos(_batches(env, episodes), partial, notes)
             partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return out
 
 
-def load_demos(folder: Path) -> TensorDict:
-    """Only what matches its checksum is opened."""
-    if not (folder / NOTES).is_file():
-        raise InputError(f"there is no {NOTES} in {folder}: name what `torchgrid demos` wrote")
-    try:
-        notes = json.loads((folder / NOTES).read_bytes())
-        newer, whole = notes["version"] > VERSION, notes["checksums"] == _checksums(folder)
-    except (ValueError, KeyError, TypeError):
-        newer = whole = False
-    if newer:
-        raise InputError(f"{folder} comes from a newer torchgrid: upgrade to open it")
-    if not whole:
-        raise InputError(f"the demonstrations in {folder} are damaged: write them again")
-    return TensorDict.load_memmap(folder, allow_pickle=False)
-
-
 def _batches(env: GridEnv, episodes: int) -> Iterator[Fields]:
-    done = misses = 0
-    while done < episodes:
-        steps, won = _play(env)
-        kept = won & (won.cumsum(0) <= episodes - done)
-        misses = 0 if won.any() else misses + len(won)
-        if misses >= _PATIENCE:
-            raise InputError(f"none of {misses} levels of {env.id} was solved: raise max_steps")
-        rows = steps["traj_ids"]
-        order = rows.argsort(stable=True)
-        order = order[kept[rows[order]]]
-        steps["traj_ids"] = done + kept.cumsum(0)[rows] - 1
-        if len(order):
-            yield {name: value[order].cpu() for name, value in steps.items()}
-        done += int(kept.sum())
+    sim, solver = env.sim, _Solver(env)
+    done = passed_over = misses = 0
+    with tqdm(total=episodes, unit=" episodes", delay=2, mininterval=2) as bar:
+        while done < episodes:
+            seen = sim.reset()
+            levels = row_hashes({name: sim.world[name] for name in sim.source.fields})
+            steps, won = _play(env, seen, solver, levels)
+            kept = won & (won.cumsum(0) <= episodes - done)
+            misses = 0 if won.any() else misses + len(won)
+            if misses >= _PATIENCE:
+                raise InputError(f"no level of {env.id} was solved: {solver.cause()}")
+            rows = steps["traj_ids"]
+            order = rows.argsort(stable=True)
+            order = order[kept[rows[order]]]
+            steps["traj_ids"] = done + kept.cumsum(0)[rows] - 1
+            if len(order):
+                yield {k: v[order].cpu() for k, v in steps.items()} | {LEVELS: levels[kept].cpu()}
+            passed_over += int((~won & (won.cumsum(0) < episodes - done)).sum())
+            done += int(kept.sum())
+            bar.set_postfix_str(f"{passed_over:,} levels not solved", refresh=False)
+            bar.update(done - bar.n)
+    if passed_over:
+        print(
+            f"torchgrid: {passed_over:,} levels were not solved, and are left out", file=sys.stderr
+        )
 
 
-def _play(env: GridEnv) -> tuple[Fields, Tensor]:
+class _Solver:
+    """It searches each distinct level once, however often that is drawn."""
+
+    def __init__(self, env: GridEnv) -> None:
+        self._env, self._paths, self._statuses = env, dict[int, Tensor](), set[str]()
+
+    def paths(self, levels: list[int]) -> list[Tensor]:
+        """The actions for each row, from the hash of its level. They are none if it is unsolved."""
+        if len(self._paths) > _MOST_REMEMBERED:
+            self._paths.clear()
+        if new := {level: row for row, level in enumerate(levels) if level not in self._paths}:
+            ending = self._env.sim.state["ending"]
+            ending.fill_(TRUNCATED)[[*new.values()]] = 0  # the solver skips rows that have ended
+            solution = solve(self._env)
+            ending.zero_()
+            for level, row in new.items():
+                self._paths[level] = solution.actions[row, : solution.lengths[row]]
+                self._statuses.add(solution.status[row])
+        return [self._paths[level] for level in levels]
+
+    def cause(self) -> str:
+        limit = f"the time limit of {self._env.sim.setup.rules.max_steps:,} steps"
+        if not self._statuses:
+            return f"the expert did not succeed within {limit}: raise max_steps"
+        if "budget reached" not in self._statuses:
+            return "the solver found that no sequence of actions wins: change the levels"
+        return (
+            f"the search met its limit on states, or {limit}. `torchgrid solve --max-states N` "
+            "searches one level further"
+        )
+
+
+def _play(env: GridEnv, seen: Fields, solver: _Solver, levels: Tensor) -> tuple[Fields, Tensor]:
     """The steps of an episode in each row, and the rows that won."""
     sim, steps = env.sim, []
-    seen = sim.reset()
     live = torch.ones(sim.num_envs, dtype=torch.bool, device=sim.device)
     if isinstance(sim.game, BabyTask):
         policy = expert(env)
         actions = iter(lambda: policy(TensorDict())["action"], None)
     else:
-        solution = solve(env)
-        actions, live = iter(solution.actions.T), solution.lengths > 0
+        paths = solver.paths(levels.tolist())
+        actions = iter(torch.nn.utils.rnn.pad_sequence(paths))
+        live = live.new_tensor([len(path) > 0 for path in paths])
+    started = live
     for action in actions:
         after, rows = sim.advance(action), live.nonzero().view(-1)
         step = seen | {"action": action, "level_id": after["level_id"]}
@@ -128,35 +161,4 @@ def _play(env: GridEnv) -> tuple[Fields, Tensor]:
         if steps
         else {"traj_ids": live.nonzero().view(-1)}
     )
-    return joined, sim.counters()["success"].view(-1)
-
-
-def _write(batches: Iterator[Fields], folder: Path) -> dict[str, Any]:
-    """Appending, since the number of steps is not known before, and a full disk is then an error
-    where a memory map would crash.
-    """
-    count = 0
-    for batch in batches:
-        count += len(batch["action"])
-        for name, value in batch.items():
-            with (folder / f"{name}.memmap").open("ab") as file:
-                file.write(value.numpy().data)
-    mapped = {
-        tuple(name.split("/")): MemoryMappedTensor.from_filename(
-            folder / f"{name}.memmap", value.dtype, torch.Size([count, *value.shape[1:]])
-        )
-        for name, value in batch.items()
-    }
-    TensorDict(mapped, [count]).memmap_(folder, existsok=True)
-    return {"steps": count, "checksums": _checksums(folder)}
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    sums = {}
-    for path in sorted([*folder.rglob("*.memmap"), *folder.rglob("meta.json")]):
-        with path.open("rb") as file:
-            name = path.relative_to(folder).as_posix()
-            sums[name] = 0
-            while chunk := file.read(2**20):
-                sums[name] = zlib.crc32(chunk, sums[name])
-    return sums
+    return joined, sim.counters()["success"].view(-1) & started

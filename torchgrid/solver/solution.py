@@ -118,7 +118,7 @@ def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) ->
         raise InputError("the solver takes one task, not a mixture")
     if sim.game.random_steps:
         raise InputError(
-            f"{type(sim.game).__name__} can't be solved exactly: its steps are random, so no fixed "
+            f"{env.id} can't be solved exactly: its steps are random, so no fixed "
             "sequence of actions is sure to succeed"
         )
     check_int("max_states", max_states, 1, 2**40)

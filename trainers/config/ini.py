@@ -15,7 +15,26 @@ from torchgrid.trainers.config.schema import SECTIONS, Config, literal
 
 MAX_FILE_BYTES = 2**20
 SWEEP = "sweep"
+STORED = "the run"
+"""The origin of a setting that the user did not give this time."""
 _ESCAPES = {"#": r"\u0023", ";": r"\u003b", "\n": r"\u000a"}
+
+_ELSEWHERE = {
+    "learning_rate": "lr alpha step_size",
+    "rollout_steps": "n_steps num_steps nsteps frames_per_proc",
+    "epochs": "n_epochs num_epochs update_epochs",
+    "minibatches": "num_minibatches n_minibatches nminibatches",
+    "gamma": "discount",
+    "gae_lambda": "lam lambda lmbda",
+    "clip": "clip_range clip_coef clip_eps clip_epsilon",
+    "entropy": "ent_coef entropy_coef entropy_coeff",
+    "value_weight": "vf_coef value_loss_coef critic_coeff",
+    "anneal": "anneal_lr",
+    "total_steps": "total_timesteps total_frames frames timesteps",
+    "num_envs": "n_envs procs",
+    "population": "popsize pop_size",
+}
+"""What other libraries call our keys."""
 
 
 class Setting(NamedTuple):
@@ -77,7 +96,12 @@ def read_flags(settings: Mapping[str, Any]) -> Layer:
 
 def from_config(config: Config) -> Layer:
     values = config.model_dump().items()
-    return {(name, key): Setting(v, "the run") for name, keys in values for key, v in keys.items()}
+    return {(name, key): Setting(v, STORED) for name, keys in values for key, v in keys.items()}
+
+
+def unremarked(layer: Layer) -> Layer:
+    """The same settings, for a run that need not repeat the warnings about them."""
+    return {key: Setting(value, STORED) for key, (value, _) in layer.items()}
 
 
 def resolve(layer: Layer) -> Config:
@@ -95,8 +119,7 @@ def resolve(layer: Layer) -> Config:
         elif key in own:
             values[section][own[key]] = literal(value)
         else:
-            homes = [f"[{name}]" for name, model in SECTIONS.items() if key in model.model_fields]
-            hint = f" It belongs under {homes[0]}." if homes else suggestion(key, [*fields, *own])
+            hint = _hint(key, [*fields, *own])
             raise InputError(f"{origin}: [{section}] has no key {key!r}.{hint}")
     try:
         return Config.model_validate(values)
@@ -134,6 +157,18 @@ def typed(value: Any) -> str:
     if not re.search(r"""[#;\n]|^[\s"']|\s$""", value):
         return value
     return '"' + value.translate(str.maketrans(_ESCAPES)) + '"'
+
+
+def _hint(key: str, known: list[str]) -> str:
+    meant = next((ours for ours, theirs in _ELSEWHERE.items() if key in theirs.split()), key)
+    if meant in known:
+        return f" Did you mean {meant}?"
+    homes = [f"[{name}]" for name, model in SECTIONS.items() if meant in model.model_fields]
+    if homes:
+        return (
+            f" {'It' if meant == key else f'Did you mean {meant}? That'} belongs under {homes[0]}."
+        )
+    return suggestion(key, known) or f" Its keys are {', '.join(known)}."
 
 
 def _unquoted(value: str) -> str:

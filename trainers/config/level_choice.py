@@ -46,6 +46,16 @@ class LevelChoice:
         held_out = self.training | {"levels": self._chosen(path or env.levels, split)}
         return {"eval": held_out, "eval_train": self.training}
 
+    def files(self) -> dict[str, tuple[str, str]]:
+        """The path and the digest of each level file in use, by its key."""
+        env, scoring = self._config.env, self._config.eval
+        paths = {"env.levels": env.levels}
+        if registry.first_game(env.id).default_levels:  # GridWorlds.jl's name for the same
+            paths["env.file"] = (env.model_extra or {}).get("file")
+        if scoring.episodes or scoring.curve_episodes:
+            paths["eval.levels"] = scoring.levels
+        return {key: (path, self._bank(path).digest()) for key, path in paths.items() if path}
+
     def _chosen(self, path: str | None, split: str | None, wanted: bool = False) -> Levels | None:
         if path is None and split is None and not wanted:
             return None

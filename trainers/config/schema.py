@@ -119,7 +119,7 @@ class Train(_Section):
     init: FullPath | None = _key(None, "a run whose weights to start from")
     total_steps: Count = _key(1_000_000, "environment steps, over all processes")
     stop_at: Annotated[float, Field(gt=0, le=1)] | None = _key(
-        None, "stop at this success rate on unseen levels; none: take all the steps"
+        None, "stop at this success rate on levels drawn for the check; none: take all the steps"
     )
     min_steps: Whole = _key(0, "steps to take before `stop_at` applies", ge=0)
     max_seconds: Annotated[float, Field(gt=0)] | None = _key(
@@ -158,7 +158,9 @@ class Ppo(_Section):
     minibatches: Count = _key(4, "gradient steps in each pass")
     learning_rate: float = _key(5e-3, "of Adam", gt=0)
     anneal: bool = _key(
-        True, "lower `learning_rate`, `entropy`, `barrier` and bonuses linearly to 0"
+        True,
+        "lower `learning_rate`, `entropy`, `barrier` and `bonus` linearly to 0, and `first_visit` "
+        "and `rare_visit` by the cube of that; `new_objects` never falls",
     )
     anneal_steps: Count | None = _key(
         None, "anneal over so many steps, then anew over twice as many, and so on; none: once"
@@ -176,7 +178,7 @@ class Ppo(_Section):
     value_weight: float = _key(0.5, "the weight of the value loss", ge=0)
     max_grad_norm: float = _key(0.5, "gradients are clipped to this norm", gt=0)
     explore: Annotated[tuple[Explorer, ...], BeforeValidator(_listed_or_none)] = _key(
-        (), "bonuses from observations alone: any of first_visit, rare_visit, new_objects; or none"
+        (), "bonuses from observations: any of first_visit, rare_visit, new_objects; or none"
     )
     explore_weight: float = _key(0.01, "the most that a first or rare visit pays", ge=0)
     object_weight: float = _key(0.05, "what each new kind of object pays", ge=0)

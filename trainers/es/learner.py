@@ -15,6 +15,7 @@ from torchgrid.trainers.config.schema import Es
 from torchgrid.trainers.es.players import Players, first_sights
 from torchgrid.trainers.es.population import Generation, Population
 from torchgrid.trainers.learner import Optimizer, derived_seed, require_finite
+from torchgrid.trainers.networks.network import check_logits
 
 
 def centred_ranks(fitness: Tensor) -> Tensor:
@@ -49,6 +50,7 @@ class EsLearner:
         )
         self._players = Players(network, self._population, sim)
         self._generation = 0
+        check_logits(network, len(sim.game.actions))
 
     @torch.no_grad()
     def update(self, progress: float) -> tuple[int, dict[str, float]]:

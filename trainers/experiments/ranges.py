@@ -1,14 +1,20 @@
 """The lines under `[sweep]`."""
 
+import itertools
 import re
 from typing import Any, NamedTuple
 
 from torchgrid.errors import InputError
 from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.effects import Key, unused_keys
+from torchgrid.trainers.config.recipe import planned
 
 _NUMBER = r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)"
 _SPAN = re.compile(rf"(log\s+)?{_NUMBER}\s*(?:\.{{2,3}}|to)\s*{_NUMBER}(,?\s+log)?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"\d,0\d|\d,\d+, |, \d+,\d")
+_GROUP = r"\[[^\[\]]*\]|\([^()]*\)"
+_LISTS = ("train.hidden", "ppo.explore", "eval.views", "env.weights")
+_MOST_COMBINATIONS = 256
 _FORMS = (
     "write `0.001 .. 0.01`, with `log` after it for a log scale, or choices as `a, b` or `a | b`"
 )
@@ -50,9 +56,7 @@ def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:
                 raise InputError(f"{where} must go from a low to a higher number, above 0 if log")
             ranges[name] = Range(ends, "int" if {*map(type, ends)} == {int} else "float", log)
             continue
-        if "|" not in text and _DECIMAL_COMMA.search(text):
-            raise InputError(f"{where} = {text}: write decimals with a point, as in 0.01, 0.1")
-        choices = [part.strip() for part in text.strip("[]").split("|" if "|" in text else ",")]
+        choices = _choices(text, f"{where} = {text}", name in _LISTS)
         if len({*choices} - {""}) < 2 or ".." in text:
             raise InputError(f"{where} = {text}: {_FORMS}")
         ranges[name] = Range(tuple(dict.fromkeys(filter(None, choices))), "choice")
@@ -61,3 +65,38 @@ def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:
     if not ranges:
         raise InputError(f"the config has no ranges under [sweep]: {_FORMS}")
     return ranges
+
+
+def never_used(ranges: dict[str, Range], base: ini.Layer) -> dict[Key, str]:
+    """The keys that have no effect in any trial. It is an error if one of them is searched."""
+    combinations = itertools.product(*(each.values for each in ranges.values()))
+    singly = ({name: value} for name, each in ranges.items() for value in each.values)
+    together = (dict(zip(ranges, values, strict=True)) for values in combinations)
+    unused = None
+    for chosen in itertools.chain(singly, itertools.islice(together, _MOST_COMBINATIONS)):
+        own = unused_keys(planned(base | ini.read_flags(chosen)))
+        unused = own if unused is None else {key: unused[key] for key in unused if key in own}
+    for name, key in zip(ranges, ini.read_flags(ranges), strict=True):
+        if unused and key in unused:
+            raise InputError(f"[sweep] {name} has no effect, as {unused[key]}: take it out")
+    return unused or {}
+
+
+def _choices(text: str, where: str, of_lists: bool) -> list[str]:
+    """A choice that is itself a list stands in brackets or quotes, or between bars."""
+    if "|" in text:
+        whole = re.fullmatch(_GROUP, text)
+        return [part.strip() for part in (text[1:-1] if whole else text).split("|")]
+    if len(quoted := re.split(r"""["']\s*,\s*["']""", text)) > 1:
+        return [re.sub(r"""^\[?\s*["']|["']\s*\]?$""", "", part) for part in quoted]
+    if of_lists and re.fullmatch(_GROUP, text):
+        raise InputError(f"{where} could be one list or several choices: write `a | b`")
+    inner = text[1:-1] if re.fullmatch(rf"[\[(](?:{_GROUP}|[^\[\]()])*[\])]", text) else text
+    choices = [part.strip() for part in re.findall(rf"(?:{_GROUP}|[^,])+", inner)]
+    bare = re.sub(_GROUP, "", inner)
+    uneven = ", " in bare and re.search(r",\S", bare)
+    if of_lists and (uneven or len({*choices}) < len(choices)):
+        raise InputError(f"{where} is unclear: part the choices with bars, as in `64, 64 | 128`")
+    if _DECIMAL_COMMA.search(bare):
+        raise InputError(f"{where}: write decimals with a point, as in 0.01, 0.1")
+    return choices

@@ -1,18 +1,32 @@
 """Finding runs, and reading what a report needs of each."""
 
+import json
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pydantic
 
 from torchgrid.errors import InputError
 from torchgrid.games import registry
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.config.schema import SECTIONS, Config
-from torchgrid.trainers.run_files import CONFIG, METRICS, SCORES, RecentMeans, Row, parsed
+from torchgrid.trainers.config.effects import without_effect
+from torchgrid.trainers.config.schema import SECTIONS, Config, literal
+from torchgrid.trainers.experiments.study import was_pruned
+from torchgrid.trainers.run_files import (
+    CHECKPOINT,
+    CONFIG,
+    METRICS,
+    RECORD,
+    SCORES,
+    RecentMeans,
+    Row,
+    Sources,
+    parsed,
+)
 
 _NO_MATTER = {
     *("env.id", "env.render_mode", "env.compile", "train.seed", "train.format"),
@@ -29,6 +43,11 @@ class Result:
     task: str
     seed: int
     settings: dict[str, str]
+    """The keys that had an effect on it."""
+    parameters: dict[str, str]
+    """The game's, of which the config named those that are `given`."""
+    given: set[str]
+    sources: Sources
     final: dict[str, float]
     curve: dict[str, np.ndarray]
     """The `step`, the `cpu_seconds` and each score of its points."""
@@ -40,18 +59,63 @@ def read_runs(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
     notes: list[str] = []
     found: dict[Path, Path] = {}
     for folder in folders:
-        runs = sorted({path.parent for name in (CONFIG, METRICS) for path in folder.rglob(name)})
+        runs = [*_runs_in(folder, notes)]
         if not runs:
             raise InputError(f"there is no run in {folder}: name folders that `train` wrote")
         found |= {run.resolve(): run for run in runs}
     for run in found.values():
+        if was_pruned(run):
+            notes.append(f"{run} is left out: its sweep pruned it")
+            continue
         try:
             results += _read(run, notes)
         except (InputError, OSError) as error:
             notes.append(f"{run} is left out: {error}")
-        except (KeyError, TypeError, pydantic.ValidationError):
-            notes.append(f"{run} is left out: its {CONFIG} or {METRICS} is damaged")
+        except (KeyError, TypeError, ValueError):
+            notes.append(f"{run} is left out: its {CONFIG}, {RECORD} or {METRICS} is damaged")
     return results, notes
+
+
+def _runs_in(folder: Path, notes: list[str]) -> Iterator[Path]:
+    """Links are followed, to each folder once."""
+
+    def unreadable(error: OSError) -> None:
+        notes.append(f"{error.filename} is left out: {error.strerror}")
+
+    seen = set()
+    for top, folders, files in os.walk(folder, onerror=unreadable, followlinks=True):
+        if (real := Path(top).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        if {CONFIG, METRICS} & {*files}:
+            yield Path(top)
+        else:
+            broken = (path for name in files if not (path := Path(top, name)).exists())
+            notes += (f"{path} is left out: it is a link that leads nowhere" for path in broken)
+
+
+def _record(run: Path, notes: list[str]) -> dict[str, Any]:
+    """Without `record.json`, the checkpoint has the parameters and which code was replaced."""
+    if (run / RECORD).exists():
+        record = json.loads((run / RECORD).read_bytes())
+        if record["version"] > 1:
+            raise InputError("it comes from a newer torchgrid: upgrade to read it")
+        return record
+    saved: dict[str, Any] = {"parameters": {}, "sources": {}, "own_parts": [], "own_network": False}
+    if (run / CHECKPOINT).exists():
+        from torchgrid.trainers.run import checkpoint
+
+        try:
+            saved = checkpoint.load(run)
+        except InputError as error:
+            notes.append(f"{error}, so its run is grouped by its config alone")
+    roles = {"reward": "reward", "extra_loss": "loss"}
+    own = [roles.get(name, f"parts {name}") for name in saved["own_parts"]]
+    own += ["network"] * saved["own_network"]
+    sources = {role: {"name": "own code", "digest": ""} for role in own}
+    return {"parameters": saved["parameters"], "sources": sources | saved["sources"]}
 
 
 def _config(run: Path) -> Config:
@@ -77,23 +141,23 @@ def _read(run: Path, notes: list[str]) -> list[Result]:
     points = [parsed(line) for line in lines if b'"curve/step"' in line]
     if None in points:
         notes.append(f"{run}: some lines of {METRICS} are damaged")
-    if not points:
+    tasks = registry.tasks_of(config.env.id)
+    if not points and tasks:
+        notes.append(f"{run} has no curve, as [eval] curve_episodes is 0")
+    elif not points:
         notes.append(f"{run} has no curve of its own, so that of its training episodes is drawn")
         points = _from_training(filter(None, map(parsed, lines)), config.env.num_envs)
-    rows = [*filter(None, points)]
+    if config.eval.episodes and f"eval/{SCORES[0]}" not in last:
+        notes.append(f"{run} lacks its last evaluation, so its score is the last of its curve")
+    if shared := last.get("eval/shared_levels"):
+        notes.append(f"{run} learnt from {shared} of the {last['eval/episodes']} scored levels")
+    rows, record = [*filter(None, points)], _record(run, notes)
     axes = {
         "step": [row["curve/step"] for row in rows],
         "cpu_seconds": [row["cpu_seconds"] * bool(row["curve/step"]) for row in rows],
     }
-    settings = {
-        name: ini.typed(setting.value)
-        for key, setting in ini.from_config(config).items()
-        if (name := ".".join(key)) not in _NO_MATTER and key[0] != "log"
-    }
-    if config.train.init:  # each seed may start from its namesake
-        settings["train.init"] = config.train.init.removesuffix(f"/seed-{config.train.seed}")
-    tasks, results = registry.tasks_of(config.env.id), []
-    settings["mixture"] = config.env.id if tasks else "none"
+    settings = _settings(config, "network" in record["sources"])
+    given, results = {k: literal(v) for k, v in (config.env.model_extra or {}).items()}, []
     for task in map(str, tasks or [config.env.id]):
         own = {score: f"{task}/{score}" if tasks else score for score in SCORES}
         curve = axes | {s: [row[f"curve/{key}"] for row in rows] for s, key in own.items()}
@@ -102,8 +166,24 @@ def _read(run: Path, notes: list[str]) -> list[Result]:
             raise InputError("it has no score")
         final |= {"steps": last["step"], "cpu_seconds": last["cpu_seconds"]}
         arrays = {name: np.array(values, float) for name, values in curve.items()}
-        results.append(Result(run, task, config.train.seed, settings, final, arrays))
+        values = record["parameters"].get(task, {}) | given
+        parameters = {name.lower(): ini.typed(value) for name, value in values.items()}
+        about = settings, parameters, {*given}, record["sources"]
+        results.append(Result(run, task, config.train.seed, *about, final, arrays))
     return results
+
+
+def _settings(config: Config, own_network: bool) -> dict[str, str]:
+    unused = without_effect(config, own_network)
+    settings = {
+        name: ini.typed(setting.value)
+        for key, setting in ini.from_config(config).items()
+        if key[1] in SECTIONS[key[0]].model_fields and key not in unused and key[0] != "log"
+        if (name := ".".join(key)) not in _NO_MATTER
+    }
+    if config.train.object_prior == config.train.recurrent and not own_network:
+        settings["train.object_prior"] = "none"
+    return settings | {"mixture": config.env.id if registry.tasks_of(config.env.id) else "none"}
 
 
 def _from_training(rows: Iterable[Row], episodes: int) -> list[Row | None]:

@@ -5,20 +5,26 @@ import functools
 import itertools
 import os
 import re
+import signal
+import statistics
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchgrid.errors import InputError, check_int
-from torchgrid.games import registry
+from torchgrid.errors import InputError, Stopped, check_int, warn_no_effect
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.effects import FILMING, keys_in
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.experiments.workers import run_all
-from torchgrid.trainers.run import folder
-from torchgrid.trainers.run.training import given_settings, train
+from torchgrid.trainers.run import checkpoint, folder
+from torchgrid.trainers.run.loop import Own
+from torchgrid.trainers.run.training import given_settings, own_code, start
 from torchgrid.trainers.run_files import CONFIG, read_metrics
 
 MAX_SEEDS = 10_000
+_SETTINGS = ("config", "settings", "algo", "init")
+_SEED, _VIDEOS = ("train", "seed"), ("eval", "videos")
 
 
 def train_seeds(
@@ -32,14 +38,15 @@ def train_seeds(
 ) -> Path:
     """Train with each seed, into `out/seed-N`. One that fails does not stop the others.
 
-    Filming can take longer than training, so only the first films, unless `eval.videos` is given.
+    Filming can take longer than training, so only the first films, unless a key of the films,
+    such as `eval.videos`, is given.
 
     Args:
         env_id: As in `train`.
         seeds: Numbers, or text such as "0-4" or "0,3,7".
         out: The folder. None makes a new one in `runs/`.
         jobs: How many run at once. None is one on each core.
-        resume: Do only what is left of an earlier call.
+        resume: Do only what is left of an earlier call. New seeds get the settings of the old.
         options: They go to `train`, and each run gets a copy of its own. If `init` is a folder of
             seeds, each starts from its namesake.
 
@@ -54,41 +61,82 @@ def train_seeds(
         raise InputError("--seeds starts its own processes: leave out torchrun")
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the runs to continue")
-    env_id = env_id and registry.imported(env_id)
-    root = Path(out or "").expanduser()
-    started = sorted(root.glob(f"seed-*/{CONFIG}")) if out else []
-    if not resume and (taken := [s for s in seeds if (root / f"seed-{s}" / CONFIG).exists()]):
+    own = own_code(**{k: v for k, v in options.items() if k not in _SETTINGS})
+    config, settings, algo, init = map(options.get, _SETTINGS)
+    given = given_settings(env_id, config, settings, algo=algo, init=init)
+    if (seed := given.pop(_SEED, None)) and seed.origin.startswith("--"):
+        warn_no_effect(seed.origin, "the seeds are listed")
+    root = Path(out).expanduser() if out else folder.unused(planned(given))
+    try:
+        run_seeds(given, seeds, root, own, resume, jobs)
+    except KeyboardInterrupt as stop:
+        how = f"stopped and saved: continue with the same command, and --out {root} --resume"
+        raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
+    return root
+
+
+def run_seeds(
+    given: ini.Layer, seeds: Sequence[int], root: Path, own: Own, resume: bool, jobs: int | None
+) -> None:
+    runs = {seed: root / f"seed-{seed}" for seed in seeds}
+    begun = {seed for seed, run in runs.items() if (run / CONFIG).exists()}
+    if begun and not resume:
         raise InputError(
-            f"{root} already holds seed {taken[0]}: choose another --out, or go on with --resume"
+            f"{root} already holds seed {min(begun)}: choose another --out, or go on with --resume"
         )
-    fresh = dict(options)
-    if resume and started and not env_id and options.get("config") is None:
-        fresh["config"] = started[0]  # for the seeds that never began
-    given = given_settings(
-        env_id, fresh.get("config"), fresh.get("settings"), algo=fresh.get("algo")
-    )
-    config = planned(given)
-    root = root if out else folder.unused(config)
+    fresh, like = given, None
+    if begun != {*seeds}:
+        if resume and (started := [path.parent for path in sorted(root.glob(f"seed-*/{CONFIG}"))]):
+            fresh, like = _as_the_others(started, given)
+        planned(fresh)
+        for seed in {*seeds} - begun:
+            folder.with_namesake(fresh, seed)
 
     def job(seed: int) -> functools.partial[None]:
-        run = root / f"seed-{seed}"
-        begun = (run / CONFIG).exists()
-        own = dict(options if begun else fresh)
-        films = begun or seed == seeds[0] or ("eval", "videos") in given or config.eval.maps
-        quiet = {"log.progress": False} | ({} if films else {"eval.videos": 0})
-        own["settings"] = quiet | dict(own.get("settings") or {})
-        if own.get("init") and (namesake := Path(own["init"], run.name).expanduser()).exists():
-            own["init"] = namesake
-        return functools.partial(_one, env_id, run, seed, begun, own)
+        films = seed in begun or seed == seeds[0] or given.keys() & {_VIDEOS, *keys_in(FILMING)}
+        fixed = {"train.seed": seed} | ({} if films else {"eval.videos": 0})
+        fixed |= {} if ("log", "progress") in given else {"log.progress": False}
+        layer = given if seed in begun else fresh
+        layer = layer if seed == seeds[0] else ini.unremarked(layer)
+        layer = layer | ini.unremarked(ini.read_flags(fixed))
+        return functools.partial(_one, layer, runs[seed], own, seed in begun, like)
 
     failures = zip(seeds, run_all([*map(job, seeds)], jobs), strict=True)
     if causes := [f"seed {seed}: {cause}" for seed, cause in failures if cause]:
         raise InputError("\n".join([f"{len(causes)} of {len(seeds)} seeds failed", *causes]))
-    return root
 
 
-def _one(env_id: Any, run: Path, seed: int, resume: bool, options: dict[str, Any]) -> None:
-    rows = read_metrics(train(env_id, run, seed=seed, resume=resume, **copy.deepcopy(options)))
+def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Path | None]:
+    """The settings for new seeds beside those `started`, and a run with the code and data to have.
+
+    One of them may have been extended alone, so the commonest length is followed.
+    """
+    written = {run: ini.read_file(run / CONFIG) for run in started}
+    configs = {run: ini.resolve(layer) for run, layer in written.items()}
+    length = statistics.mode(config.train.total_steps for config in configs.values())
+    model = next(run for run in started if configs[run].train.total_steps == length)
+    saved = checkpoint.load(model) if (model / checkpoint.NAME).exists() else None
+    stored = checkpoint.config_of(saved) if saved else configs[model]
+    own = folder.with_namesake(given, stored.train.seed)
+    steps = saved["progress"]["steps"] if saved else 0
+    layer = ini.from_config(folder.resumed_config(stored, written[model], own, steps)[0])
+
+    trains = [config.train for config in configs.values()]
+    if folder.INIT in given:
+        layer[folder.INIT] = given[folder.INIT]
+    elif all(Path(each.init or "").name == f"seed-{each.seed}" for each in trains):
+        init = Path(str(stored.train.init))
+        if len(trains) == 1:
+            raise InputError(
+                f"give --init again: {init.parent} starts each new seed from its namesake, and "
+                f"{init} starts all from that run"
+            )
+        layer[folder.INIT] = ini.Setting(str(init.parent), ini.STORED)
+    return layer, model if saved else None
+
+
+def _one(given: ini.Layer, run: Path, own: Own, resume: bool, like: Path | None) -> None:
+    rows = read_metrics(start(given, run, copy.deepcopy(own), resume, None if resume else like))
     last = rows[-1] if rows else {}
     score = f", success {last['eval/success_rate']:.1%}" if "eval/success_rate" in last else ""
     print(f"torchgrid: {run} is finished{score}", file=sys.stderr)

@@ -1,28 +1,33 @@
 """A search over settings with Optuna, and a check of its winner on fresh seeds."""
 
+import contextlib
 import functools
 import json
 import math
 import os
-import sqlite3
+import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchgrid.errors import InputError, check_int, import_extra
+from torchgrid.errors import InputError, Stopped, check_int, import_extra
 from torchgrid.files import write_csv, write_text
 from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.effects import warn_of_unused
+from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.experiments.ranges import Range, ranges_of
+from torchgrid.trainers.experiments.ranges import Range, never_used, ranges_of
 from torchgrid.trainers.experiments.reporting import report
-from torchgrid.trainers.experiments.seeds import train_seeds
-from torchgrid.trainers.experiments.workers import run_all
-from torchgrid.trainers.run import folder
-from torchgrid.trainers.run.training import given_settings, train
+from torchgrid.trainers.experiments.seeds import run_seeds
+from torchgrid.trainers.experiments.study import TRIALS, open_study, plain_errors, require_whole
+from torchgrid.trainers.experiments.workers import cause_of, run_all
+from torchgrid.trainers.run import checkpoint, folder, record
+from torchgrid.trainers.run.loop import Own
+from torchgrid.trainers.run.training import given_settings, new_config, start
 from torchgrid.trainers.run_files import Row, read_metrics
 
-_STUDY, _PLAN = "study.db", "sweep.json"
+_PLAN = "sweep.json"
 _FRESH_SEEDS = 1_000_000  # past those of the trials
 _QUIET = {"eval.videos": 0, "log.progress": False}
 
@@ -55,80 +60,117 @@ def sweep(
         The folder.
 
     Raises:
-        InputError: A range can't be used, `out` holds another sweep, or every trial failed.
+        InputError: A range can't be used or has no effect, `out` holds another sweep or a
+            damaged one, or every trial failed.
     """
-    optuna = import_extra("optuna", "sweep")
+    import_extra("optuna", "sweep")
     check_int("trials", trials, 1, 100_000), check_int("confirm", confirm, 0, 1000)
     whole = ini.read_file(config, with_sweep=True)
     lines = {key: whole.pop(key) for key in [*whole] if key[0] == ini.SWEEP}
     given = whole | given_settings(env_id, None, settings)
-    start = planned(given)
-    ranges, base = ranges_of(lines, given), {".".join(k): v.value for k, v in given.items()}
-    if not start.eval.episodes:
+    given = folder.with_namesake(given, ini.resolve(given).train.seed)  # one start for all trials
+    config_before = new_config(given)
+    ranges = ranges_of(lines, given)
+    warn_of_unused(given, config_before, never_used(ranges, given))
+    if not config_before.eval.episodes:
         raise InputError("a sweep scores its trials, so [eval] episodes must be at least 1")
-    root = Path(out).expanduser() if out else folder.unused(start, "sweep")
+    root = Path(out).expanduser() if out else folder.unused(config_before, "sweep")
     root.mkdir(parents=True, exist_ok=True)
+    base, seed = ini.unremarked(ini.read_flags(_QUIET) | given), config_before.train.seed
 
-    with folder.locked(root / ".lock"):
-        _require_same(root, json.dumps([ini.changes(start), ranges], indent=1, sort_keys=True))
-        study = _study(root, 0)
-        for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):  # of a killed call
-            study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
-        ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
-        first = start.train.seed + len(study.trials)
-        left = range(first, first + trials - len(ended))
-        runs = [functools.partial(_try_one, root, base, ranges, seed) for seed in left]
-        for cause in filter(None, run_all(runs, jobs)):
-            print(f"torchgrid: a trial failed: {cause}", file=sys.stderr)
-        best = _conclude(study, root, given, ranges)
+    with folder.locked(root / ".lock"), plain_errors(root), _saying_how_to_go_on(root):
+        _require_same(root, given, ranges)
+        best = _search(root, base, ranges, trials, seed, jobs)
+        note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
+        winner = ini.unremarked(ini.read_flags(best.params))
+        write_text(root / "best.ini", ini.to_text(new_config(given | winner), [note]))
         if confirm:
-            fresh = range(
-                start.train.seed + _FRESH_SEEDS, start.train.seed + _FRESH_SEEDS + confirm
-            )
-            groups = {
-                root / "confirm" / f"trial-{best.number}": best.params,
-                root / "confirm" / "before": {},
-            }
-            for path, found in groups.items():
-                train_seeds(
-                    None, fresh, path, jobs=jobs, resume=True, settings=_QUIET | base | found
-                )
-            report([*groups], root / "confirm")
+            fresh = range(seed + _FRESH_SEEDS, seed + _FRESH_SEEDS + confirm)
+            groups = {f"trial-{best.number}": base | winner, "before": base}
+            for name, layer in groups.items():
+                layer = {key: value for key, value in layer.items() if key != ("train", "seed")}
+                run_seeds(layer, fresh, root / "confirm" / name, Own(), True, jobs)
+            report([root / "confirm" / name for name in groups], root / "confirm")
     return root
 
 
-def _require_same(root: Path, plan: str) -> None:
+@contextlib.contextmanager
+def _saying_how_to_go_on(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        how = f"stopped: continue with the same command, and --out {root}"
+        raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
+
+
+def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> None:
+    plan = json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
     if not (root / _PLAN).exists():
         write_text(root / _PLAN, plan)
     elif (root / _PLAN).read_bytes() != plan.encode():
         raise InputError(f"{root} holds a sweep of other settings or ranges: choose another --out")
+    config = new_config(given)
+    earlier = checkpoint.load(config.train.init) if config.train.init else None
+    files = record.of_files(config, LevelChoice(config), earlier)
+    if first := next(root.glob(f"{TRIALS}/*/{checkpoint.NAME}"), None):
+        record.require_same(checkpoint.load(first)["sources"], files, "go on with this sweep")
 
 
-def _study(root: Path, seed: int) -> Any:
+def _search(
+    root: Path, base: ini.Layer, ranges: dict[str, Range], trials: int, seed: int, jobs: int | None
+) -> Any:
+    """Run the trials that are left, and return the best of all."""
+    require_whole(root)
+    study = open_study(root, 0)
+    _fail_running(study, {})
+    ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
+    first = seed + len(study.trials)
+    left = range(first, first + trials - len(ended))
+    runs = [functools.partial(_try_one, root, base, ranges, seed) for seed in left]
+    causes = {seed: why for seed, why in zip(left, run_all(runs, jobs), strict=True) if why}
+    for cause in dict.fromkeys(causes.values()):
+        print(f"torchgrid: a trial failed: {cause}", file=sys.stderr)
+    _fail_running(study, causes)
+
+    rows = [
+        [
+            *(t.number, t.state.name.lower(), t.value),
+            *map(t.params.get, ranges),
+            t.user_attrs.get("error") or t.user_attrs.get("cause"),
+        ]
+        for t in study.trials
+    ]
+    write_csv(root / "trials.csv", [["trial", "state", "return", *ranges, "error"], *rows])
+    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
+        raise InputError(f"no trial ran to its end: {root / 'trials.csv'} has the causes")
+    return study.best_trial
+
+
+def _fail_running(study: Any, causes: dict[int, str]) -> None:
+    """Those that a full disk, a crash or a kill has left. That says nothing of their settings, so
+    they have a `cause` but no `error`, and other trials take their place in the next call.
+    """
     optuna = import_extra("optuna", "sweep")
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.create_study(
-        study_name="sweep",
-        storage=optuna.storages.RDBStorage(
-            "sqlite://",
-            {
-                "creator": functools.partial(
-                    sqlite3.connect, root / _STUDY, 60, check_same_thread=False
-                )
-            },
-        ),
-        sampler=optuna.samplers.TPESampler(seed=seed % 2**32),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
-        direction="maximize",
-        load_if_exists=True,
-    )
+    for left in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+        trial = optuna.Trial(study, left._trial_id)
+        cause = causes.get(left.user_attrs.get("seed"), "the sweep was stopped during it")
+        trial.set_user_attr("cause", cause)
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)
 
 
-def _try_one(root: Path, base: dict[str, Any], ranges: dict[str, Range], seed: int) -> None:
-    optuna, study = import_extra("optuna", "sweep"), _study(root, seed)
-    trial = study.ask()
+def _try_one(root: Path, base: ini.Layer, ranges: dict[str, Range], seed: int) -> None:
+    with plain_errors(root):
+        _run_trial(open_study(root, seed), root, base, ranges, seed)
+
+
+def _run_trial(
+    study: Any, root: Path, base: ini.Layer, ranges: dict[str, Range], seed: int
+) -> None:
+    optuna, trial = import_extra("optuna", "sweep"), study.ask()
+    trial.set_user_attr("seed", seed)
     chosen = {name: each.suggest(trial, name) for name, each in ranges.items()}
-    settings, run = _QUIET | base | chosen, root / "trials" / str(trial.number)
+    given = base | ini.unremarked(ini.read_flags(chosen | {"train.seed": seed}))
+    run = root / TRIALS / str(trial.number)
 
     def watch(row: Row, policy: Any) -> None:
         """Curves are compared twice in each doubling of the steps, after the first stretch."""
@@ -136,43 +178,26 @@ def _try_one(root: Path, base: dict[str, Any], ranges: dict[str, Range], seed: i
             return
         if (turn := int(2 * math.log2(row["step"]))) not in turns:
             turns.add(turn)
-            trial.report(row["curve/mean_return"], turn)
-            if trial.should_prune():
-                raise optuna.TrialPruned
+            with plain_errors(root):
+                trial.report(row["curve/mean_return"], turn)
+                if trial.should_prune():
+                    raise optuna.TrialPruned
 
     try:
-        config, turns = planned(ini.read_flags(settings)), set[int]()
+        config, turns = planned(given), set[int]()
         warm_up = min(config.train.total_steps, config.ppo.anneal_steps or math.inf) / 4
-        train(None, run, seed=seed, settings=settings, callbacks=[watch])
-        score = read_metrics(run)[-1]["eval/mean_return"]
+        last = read_metrics(start(given, run, Own(callbacks=[watch]), resume=False))[-1]
+        if (score := last.get("eval/mean_return")) is None:
+            raise InputError("its last evaluation failed")
     except optuna.TrialPruned:
         study.tell(trial, state=optuna.trial.TrialState.PRUNED)
         print(f"torchgrid: trial {trial.number} was stopped early", file=sys.stderr)
+    except OSError:
+        raise
     except Exception as error:
-        if not isinstance(error, OSError):  # a full disk says nothing of these settings
-            trial.set_user_attr("error", str(error))
+        trial.set_user_attr("error", cause_of(error))
         study.tell(trial, state=optuna.trial.TrialState.FAIL)
         raise
     else:
         study.tell(trial, score)
         print(f"torchgrid: trial {trial.number} has a return of {score:.3f}", file=sys.stderr)
-
-
-def _conclude(study: Any, root: Path, given: ini.Layer, ranges: dict[str, Range]) -> Any:
-    rows = [
-        [
-            t.number,
-            t.state.name.lower(),
-            t.value,
-            *map(t.params.get, ranges),
-            t.user_attrs.get("error"),
-        ]
-        for t in study.trials
-    ]
-    write_csv(root / "trials.csv", [["trial", "state", "return", *ranges, "error"], *rows])
-    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
-        raise InputError(f"no trial ran to its end: {root / 'trials.csv'} has the causes")
-    best = study.best_trial
-    note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
-    write_text(root / "best.ini", ini.to_text(planned(given | ini.read_flags(best.params)), [note]))
-    return best

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchgrid.errors import InputError, check_int
+from torchgrid.errors import InputError, check_int, plain_warnings
 from torchgrid.games import registry
 
 Job = Callable[[], object]
@@ -55,9 +55,13 @@ def _attempt(job: Job) -> str | None:
     try:
         job()
     except Exception as error:
-        plain = isinstance(error, InputError | OSError)
-        return str(error) if plain else f"{type(error).__name__}: {error}"
+        return cause_of(error)
     return None
+
+
+def cause_of(error: Exception) -> str:
+    plain = isinstance(error, InputError | OSError) and str(error)
+    return plain or f"{type(error).__name__}: {error}"
 
 
 class _Worker:
@@ -108,6 +112,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     try:
         while message := jobs.get():
-            pipe.send(_attempt(lambda: run(message)))
+            with plain_warnings():
+                pipe.send(_attempt(lambda: run(message)))
     except (KeyboardInterrupt, OSError):  # the run has saved, or the parent is gone
         return

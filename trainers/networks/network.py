@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.engine.sim import Sim
-from torchgrid.errors import InputError, check_choice
+from torchgrid.errors import InputError, check_choice, warn_no_effect
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.centring import centred, window_of
 from torchgrid.trainers.networks.encoders import CellLinear, linear, new_encoder
@@ -75,8 +75,11 @@ class Network(nn.Module):
         self.context = linear(extra, width) if extra else None
         self.gru = CELLS[memory](width) if recurrent else None
         wanted = recurrent if object_prior is None else object_prior
+        self.object_prior = wanted and isinstance(self.encoder, CellLinear)
         if wanted and isinstance(self.encoder, CellLinear):
             self.encoder.emphasise_objects()
+        elif object_prior:
+            warn_no_effect("object_prior", "the encoder is not mlp on MiniGrid's symbolic cells")
         self.memory_size = width if recurrent else 0
         self.layers = nn.ModuleList(map(linear, hidden[:-1], hidden[1:]))
         self.head = linear(hidden[-1], inputs.actions + 1, gain=0.01)
@@ -158,6 +161,30 @@ def _layout(network: nn.Module) -> list[object]:
     """What differs once a layer has been replaced, or given a hook."""
     hooks = (bool(m._forward_hooks or m._forward_pre_hooks) for m in network.modules())
     return [repr(network), *hooks]
+
+
+def check_logits(network: nn.Module, actions: int, taken: int = 1) -> None:
+    """Compare the network's logits with the game's actions, at its next call if need be. It must
+    offer the first `taken`.
+    """
+
+    def check(logits: int) -> None:
+        if not taken <= logits <= actions:
+            raise InputError(
+                f"the network gives {logits} logits, and the game has {actions} actions"
+            )
+        if logits < actions:
+            why = f"the network gives {logits} logits for {actions} actions"
+            warn_no_effect(f"each action from number {logits} on", why)
+
+    def at_first_call(module: nn.Module, inputs: object, outputs: Sequence[Tensor]) -> None:
+        hook.remove()
+        check(outputs[0].shape[-1])
+
+    if is_built_in(network):
+        check(network.inputs.actions)
+    else:
+        hook = network.register_forward_hook(at_first_call)
 
 
 def memory_size(network: nn.Module) -> int:

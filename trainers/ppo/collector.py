@@ -13,7 +13,7 @@ from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.schema import Ppo
-from torchgrid.trainers.networks.network import is_built_in, memory_size
+from torchgrid.trainers.networks.network import check_logits, is_built_in, memory_size
 from torchgrid.trainers.ppo.actors import actor_for
 from torchgrid.trainers.ppo.bonus import NewCells
 from torchgrid.trainers.ppo.exploring import EXPLORERS
@@ -47,6 +47,7 @@ class Collector:
             )
         keep_freed_memory(device, steps * rows * _BYTES_A_SAMPLE)
         self._sim, self._random, self._bonus = sim, random, settings.bonus
+        check_logits(network, len(sim.game.actions))
         self._actor = actor_for(sim, network)
         self._cells = NewCells(sim, steps) if settings.bonus else None
         self._explorers = {name: EXPLORERS[name](sim, settings) for name in settings.explore}

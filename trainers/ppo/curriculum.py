@@ -18,6 +18,7 @@ from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
+from torchgrid.games.registry import title
 from torchgrid.levels.samplers import replay_chances
 from torchgrid.render.viewer import Viewer
 from torchgrid.solver.regret import solve_optimally
@@ -65,7 +66,7 @@ class Curriculum:
         self._solving = None
         if settings.replay_score == "regret":
             solving = Sim(replace(setup, num_envs=_CANDIDATES), 0)
-            self._solving = GridEnv(name := type(origin.game).__name__, solving, Viewer(name))
+            self._solving = GridEnv(name := title(origin.game), solving, Viewer(name))
         self.sim = Sim(setup, seed, self)
         self._add_candidates()
 
@@ -152,6 +153,8 @@ class Curriculum:
         return {"bank": self._bank, "state": self._state, "random": self._random.get_state()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if any(saved["bank"][name].shape != value.shape for name, value in self._bank.items()):
+            raise InputError("the saved levels have another size: put the earlier levels back")
         for name, value in self._bank.items():
             value.copy_(saved["bank"][name])
         self._state = dict(saved["state"])

@@ -15,13 +15,13 @@ from torchgrid.game import Fields
 from torchgrid.levels.samplers import LevelReplay
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.schema import Ppo
-from torchgrid.trainers.learner import Optimizer, derived_seed
+from torchgrid.trainers.learner import Optimizer, called, derived_seed
 from torchgrid.trainers.ppo.collector import Collector
 from torchgrid.trainers.ppo.curriculum import Curriculum
-from torchgrid.trainers.ppo.extra_loss import ExtraLoss
 from torchgrid.trainers.ppo.loss import Loss, ppo_loss
 from torchgrid.trainers.ppo.rollout import Rollout, advantages
 from torchgrid.trainers.ppo.updater import Updater
+from torchgrid.trainers.saving import load_attributes, state_of_attributes
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,13 @@ class Parts:
 class Additions:
     """The `reward=` and `loss=` of `train`."""
 
-    reward: Callable[[Rollout], Tensor] | None = None
-    extra_loss: ExtraLoss | None = None
+    reward: Any = None
+    extra_loss: Any = None
+
+    def built(self, sim: Sim) -> "Additions":
+        """With an instance in place of each class."""
+        each = self.reward, self.extra_loss
+        return Additions(*(called(x, sim) if isinstance(x, type) else x for x in each))
 
     def stateful(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if hasattr(each, "state_dict")}
@@ -56,7 +61,7 @@ class PpoLearner:
     def __init__(
         self, sim: Sim, network: nn.Module, settings: Ppo, seed: int, parts: Parts, added: Additions
     ) -> None:
-        self._added = added
+        self.added = added
         self.network, self._sim, self._settings = network, sim, settings
         # A GPU's generator is seeded from the host's, so that a checkpoint opens on either.
         self._host_random = torch.Generator().manual_seed(derived_seed(seed, ranks.rank(), 1))
@@ -76,8 +81,8 @@ class PpoLearner:
         if self._random is not self._host_random:
             self._random.manual_seed(int(torch.randint(2**62, (), generator=self._host_random)))
         rollout = self.collector.collect(left)
-        if self._added.reward is not None:
-            reward = self._added.reward(rollout)
+        if self.added.reward is not None:
+            reward = self.added.reward(rollout)
             if not isinstance(reward, Tensor) or reward.shape != rollout.done.shape:
                 raise InputError(f"reward= must return a tensor {[*rollout.done.shape]}")
             rollout.reward = reward.detach().to(rollout.value)
@@ -101,13 +106,16 @@ class PpoLearner:
         return steps, metrics
 
     def own_state(self) -> dict[str, Any]:
-        added = {name: each.state_dict() for name, each in self._added.stateful().items()}
+        added = {name: each.state_dict() for name, each in self.added.stateful().items()}
+        added["attributes"] = {k: state_of_attributes(v) for k, v in vars(self.added).items()}
         return self.collector.state_dict() | added | {"random": self._host_random.get_state()}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state)
-        for name, each in self._added.stateful().items():
+        for name, each in self.added.stateful().items():
             each.load_state_dict(state[name])
+        for name, each in vars(self.added).items():
+            load_attributes(each, state.get("attributes", {}).get(name, {}))
         if state["random"].shape == self._host_random.get_state().shape:
             self._host_random.set_state(state["random"])
         else:  # version 1 of a checkpoint may have a GPU's own

@@ -1,7 +1,6 @@
 """From a config to a learner, with its network and environments."""
 
-from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from torch import nn
 
@@ -30,17 +29,20 @@ def new_learner(
     levels: LevelChoice | None = None,
     parts: Parts | None = None,
     added: Additions | None = None,
-    init: str | Path | None = None,
+    earlier: dict[str, Any] | None = None,
 ) -> tuple[Learner, Sim]:
-    """This rank's learner, and the environments that it plays, which are not yet reset."""
+    """This rank's learner, and the environments that it plays, which are not yet reset.
+
+    `earlier` is the checkpoint whose weights to start from.
+    """
     train, added = config.train, added or Additions()
     sim = _environments(config, levels or LevelChoice(config))
     module = new_network(config, Inputs.of(sim)) if network is None else built(network, sim)
-    if init is not None:
-        earlier = checkpoint.load(init)
+    added = added.built(sim)
+    if earlier is not None:
         require_fit(earlier, Inputs.of(sim), config.env.id)
         checkpoint.load_weights(module, earlier)
-    for own in (module, added.extra_loss) if ranks.count() > 1 else ():
+    for own in (module, added.extra_loss, added.reward) if ranks.count() > 1 else ():
         if isinstance(own, nn.Module):
             own.load_state_dict(ranks.from_first(own.state_dict()))
     for each in (module, added.extra_loss, added.reward):

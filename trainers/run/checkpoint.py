@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
-import torchgrid
 from torchgrid.errors import InputError
 from torchgrid.files import load_versioned, save_versioned
 from torchgrid.games import registry
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.run_files import CHECKPOINT
 
-NAME = "checkpoint.pt"
+NAME = CHECKPOINT
 VERSION = 2
 _KIND = "checkpoint"
+_OPTIONAL: dict[str, Any] = {"own_parts": [], "inputs": None, "parameters": {}, "sources": {}}
+_OPTIONAL |= {"learnt_levels": None}
 
 
 def save(folder: Path, contents: dict[str, Any]) -> None:
@@ -30,23 +32,7 @@ def load(run: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"there is no {NAME} in {run}: name a folder that `torchgrid train` wrote")
     keys = ("config", "network", "optimizer", "ranks", "progress", "own_network")
     contents = load_versioned(path, _KIND, VERSION, keys)
-    return {"own_parts": [], "inputs": None, "parameters": {}} | contents  # which version 1 lacks
-
-
-def record(config: Config) -> dict[str, Any]:
-    """The versions, and every parameter of each task that is a plain value."""
-    parameters = {}
-    for task in map(str, registry.tasks_of(config.env.id) or [config.env.id]):
-        own = registry.parameters(registry.find(task)) | dict(config.env.model_extra or {})
-        parameters[task] = {name: value for name, value in own.items() if _is_plain(value)}
-    versions = {"torchgrid": torchgrid.__version__, "torch": str(torch.__version__)}
-    return {"versions": versions, "parameters": parameters}
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str)
+    return _OPTIONAL | contents
 
 
 def config_of(contents: dict[str, Any]) -> Config:
@@ -59,7 +45,7 @@ def config_of(contents: dict[str, Any]) -> Config:
                 continue
             if name not in now or len(contents["parameters"]) > 1:
                 raise InputError(f"{task} had {name}={value!r} in training: give it that again")
-            layer["env", name] = ini.Setting(value, "the run")
+            layer["env", name] = ini.Setting(value, ini.STORED)
     return ini.resolve(layer)
 
 

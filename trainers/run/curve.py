@@ -6,6 +6,7 @@ ended, and later the slow ones time out together.
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import nn
@@ -93,7 +94,7 @@ def draw_curve(folder: Path, config: Config) -> None:
     for axes, key in zip(figure.subplots(1, 2), SCORES, strict=True):
         for prefix, label in curves.items() if points else ():
             names = "curve/step", *(f"{prefix}{key}{end}" for end in ("", "_low", "_high"))
-            values = [[row.get(name) or 0.0 for row in points] for name in names]
+            values = np.array([[row.get(name) for row in points] for name in names], float)
             steps = [step / 1e6 for step in values[0]]
             axes.plot(steps, values[1], label=label)
             axes.fill_between(steps, *values[2:], alpha=0.2)

@@ -4,10 +4,11 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film_together
 from torchgrid.evaluation.report import Report
@@ -15,15 +16,16 @@ from torchgrid.files import new_folder, write_csv, write_text
 from torchgrid.games import registry
 from torchgrid.render.video import checked_path
 from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.effects import FILMING, keys_in, unused_keys, warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
-from torchgrid.trainers.config.schema import Config, Env
-from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.run import checkpoint, record
 from torchgrid.trainers.run.dashboard import Dashboard
 from torchgrid.trainers.run.policy import OwnNetwork, policy_from
-from torchgrid.trainers.run.scoring import evaluators, level_table, maps
+from torchgrid.trainers.run.scoring import evaluators, level_table, maps, shared_levels
 from torchgrid.trainers.run_files import VIDEOS
 
-_OF_THE_TASK = ("weights", "max_steps", "levels", "split", "level_count")
+_OF_THE_TASK = "env.levels env.split env.level_count eval.levels eval.split"
 
 
 def evaluate(
@@ -38,7 +40,8 @@ def evaluate(
 
     Args:
         run: The run's folder, or its checkpoint.
-        env_id: Another task with the same specs. `module:ID` imports the module first.
+        env_id: Another task with the same specs. `module:ID` imports the module first. It keeps
+            the run's `max_steps`, but has its own parameters and levels unless the run had it too.
         settings: Keys of `[eval]`, `[env]` and `[log]`, such as `{"eval.episodes": 1024}`.
         level_ids: The levels to play. One may be listed many times.
         network: As in `load_policy`.
@@ -47,18 +50,24 @@ def evaluate(
         The report as "eval", and as "eval_train" that on the training levels if they differ.
 
     Raises:
-        InputError: The checkpoint can't be read, or its weights don't fit the task.
+        InputError: The checkpoint can't be read, its weights don't fit the task, or a level file
+            has changed since the run and is not named in `settings`.
     """
     env_id = env_id and registry.imported(env_id)
     contents, path = checkpoint.load(run), Path(run).expanduser()
-    config, folder = (
-        _for_scoring(contents, env_id, settings),
-        path.parent if path.is_file() else path,
-    )
-    levels = LevelChoice(config)
+    config = _for_scoring(contents, env_id, settings, "eval")
+    folder, levels = path.parent if path.is_file() else path, LevelChoice(config)
+    given = ini.read_flags(settings or {})
+    if level_ids is not None and ("eval", "episodes") in given:
+        warn_no_effect("the number of episodes", "the level ids are given")
+    before = {k: v for k, v in contents["sources"].items() if tuple(k.split(".")) not in given}
+    files = record.of_levels(levels)
+    record.require_same(before, files, "score it as it was, without naming the levels again")
     scorers = evaluators(config, folder / VIDEOS if config.eval.videos else None, levels, level_ids)
     policy = policy_from(contents, network, scorers["eval"].env.sim).to(config.env.device)
     reports = {name: evaluator.run(policy, "eval") for name, evaluator in scorers.items()}
+    shared = shared_levels(scorers, contents["learnt_levels"])
+    reports["eval"] = replace(reports["eval"], shared_levels=shared)
     report, table = reports["eval"], level_table(scorers["eval"], reports["eval"])
     if config.eval.maps:
         report.videos.extend(
@@ -70,7 +79,8 @@ def evaluate(
         saved = new_folder(lambda n: folder / "evals" / str(n))
         write_csv(saved / "levels.csv", table)
         scores = {name: each.summary() for name, each in reports.items()}
-        about = {"step": steps, "settings": ini.changes(config)} | checkpoint.record(config)
+        about = {"step": steps, "settings": ini.changes(config)} | record.game_record(config)
+        about["sources"] = contents["sources"] | files
         write_text(saved / "scores.json", json.dumps(scores | about, indent=1))
         print(f"torchgrid: the scores of each level are in {saved / 'levels.csv'}", file=sys.stderr)
     else:
@@ -105,7 +115,7 @@ def film_runs(
     """
     env_id, path = env_id and registry.imported(env_id), checked_path(path)
     everything = {str(run): checkpoint.load(run) for run in runs}
-    config = _for_scoring(next(iter(everything.values())), env_id, settings)
+    config = _for_scoring(next(iter(everything.values())), env_id, settings, "film")
     options: dict[str, Any] = LevelChoice(config).evaluation()["eval"] | {"compile": False}
     options |= {"seed": config.train.seed, "greedy": config.eval.greedy}
     levels = None if level_id is None else [level_id]
@@ -119,19 +129,36 @@ def film_runs(
 
 
 def _for_scoring(
-    contents: dict[str, Any], env_id: Any, settings: Mapping[str, Any] | None
+    contents: dict[str, Any], env_id: Any, settings: Mapping[str, Any] | None, command: str
 ) -> Config:
-    """The run may have trained on a GPU, or with evaluation off. Another task has its own
-    parameters, time limit and levels.
-    """
-    trained = checkpoint.config_of(contents)
+    """The run may have trained on a GPU, or with evaluation or filming off."""
+    trained, given = checkpoint.config_of(contents), ini.read_flags(settings or {})
     layer = ini.from_config(trained)
     flags = {"env.device": "cpu", "eval.episodes": trained.eval.episodes or 256, "log.wandb": False}
+    if given.keys() & {*keys_in(FILMING)}:
+        flags["eval.videos"] = trained.eval.videos or 1
     if env_id and env_id != trained.env.id:
-        layer = {k: v for k, v in layer.items() if k[0] != "env" or k[1] in Env.model_fields}
-        flags |= {f"env.{key}": None for key in _OF_THE_TASK}
-        flags |= {"env.id": env_id, "eval.levels": None, "eval.split": None}
-    config = ini.resolve(layer | ini.read_flags(flags) | ini.read_flags(settings or {}))
+        layer = _on_another_task(layer, trained, env_id, given)
+    config = ini.resolve(layer | ini.read_flags(flags) | given)
     if not config.eval.episodes:
         raise InputError("--episodes must be at least 1")
+    warn_of_unused(given, config, unused_keys(config, command=command))
     return config
+
+
+def _on_another_task(layer: ini.Layer, trained: Config, env_id: str, given: ini.Layer) -> ini.Layer:
+    """The time limit stays. A task that is new to the run has its own parameters and levels."""
+    old, new = ({*(registry.tasks_of(i) or [i])} for i in (trained.env.id, env_id))
+    parameters = [("env", name) for name in trained.env.model_extra or {}]
+    dropped = [] if new <= old else [*parameters, *keys_in(_OF_THE_TASK)]
+    if lost := [key for key in dropped if key not in given and layer[key].value is not None]:
+        listed = ", ".join(f"{'.'.join(key)} = {ini.typed(layer[key].value)}" for key in lost)
+        print(f"torchgrid: {env_id} is played without the run's {listed}", file=sys.stderr)
+    if trained.env.max_steps and ("env", "max_steps") not in given:
+        print(
+            f"torchgrid: the run's time limit of {trained.env.max_steps} steps holds here too; "
+            "--env.max-steps none gives the task its own",
+            file=sys.stderr,
+        )
+    kept = {key: value for key, value in layer.items() if key not in dropped}
+    return kept | ini.read_flags({"env.id": env_id, "env.weights": None})

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from torchgrid.files import new_folder, write_text
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run import checkpoint
-from torchgrid.trainers.run_files import CONFIG, CURVE, METRICS, VIDEOS
+from torchgrid.trainers.run.record import game_record
+from torchgrid.trainers.run_files import CONFIG, CURVE, METRICS, RECORD, VIDEOS, Sources
 
 # These never change what has been learned, so a resumed run may have others.
 _FREE_SECTIONS = ("eval", "log")
@@ -26,6 +28,7 @@ _FREE_KEYS = (
     ("train", "min_steps"),
     ("train", "max_seconds"),
 )
+INIT = ("train", "init")
 _TOTAL, _LAST_KEY = ("train", "total_steps"), ("log", "wandb_mode")
 
 
@@ -70,6 +73,7 @@ def claimed(out: Path | None, config: Config) -> Iterator[Path]:
         finally:
             if not (folder / CONFIG).exists():
                 (folder / METRICS).unlink()
+                (folder / RECORD).unlink(missing_ok=True)
                 for path in (folder / VIDEOS, *made):
                     with contextlib.suppress(OSError):
                         path.rmdir()
@@ -90,11 +94,20 @@ def _require_no_run(folder: Path) -> None:
 
 def write_config(folder: Path, config: Config) -> None:
     """With the record as comments, so that the file still serves as the config of another id."""
-    record = checkpoint.record(config)
+    record = game_record(config)
     comments = [", ".join(f"{name} {version}" for name, version in record["versions"].items())]
     for task, parameters in record["parameters"].items():
         comments.append(f"{task}({', '.join(f'{k}={v!r}' for k, v in parameters.items())})")
     write_text(folder / CONFIG, ini.to_text(config, comments))
+
+
+def keep_settings(folder: Path, config: Config, sources: Sources) -> None:
+    """A config that already says the same keeps the user's comments."""
+    text = json.dumps({"version": 1, **game_record(config), "sources": sources}, indent=1)
+    if not (folder / RECORD).exists() or (folder / RECORD).read_bytes() != text.encode():
+        write_text(folder / RECORD, text)
+    if not (folder / CONFIG).exists() or ini.resolve(ini.read_file(folder / CONFIG)) != config:
+        write_config(folder, config)
 
 
 @contextlib.contextmanager
@@ -116,15 +129,31 @@ def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, 
             )
         saved = checkpoint.load(folder) if (folder / checkpoint.NAME).exists() else None
         stored = checkpoint.config_of(saved) if saved else ini.resolve(written)
-        yield (
-            _resumed_config(stored, written, given, saved["progress"]["steps"] if saved else 0),
-            saved,
+        steps = saved["progress"]["steps"] if saved else 0
+        config, notes = resumed_config(
+            stored, written, with_namesake(given, stored.train.seed), steps
         )
+        sys.stderr.writelines(notes)
+        yield config, saved
 
 
-def _resumed_config(stored: Config, written: ini.Layer, given: ini.Layer, steps: int) -> Config:
+def with_namesake(given: ini.Layer, seed: int) -> ini.Layer:
+    """Where `init` is a folder of seeds, a run starts from the one of its own seed."""
+    value, origin = given.get(INIT, (None, ""))
+    root = Path(str(value)).expanduser()
+    if value is None or (root / checkpoint.NAME).exists() or not any(root.glob("seed-*")):
+        return given
+    if not (root / f"seed-{seed}").exists():
+        raise InputError(f"{root} has no seed-{seed} to start from: train it, or name one run")
+    return given | {INIT: ini.Setting(str(root / f"seed-{seed}"), origin)}
+
+
+def resumed_config(
+    stored: Config, written: ini.Layer, given: ini.Layer, steps: int
+) -> tuple[Config, list[str]]:
     """The run's own settings, with those of its file and those given, if they leave the learning
     as it was. A run that was to stop when it had learnt takes all of a new number of steps.
+    With them comes a line for each change.
     """
     wanted = written | given
     for_game = wanted.get(("env", "id"))
@@ -146,5 +175,4 @@ def _resumed_config(stored: Config, written: ini.Layer, given: ini.Layer, steps:
             origin = f" ({wanted[name].origin})" if name in wanted else ""
             raise InputError(f"can't resume with other settings: {change}{origin}")
         notes.append(f"torchgrid: {change}\n")
-    sys.stderr.writelines(notes)
-    return config
+    return config, notes

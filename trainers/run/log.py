@@ -17,6 +17,8 @@ from torchgrid.trainers.run.curve import draw_curve
 from torchgrid.trainers.run.dashboard import Dashboard
 from torchgrid.trainers.run_files import CURVE, METRICS, RecentMeans, Row
 
+_KNOWN = {"new_objects": "from observations, and a prior: which of MiniGrid's cells are objects"}
+
 
 @contextlib.contextmanager
 def reported(what: str) -> Iterator[None]:
@@ -27,16 +29,18 @@ def reported(what: str) -> Iterator[None]:
         tqdm.write(f"torchgrid: {what} failed, and training goes on: {error}", file=sys.stderr)
 
 
-def announce(config: Config, own_reward: bool) -> None:
-    """Say how this run differs from the defaults."""
+def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
+    """Say how this run differs from the defaults, and what it knows beforehand."""
     changed = {k: v for k, v in ini.changes(config).items() if k != "env.id"}
     listed = "; ".join(f"{name} = {ini.typed(value)}" for name, value in changed.items())
     lines = [f"{config.env.id} with {listed or 'the default settings'}"]
-    bonuses = [f"{name} (from observations)" for name in config.ppo.explore]
+    bonuses = [f"{name} ({_KNOWN.get(name, 'from observations')})" for name in config.ppo.explore]
     bonuses += ["new cells (from the agent's position in the state)"] * bool(config.ppo.bonus)
     bonuses += ["your own reward="] * own_reward
     if bonuses and config.train.algo == "ppo":
         lines.append(f"bonuses, which no score includes: {', '.join(bonuses)}")
+    if object_prior:
+        lines.append("a prior: the first layer starts with more weight on MiniGrid's objects")
     sys.stderr.write("".join(f"torchgrid: {line}\n" for line in lines))
 
 
@@ -82,8 +86,8 @@ class Log:
             scores = f"training return {r['mean_return']:.3f}, success {r['success_rate']:.0%}"
             self._bar.set_postfix_str(scores, refresh=False)
         if "curve/step" in row:
-            mean, high = row["curve/mean_return"], row["curve/mean_return_high"]
-            spread = "" if high is None else f" ± {high - mean:.3f}"
+            mean, low, high = (row[f"curve/mean_return{end}"] for end in ("", "_low", "_high"))
+            spread = "" if high is None else f" ({low:.3f} to {high:.3f})"
             scores = f"return {mean:.3f}{spread}, success {row['curve/success_rate']:.0%}"
             self._bar.set_postfix_str(scores, refresh=False)
         self._bar.update(min(row["step"], self._config.train.total_steps) - self._bar.n)

@@ -1,7 +1,7 @@
 """A network as a TorchRL policy, and the one that a run's config describes."""
 
-import inspect
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,7 +14,9 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
+from torchgrid.games.registry import title
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
+from torchgrid.trainers.learner import called
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import Network, act, memory_size
 from torchgrid.trainers.networks.sampling import sample
@@ -128,9 +130,7 @@ def built(network: OwnNetwork, sim: Sim | Inputs) -> nn.Module:
     """A class or function is called, with `sim` if it needs an argument."""
     if isinstance(network, nn.Module):
         return network
-    parameters = inspect.signature(network).parameters.values()
-    needs = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-    made = network(sim) if needs else network()
+    made = called(network, sim)
     if not isinstance(made, nn.Module):
         raise InputError(f"network= must make a torch module, not {type(made).__name__}")
     return made
@@ -169,7 +169,7 @@ def policy_from(
     config = checkpoint.config_of(contents)
     if sim is not None:
         inputs = Inputs.of(sim)
-        require_fit(contents, inputs, type(sim.game).__name__)
+        require_fit(contents, inputs, title(sim.game))
     elif contents["inputs"] is not None:
         inputs = Inputs(**contents["inputs"])
     else:
@@ -179,6 +179,9 @@ def policy_from(
         sim = make(config.env.id, config.env.num_envs, **options).sim
     module = new_network(config, inputs) if network is None else built(network, sim or inputs)
     checkpoint.load_weights(module, contents)
+    trained = contents["sources"].get("network", {}).get("name")
+    if trained not in (None, type(module).__name__):
+        warnings.warn(f"the run trained a {trained}, not a {type(module).__name__}", stacklevel=3)
     return as_policy(module, inputs)
 
 

@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.maps import draw_policy
 from torchgrid.evaluation.report import Report
-from torchgrid.files import unused_path
+from torchgrid.files import level_id_text, unused_path
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 
@@ -57,9 +60,23 @@ def level_table(evaluator: Evaluator, report: Report) -> list[list[Any]]:
         if report.tasks
         else [evaluator.env.id] * len(scores)
     )
-    names = ["level_id", *report.names]
-    columns = tasks, evaluator.missions(), *(scores[name].tolist() for name in names)
-    return [["task", "mission", *names], *map(list, zip(*columns, strict=True))]
+    ids = map(level_id_text, scores["level_id"].tolist())
+    columns = tasks, evaluator.missions(), ids, *(scores[name].tolist() for name in report.names)
+    return [["task", "mission", "level_id", *report.names], *map(list, zip(*columns, strict=True))]
+
+
+def shared_levels(scorers: dict[str, Evaluator], learnt: Tensor | None) -> int | None:
+    """How many of the evaluation levels have the content of one that the run learnt from: one of
+    the hashes `learnt`, or a stored training level where the two sets are meant to differ.
+    """
+    known = [] if learnt is None else [learnt]
+    if "eval_train" in scorers:
+        sim = scorers["eval_train"].env.sim
+        banks = (part.source for part in getattr(sim, "parts", [sim]) if part.source.count)
+        known += (bank.hashes(torch.arange(bank.count, device=sim.device)) for bank in banks)
+    if not known or "eval" not in scorers:
+        return None
+    return int(torch.isin(scorers["eval"].level_hashes(), torch.cat(known)).sum())
 
 
 def maps(

@@ -11,7 +11,7 @@ _WAIT = 1.1  # after a check that fails, the run grows by so much before the nex
 
 @dataclass
 class Watch:
-    """It checks on unseen levels only when the latest training episodes are good enough. All of it
+    """It checks on other levels only when the latest training episodes are good enough. All of it
     is in the checkpoint, so a resumed run stops where it would have.
     """
 
@@ -24,10 +24,12 @@ class Watch:
     def note(
         self, row: dict[str, float], stop_at: float, enough: int, check: Callable[[], float]
     ) -> None:
-        """`row` is an update's metrics. It judges whenever `enough` more episodes have ended."""
-        self.episodes += row["episodes"]
-        self.successes += row["episodes"] * row.get("success_rate", 0)
-        if self.episodes < enough:
+        """`row` is an update's metrics. It judges whenever `enough` more episodes have ended, or
+        by the steps alone if the algorithm plays none.
+        """
+        self.episodes += row.get("episodes", 0)
+        self.successes += row.get("episodes", 0) * row.get("success_rate", 0)
+        if "episodes" in row and self.episodes < enough:
             return
         if self.successes >= stop_at * self.episodes and row["step"] >= self.next_check:
             self.checked, self.next_check = check(), row["step"] * _WAIT
@@ -41,6 +43,8 @@ def advice(config: Config, trained: Report, at_random: Report) -> str | None:
     train, ideas = config.train, ["more --train.total-steps"]
     if train.algo == "es":
         ideas += ["a larger --es.population", "--algo ppo"]
+    elif train.algo == "bc":
+        ideas.append("more demonstrations")
     elif not config.ppo.explore:
         ideas.insert(0, "--ppo.explore first_visit if rewards are rare")
     else:

@@ -1,19 +1,22 @@
 """`train`: from a user's arguments to a run in its folder."""
 
 import contextlib
+import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchgrid.engine.checks import fitting
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.effects import unused_keys, warn_of_unused
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.ppo.extra_loss import ExtraLoss
@@ -23,7 +26,6 @@ from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import announce
 from torchgrid.trainers.run.loop import Callback, Own, Run
 from torchgrid.trainers.run.policy import OwnNetwork
-from torchgrid.trainers.run_files import CONFIG
 
 _SMALLER = "lower [env] num_envs or [ppo] rollout_steps, or raise [ppo] minibatches"
 
@@ -40,8 +42,8 @@ def train(
     resume: bool = False,
     parts: Parts | None = None,
     init: str | os.PathLike[str] | None = None,
-    reward: Callable[[Rollout], Tensor] | None = None,
-    loss: ExtraLoss | None = None,
+    reward: Callable[[Rollout], Tensor] | type | None = None,
+    loss: ExtraLoss | type | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Path:
     """Train an agent, and write its config, checkpoint, metrics, curve and videos to a folder.
@@ -57,13 +59,15 @@ def train(
         network: One of your own; `Network` says what it must do. A class or function is called
             after seeding, with the `Sim` if it needs an argument. An instance is trained in place
             from the weights that it has, which the seed does not fix.
-        resume: Continue the run in `out`. A larger `total_steps` extends it.
+        resume: Continue the run in `out`. A larger `total_steps` extends it, and other `[eval]`
+            keys score a finished one again.
         parts: Parts of PPO to use in place of the built-in ones.
-        init: A run whose weights to start from.
+        init: A run whose weights to start from, or a folder of seeds that has this seed's.
         reward: From a `Rollout` to the rewards `[T, N]` that PPO learns from. No score has them.
+            A class is called after seeding, as for `network`.
         loss: From a minibatch's `Samples` to a number that is added to PPO's loss. If it is a
-            module, its parameters are trained too. The checkpoint holds its `state_dict`, and that
-            of `reward`, if they have one.
+            module, its parameters are trained too, and it too may be a class. The checkpoint holds
+            the `state_dict` of both, and of each of their attributes, such as an optimiser.
         callbacks: Each is called after every update, with its row of metrics, to which it may add
             numbers, and the live policy. Returning True ends the run.
 
@@ -76,25 +80,61 @@ def train(
         KeyboardInterrupt: Ctrl-C, SIGTERM or SIGHUP stopped the run, after it saved.
     """
     given = given_settings(env_id, config, settings, algo=algo, seed=seed, init=init)
+    return start(given, out, own_code(network, parts, reward, loss, callbacks), resume)
+
+
+def own_code(
+    network: OwnNetwork | None = None,
+    parts: Parts | None = None,
+    reward: Any = None,
+    loss: Any = None,
+    callbacks: Sequence[Callback] = (),
+) -> Own:
     callbacks = [callbacks] if callable(callbacks) else callbacks
-    own = Own(network, parts or Parts(), Additions(reward, loss), callbacks)
+    return Own(network, parts or Parts(), Additions(reward, loss), callbacks)
+
+
+def start(
+    given: ini.Layer,
+    out: str | os.PathLike[str] | None,
+    own: Own,
+    resume: bool,
+    like: Path | None = None,
+) -> Path:
+    """`like` is the run of another seed, whose code and data this one must have."""
     with ranks.joined(), contextlib.ExitStack() as held:
         chosen, run_folder, saved = ranks.decided_by_first(lambda: _plan(given, out, resume, held))
         if ranks.rank() == 0:
-            announce(chosen, reward is not None)
+            unused = unused_keys(chosen, own.network is not None)
+            warn_of_unused(given, chosen, unused)
         held.enter_context(using_threads(chosen.train.threads))
         held.enter_context(
             fitting("lower [es] population" if chosen.train.algo == "es" else _SMALLER)
         )
-        if network is not None and not isinstance(network, nn.Module):
+        if own.needs_seeding():
             held.enter_context(torch.random.fork_rng([]))
             torch.default_generator.manual_seed(chosen.train.seed)
         run = Run(chosen, run_folder, own, None if saved else chosen.train.init)
+        if like is not None:
+            run.require_alike(checkpoint.load(like), f"add a seed beside {like}")
         if saved is not None:
             run.restore(saved)
-        ranks.decided_by_first(lambda: _keep_config(run_folder, chosen))
-        run.go()
+            _warn_if_ended(run, checkpoint.config_of(saved), chosen)
+        if ranks.rank() == 0:
+            prior = getattr(run.network, "object_prior", False) and chosen.train.init is None
+            announce(chosen, own.added.reward is not None, prior)
+        keep = functools.partial(folder.keep_settings, run_folder, chosen, run.sources)
+        run.go(lambda: ranks.decided_by_first(keep))
     return run_folder
+
+
+def _warn_if_ended(run: Run, before: Config, now: Config) -> None:
+    """One limit may have been raised, while another still ends the run."""
+    if ranks.rank() == 0 and (limit := run.limit_reached()):
+        for key in {"total_steps", "max_seconds", "stop_at"} - {limit}:
+            if (getattr(now.train, key) or math.inf) > (getattr(before.train, key) or math.inf):
+                why = f"the run has reached its [train] {limit}: raise that too"
+                warn_no_effect(f"raising [train] {key}", why)
 
 
 def given_settings(
@@ -115,11 +155,7 @@ def _plan(
     """The settings, the folder, which is then `held`, and the checkpoint to go on from."""
     run = None if out is None else Path(out).expanduser()
     if not resume:
-        config = planned(given)
-        if config.train.init is not None:  # the network is that run's, unless told otherwise
-            earlier = Config.model_validate(checkpoint.load(config.train.init)["config"]).train
-            alike = {f"train.{key}": getattr(earlier, key) for key in NETWORK_KEYS}
-            config = planned(ini.read_flags(alike) | given)
+        config = new_config(given)
         return config, held.enter_context(folder.claimed(run, config)), None
     if run is None:
         raise InputError("--resume needs --out, the folder of the run to continue")
@@ -127,10 +163,16 @@ def _plan(
     return config, run, saved
 
 
-def _keep_config(run: Path, config: Config) -> None:
-    """A file that already says the same keeps the user's comments."""
-    if not (run / CONFIG).exists() or ini.resolve(ini.read_file(run / CONFIG)) != config:
-        folder.write_config(run, config)
+def new_config(given: ini.Layer) -> Config:
+    """The settings of a new run. With `init`, the network is that run's unless told otherwise."""
+    given = folder.with_namesake(given, ini.resolve(given).train.seed)
+    config = planned(given)
+    if config.train.init is None:
+        return config
+    earlier = Config.model_validate(checkpoint.load(config.train.init)["config"]).train
+    return planned(
+        ini.read_flags({f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS}) | given
+    )
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torchgrid.errors import InputError
 from torchgrid.game import Fields, Game, Shape
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
+from torchgrid.games.registry import title
 from torchgrid.levels.text import settings
 from torchgrid.levels.text.drawing import Drawing
 from torchgrid.levels.text.edges import barrier_codes, walled
@@ -31,7 +32,7 @@ class Binder:
         self._barriers = barrier_codes(game, shared["meanings"])
         self._schema, self._parts = schema_of(game), parts_of(game)
         self._notation = self._parts.notation
-        self._title = type(game).__name__
+        self._title = title(game)
         self.shape: Shape = rows["drawn"].shape[1], rows["drawn"].shape[2]
         self._drawn = rows["drawn"].flatten(1).numpy()
         self._meanings = [meaning_of(text) for text in shared["meanings"]]

@@ -1,0 +1,116 @@
+"""A folder of demonstrations: a memory-mapped TensorDict with a row for each step, and notes."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import MemoryMappedTensor, TensorDict
+from torch import Tensor
+
+from torchgrid.engine.hashing import digest_of
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.files import write_text
+from torchgrid.game import Fields
+from torchgrid.games import registry
+
+NOTES, VERSION = "demos.json", 1
+LEVELS = "level_hashes"
+"""A file beside the TensorDict, with a hash of each episode's level."""
+
+
+@dataclass(frozen=True)
+class Demos:
+    steps: TensorDict
+    id: str
+    options: dict[str, str] | None
+    """What `options_of` gave. This and `level_hashes` are optional in the format."""
+    level_hashes: Tensor | None
+
+
+def options_of(sim: Sim) -> dict[str, str]:
+    """The options of `make` that decide what a level is and how it looks."""
+    observer = sim.setup.observer
+    options = {"view": "full" if observer.full else "agent", "encoding": observer.encoding}
+    own = registry.plain_parameters(sim.game) | (
+        {} if observer.full else {"view_size": observer.window}
+    )
+    return options | {name: repr(value) for name, value in own.items()}
+
+
+def save_demos(batches: Iterator[Fields], folder: Path, notes: dict[str, Any]) -> None:
+    """Appending, since the number of steps is not known before, and a full disk is then an error
+    where a memory map would crash.
+    """
+    (folder / "next").mkdir(parents=True)
+    count = 0
+    for batch in batches:
+        count += len(batch["action"])
+        for name, value in batch.items():
+            with (folder / f"{name}.memmap").open("ab") as file:
+                file.write(value.numpy().data)
+    mapped = {
+        tuple(name.split("/")): MemoryMappedTensor.from_filename(
+            folder / f"{name}.memmap", value.dtype, torch.Size([count, *value.shape[1:]])
+        )
+        for name, value in batch.items()
+        if name != LEVELS
+    }
+    TensorDict(mapped, [count]).memmap_(folder, existsok=True)
+    own = {"format": "torchgrid demos", "version": VERSION, "steps": count}
+    write_text(
+        folder / NOTES, json.dumps(own | notes | {"checksums": _checksums(folder)}, indent=1)
+    )
+
+
+def load_demos(folder: Path) -> Demos:
+    """Only what matches its checksum is opened."""
+    if (notes := _notes(folder))["checksums"] != _checksums(folder):
+        raise _damaged(folder)
+    hashes = folder / f"{LEVELS}.memmap"
+    return Demos(
+        TensorDict.load_memmap(folder, allow_pickle=False),
+        notes["id"],
+        notes.get("options"),
+        torch.from_numpy(np.fromfile(hashes, np.int64)) if hashes.exists() else None,
+    )
+
+
+def demos_digest(folder: Path) -> str:
+    sums = _notes(folder)["checksums"]
+    return digest_of([(name, sums[name]) for name in sums if name.endswith(".memmap")])
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    if not (folder / NOTES).is_file():
+        raise InputError(f"there is no {NOTES} in {folder}: name what `torchgrid demos` wrote")
+    try:
+        notes = json.loads((folder / NOTES).read_bytes())
+        newer, whole = notes["version"] > VERSION, notes.keys() >= {"id", "checksums"}
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder) from None
+    if newer:
+        raise InputError(f"{folder} comes from a newer torchgrid: upgrade to open it")
+    if not whole:
+        raise _damaged(folder)
+    return notes
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"the demonstrations in {folder} are damaged: write them again")
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    sums = {}
+    for path in sorted([*folder.rglob("*.memmap"), *folder.rglob("meta.json")]):
+        with path.open("rb") as file:
+            name = path.relative_to(folder).as_posix()
+            sums[name] = 0
+            while chunk := file.read(2**20):
+                sums[name] = zlib.crc32(chunk, sums[name])
+    return sums

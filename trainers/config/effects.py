@@ -1,0 +1,115 @@
+"""Which keys have no effect, given the others. Warnings, sweeps and reports all go by this.
+
+A report loads no torch, so what needs the game is imported where it is used.
+"""
+
+from collections.abc import Iterator
+
+from torchgrid.errors import warn_no_effect
+from torchgrid.games import registry
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.schema import NETWORK_KEYS, SECTIONS, Config
+
+Key = tuple[str, str]
+Rule = tuple[object, str, str]
+"""If the first is true, the keys in the second have no effect, for the reason in the third."""
+
+_OF_CLONING = (
+    "rollout_steps epochs minibatches learning_rate anneal gamma value_weight max_grad_norm"
+)
+FILMING = "eval.select eval.views eval.frame_size eval.fps eval.maps env.render_mode"
+_ONLY_IN_TRAINING = "env.num_envs eval.interval eval.curve_episodes log.progress"
+_UNUSED_BY = {
+    "eval": _ONLY_IN_TRAINING,
+    "film": f"{_ONLY_IN_TRAINING} env.render_mode env.compile eval.episodes eval.regret "
+    "eval.videos eval.select eval.maps",
+    "this command": "env.num_envs env.render_mode",
+}
+
+
+def without_effect(config: Config, own_network: bool = False) -> dict[Key, str]:
+    """Each such key, with the reason. This does not need the game."""
+    return _reasons(_rules(config, own_network))
+
+
+def unused_keys(
+    config: Config, own_network: bool = False, command: str = "train"
+) -> dict[Key, str]:
+    """`without_effect`, and the keys that the game or the command has no use for."""
+    from torchgrid.game.overrides import parts_of
+
+    game = registry.first_game(config.env.id)
+    full = (config.env.view or parts_of(game).vision.default_view) == "full"
+    films = command == "film" or (config.eval.episodes and config.eval.videos)
+    rules: list[Rule] = [
+        (command != "train", _UNUSED_BY.get(command, ""), f"{command} does not use it"),
+        ("mission" not in game.shown(), "train.grounding", "the game has no mission"),
+        (full and not films, "env.view_size", "the view is full"),
+    ]
+    found = without_effect(config, own_network)
+    if command == "film":
+        found = {key: why for key, why in found.items() if key not in keys_in(FILMING)}
+    return found | _reasons(iter(rules))
+
+
+def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> None:
+    """A file may list every key, as a run's own does, so there a default or the recipe's value
+    passes without a word.
+    """
+    from torchgrid.trainers.config.recipe import planned
+
+    recipe = planned(ini.read_flags({"env.id": config.env.id}))
+    now, *usual = map(ini.from_config, (config, recipe, Config()))
+    for key, (_, origin) in given.items():
+        if key in unused and origin.startswith("--"):
+            warn_no_effect(origin, unused[key])
+        elif key in unused and origin != ini.STORED and all(x[key] != now[key] for x in usual):
+            warn_no_effect(f"{origin}: [{key[0]}] {key[1]}", unused[key])
+
+
+def keys_in(names: str) -> list[Key]:
+    """From words such as `ppo.clip`, or `ppo` for all of a section."""
+    pairs = (name.partition(".")[::2] for name in names.split())
+    return [(s, k) for s, key in pairs for k in ([key] if key else SECTIONS[s].model_fields)]
+
+
+def _reasons(rules: Iterator[Rule]) -> dict[Key, str]:
+    """The first rule that names a key gives its reason."""
+    found: dict[Key, str] = {}
+    for applies, names, why in rules:
+        found = dict.fromkeys(keys_in(names) if applies else (), why) | found
+    return found
+
+
+def _rules(config: Config, own_network: bool) -> Iterator[Rule]:
+    env, train, ppo, scoring = config.env, config.train, config.ppo, config.eval
+    other = f"[train] algo is {train.algo}"
+    yield train.algo != "es", "es", other
+    yield train.algo != "bc", "bc", other
+    yield train.algo == "es", "ppo env.num_envs", other
+    unlike = (f"ppo.{key}" for key in type(ppo).model_fields if key not in _OF_CLONING.split())
+    yield train.algo == "bc", " ".join(unlike), other
+
+    yield not ppo.anneal, "ppo.anneal_steps", "[ppo] anneal is off"
+    visits = {"first_visit", "rare_visit"} & {*ppo.explore}
+    yield not visits, "ppo.explore_weight", "[ppo] explore has no first_visit or rare_visit"
+    yield "new_objects" not in ppo.explore, "ppo.object_weight", "[ppo] explore has no new_objects"
+    replay = " ".join(f"ppo.{key}" for key in type(ppo).model_fields if key.startswith("replay_"))
+    yield not ppo.level_replay, replay, "[ppo] level_replay is off"
+    stored = env.levels or env.split or env.level_count
+    plain = ppo.replay_score == "advantage" and not (ppo.replay_robust or ppo.replay_edits)
+    yield stored and plain, "ppo.replay_levels ppo.replay_share", "all stored levels are replayed"
+
+    yield own_network, " ".join(f"train.{key}" for key in NETWORK_KEYS), "the network is your own"
+    yield not train.recurrent, "train.memory", "[train] recurrent is off"
+    yield train.stop_at is None, "train.min_steps", "[train] stop_at is none"
+    yield env.encoding != "rgb", "env.tile_size", f"[env] encoding is {env.encoding}"
+    yield not (env.split or scoring.split), "env.test_share", "no split is given"
+
+    unscored = "[eval] episodes is 0"
+    yield not scoring.episodes, f"{FILMING} eval.videos eval.interval eval.regret", unscored
+    yield not (scoring.episodes or train.stop_at), "eval.greedy", unscored
+    unused = not (scoring.episodes or train.stop_at or scoring.curve_episodes)
+    yield unused, "eval.levels eval.split", unscored
+    yield not scoring.videos, FILMING, "[eval] videos is 0"
+    yield not config.log.wandb, "log.wandb_project log.wandb_mode", "[log] wandb is off"
