@@ -22,6 +22,7 @@ from benchmarks import (
     speed,
     tooling,
     training,
+    verdicts,
 )
 from benchmarks.tools import publish
 from torchgrid.cli.bench import hardware
@@ -49,6 +50,7 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "minigrid.md": (drop_in.drop_in,),
     "levels.md": (replay.curriculum, replay.study),
     "experiments.md": (experiments.experiments, experiments.mixtures),
+    "statistics.md": (verdicts.verdicts, verdicts.intervals),
     "runs.md": (faults.faults, faults.checking),
     "reference.md": (reference.reference,),
     "games.md": (catalogue.games,),

@@ -15,7 +15,7 @@ def gpu() -> str:
     """Each system in turn has the card to itself, at the best of its batch sizes and forms."""
     machine = hardware(checked_device("cuda"))
     check_against_cpu(DOOR_KEY, "cuda", 1024, compile=True)
-    forms = [("none", first, "pooled") for first in ("product", "lookup")]
+    forms = [("none", first, "2") for first in ("product", "lookup")]
     compared = {
         "`sim.step`": (
             _ours("sim", (*_STEPPED, 2**20)),

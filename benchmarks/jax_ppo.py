@@ -1,6 +1,6 @@
 """PPO on XLand-MiniGrid with the rollout and the update in one `jit`. Run in the peers' venv.
 
-Usage: python jax_ppo.py MEMORY FIRST_LAYER RESETS. For each batch size on its input, it prints a
+Usage: python jax_ppo.py MEMORY FIRST_LAYER EPOCHS. For each batch size on its input, it prints a
 line that ends in the steps per CPU-second of one short run. With a fourth argument it trains for so
 many updates instead, and prints the mean return of the last, which shows that it learns.
 
@@ -9,8 +9,10 @@ decide its speed:
 
 - MEMORY: none, gru or min_gru.
 - FIRST_LAYER: `product` multiplies one-hot cells by the weights; `lookup` sums a row for each cell.
-- RESETS: `wrapper` is XLand's own, which under `vmap` makes a level for every row at every step.
-  `pooled` makes one for each row in each rollout, so a row that ends twice repeats its level.
+- EPOCHS: passes over each rollout. torchgrid's defaults make 2, and its recipe 1.
+
+Resets are pooled: it makes a level for each row in each rollout, so a row that ends twice repeats
+its level. XLand's own wrapper would make one for every row at every step.
 """
 
 import functools
@@ -23,19 +25,17 @@ import jax.numpy as jnp
 import optax
 import xminigrid
 from xminigrid.core.constants import NUM_COLORS, NUM_TILES
-from xminigrid.wrappers import GymAutoResetWrapper
 
-STEPS, EPOCHS, MINIBATCHES, WIDTH = 32, 2, 4, 64
+STEPS, MINIBATCHES, WIDTH = 32, 4, 64
 GAMMA, LAMBDA, CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.97, 0.95, 0.2, 0.5, 0.01
 CLASSES = NUM_TILES + NUM_COLORS
 Tree = Any
 
 
 class Trainer:
-    def __init__(self, task: str, memory: str, first_layer: str, resets: str) -> None:
-        self.memory, self.first_layer, self.resets = memory, first_layer, resets
-        env, parameters = xminigrid.make(task)
-        self._game = GymAutoResetWrapper(env) if resets == "wrapper" else env, parameters
+    def __init__(self, task: str, memory: str, first_layer: str, epochs: str) -> None:
+        self.memory, self.first_layer, self.epochs = memory, first_layer, int(epochs)
+        self._game = xminigrid.make(task)
         self._optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(5e-3, eps=1e-5))
 
     def start(self, key: Any, rows: int) -> Tree:
@@ -81,8 +81,8 @@ class Trainer:
             return (optax.apply_updates(weights, changes), moments), None
 
         units = len(first_memory)
-        orders = [jax.random.permutation(k, units) for k in jax.random.split(keys[1], EPOCHS)]
-        minibatches = jnp.stack(orders).reshape(EPOCHS * MINIBATCHES, -1)
+        orders = [jax.random.permutation(k, units) for k in jax.random.split(keys[1], self.epochs)]
+        minibatches = jnp.stack(orders).reshape(self.epochs * MINIBATCHES, -1)
         return (jax.lax.scan(descend, learning, minibatches)[0], playing, key), returns
 
     def _reset(self, key: Any, rows: int) -> Tree:
@@ -136,10 +136,9 @@ class Trainer:
             action = jax.random.categorical(key, logits)
             timestep = jax.vmap(env.step, (None, 0, 0))(parameters, playing[0], action)
             done, reward = timestep.last(), timestep.reward
-            if self.resets == "pooled":
-                timestep = jax.vmap(lambda *a: jax.lax.cond(a[0], lambda: a[1], lambda: a[2]))(
-                    done, pool, timestep
-                )
+            timestep = jax.vmap(lambda *a: jax.lax.cond(a[0], lambda: a[1], lambda: a[2]))(
+                done, pool, timestep
+            )
             stored = {"seen": seen, "start": playing[2], "action": action, "value": value}
             stored |= {"log_prob": _taken(jax.nn.log_softmax(logits), action)}
             return (timestep, memory, done), stored | {"reward": reward, "done": done}

@@ -65,7 +65,6 @@ def envpool_levels(env_id: str, batch: int) -> Work:
 
 def xland(env_id: str, batch: int) -> Work:
     import xminigrid
-    from xminigrid.wrappers import GymAutoResetWrapper
 
     name = (
         env_id.removesuffix("-v0")
@@ -75,7 +74,6 @@ def xland(env_id: str, batch: int) -> Work:
     if name not in xminigrid.registered_environments():
         raise LookupError(name)
     env, parameters = xminigrid.make(name)
-    env = GymAutoResetWrapper(env)
     return _scanned(
         lambda key: env.reset(parameters, key),
         lambda timestep, action: env.step(parameters, timestep, action),
@@ -92,25 +90,47 @@ def navix(env_id: str, batch: int) -> Work:
     if name not in navix.registry():
         raise LookupError(name)
     env = navix.make(name, observation_fn=navix.observations.symbolic_first_person)
-    return _scanned(env.reset, env.step, len(env.action_set), batch)
+
+    def reset(key: Any) -> Any:
+        timestep = env.reset(key)  # only pictures need the cache, which each reset would copy
+        return timestep.replace(state=timestep.state.replace(cache=None))
+
+    return _scanned(reset, env._step, len(env.action_set), batch)  # its `step` also resets
 
 
 def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
-    """As both JAX libraries advise: `vmap` over environments, inside a jitted `scan`."""
+    """`vmap` over environments inside a jitted `scan`, as both JAX libraries advise.
+
+    Their own resets make a level for every row at every step under `vmap`. Here the resets are
+    pooled, as torchgrid's are: one level is made for each row ahead of each scan.
+    """
     import jax
 
-    def advance(timestep: Any, action: Any) -> tuple[Any, Any]:
-        timestep = jax.vmap(step)(timestep, action)
-        return timestep, timestep.observation  # kept, or the compiler would not compute it
+    def fresh(key: Any) -> Any:
+        return jax.vmap(reset)(jax.random.split(key, batch))
 
-    run = jax.jit(lambda timestep, actions: jax.lax.scan(advance, timestep, actions))
-    timestep = jax.jit(jax.vmap(reset))(jax.random.split(jax.random.key(0), batch))
+    def restarted(timestep: Any, level: Any) -> Any:
+        ended = timestep.last() if hasattr(timestep, "last") else timestep.is_done()
+        return jax.tree.map(functools.partial(jax.numpy.where, ended), level, timestep)
+
+    @jax.jit
+    def run(timestep: Any, key: Any, actions: Any) -> Any:
+        key, own = jax.random.split(key)
+        levels = fresh(own)
+
+        def advance(timestep: Any, action: Any) -> tuple[Any, Any]:
+            timestep = jax.vmap(restarted)(jax.vmap(step)(timestep, action), levels)
+            return timestep, timestep.observation  # kept, or the compiler would not compute it
+
+        return key, *jax.lax.scan(advance, timestep, actions)
+
+    timestep, key = jax.jit(fresh)(jax.random.key(0)), jax.random.key(1)
     pool = np.random.default_rng(0).integers(actions, size=(31, _SCAN, batch), dtype=np.int32)
     draws = itertools.cycle([jax.numpy.asarray(part) for part in pool])
 
     def work() -> int:
-        nonlocal timestep
-        timestep, observations = run(timestep, next(draws))
+        nonlocal timestep, key
+        key, timestep, observations = run(timestep, key, next(draws))
         observations.block_until_ready()
         return _SCAN * batch
 

@@ -13,22 +13,30 @@ from typing import Any
 from benchmarks.tools import DOOR_KEY, Run, by_batch, cache_in, in_turns, one_core, peer_runs, table
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.run import loop, training
 from torchgrid.trainers.run_files import read_metrics
 
 _ROWS, _BATCHES, _SECONDS = 256, (256, 1024), 0.5
-_JAX = {"tuned": (("lookup", "pooled"), _BATCHES), "usual": (("product", "wrapper"), (_ROWS,))}
-_MEMORIES = {"none": "no memory", "min_gru": "minimal GRU", "gru": "GRU"}
+_NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "the recipe, which `train` runs": ("min_gru", {}),
+    "plain defaults: no memory": ("none", {}),
+    "with the minimal GRU": ("min_gru", {"train.recurrent": True}),
+    "with the GRU": ("gru", {"train.recurrent": True, "train.memory": "gru"}),
+}
+"""The JAX PPO's memory, and our settings."""
 
 
 @contextlib.contextmanager
-def _ppo(settings: dict[str, Any], by_clock: bool = False) -> Iterator[Run]:
-    """A real run with the default settings, which logs but is not evaluated. It is still at its
-    first learning rate, and its policy learns while it is timed.
+def _ppo(settings: dict[str, Any], by_clock: bool = False, recipe: bool = False) -> Iterator[Run]:
+    """A real run with the defaults or the recipe, which logs but is not evaluated. Its policy
+    learns while it is timed.
     """
     flags = {"env.id": DOOR_KEY, "train.total_steps": 2**60, "eval.episodes": 0}
     flags["eval.curve_episodes"] = 0
-    config = ini.resolve(ini.read_flags(flags | {"log.progress": False} | settings))
+    config = (planned if recipe else ini.resolve)(
+        ini.read_flags(flags | {"log.progress": False} | settings)
+    )
     clock = time.perf_counter if by_clock else time.process_time
 
     def timed() -> float:
@@ -50,25 +58,24 @@ def _ppo(settings: dict[str, Any], by_clock: bool = False) -> Iterator[Run]:
 def against_jax() -> str:
     with contextlib.ExitStack() as stack:
         systems = {}
-        for memory in _MEMORIES:
-            cell = {} if memory == "none" else {"train.recurrent": True, "train.memory": memory}
-            systems[f"ours {memory}"] = {
-                rows: stack.enter_context(_ppo(cell | {"env.num_envs": rows})) for rows in _BATCHES
+        for name, (memory, settings) in _NETWORKS.items():
+            recipe = name.startswith("the recipe")
+            systems[f"ours {name}"] = {
+                rows: stack.enter_context(_ppo(settings | {"env.num_envs": rows}, recipe=recipe))
+                for rows in _BATCHES
             }
-            for name, (choices, batches) in _JAX.items():
-                runs = peer_runs("jax_ppo.py", (memory, *choices), batches)
-                systems[f"{name} {memory}"] = stack.enter_context(runs)
+            runs = peer_runs("jax_ppo.py", (memory, "lookup", "1" if recipe else "2"), _BATCHES)
+            systems[f"JAX {name}"] = stack.enter_context(runs)
         rates = by_batch(systems, rounds=9)
 
     rows = []
-    for memory, name in _MEMORIES.items():
-        ours, tuned, usual = (rates[f"{system} {memory}"] for system in ("ours", "tuned", "usual"))
-        compared = [(rate(x[_ROWS]), f"{ours[_ROWS] / x[_ROWS]:.1f}×") for x in (tuned, usual)]
-        best = [max(each.values()) for each in (ours, tuned)]
+    for name in _NETWORKS:
+        ours, theirs = rates[f"ours {name}"], rates[f"JAX {name}"]
+        best = [max(each.values()) for each in (ours, theirs)]
         at_best = f"{rate(best[0])} ÷ {rate(best[1])} = {best[0] / best[1]:.1f}×"
-        rows.append((name, rate(ours[_ROWS]), *compared[0], *compared[1], at_best))
-    header = "network", "torchgrid", "JAX, tuned", "ratio", "JAX, as usual", "ratio"
-    return table((*header, "each at its better batch"), rows)
+        ratio = f"{ours[_ROWS] / theirs[_ROWS]:.1f}×"
+        rows.append((name, rate(ours[_ROWS]), rate(theirs[_ROWS]), ratio, at_best))
+    return table(("PPO", "torchgrid", "JAX, tuned", "ratio", "each at its better batch"), rows)
 
 
 def other_paths() -> str:

@@ -3,8 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.helpers import BABYAI_IDS, DOOR_KEY, IDS, every, one_of_each_game, quick_options
-from tests.helpers import eager
+from tests.helpers import BABYAI_IDS, DOOR_KEY, IDS, eager, every, one_of_each_game, quick_options
 from torchgrid import InputError, parse_levels
 from torchgrid.games.gridworlds.single_room import SingleRoom
 from torchgrid.testing import check_game
@@ -78,7 +77,9 @@ class Mistyped(SingleRoom):
 def test_messages_call_a_game_by_a_name_that_its_id_has():
     for options in ({}, {"num_dists": 3}):
         with pytest.raises(InputError, match="BossLevel"):
-            eager("BabyAI-BossLevel-v0", levels=parse_levels("####\n#>Q#\n####\nQ = gem"), **options)
+            eager(
+                "BabyAI-BossLevel-v0", levels=parse_levels("####\n#>Q#\n####\nQ = gem"), **options
+            )
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,21 @@ RUNS = {
     | {"es.weight_decay": 0.1},
 }
 
+SECOND, MADE_IN = FILES.with_name("second"), "/tmp/torchgrid-release"
+_SCORED = _SMALL | {"eval.episodes": 4, "eval.curve_episodes": 2, "eval.videos": 0}
+_SCORED |= {"env.id": DOOR_KEY, "env.max_steps": 12, "env.num_envs": 4}
+_SCORED |= {"ppo.rollout_steps": 8, "train.total_steps": 128}
+SECOND_RUNS = {
+    "recipe": (_SCORED, {}),
+    "replay": (_SCORED | {"ppo.level_replay": True, "env.split": "train"}, {}),
+    "curriculum": (_SCORED | {"ppo.level_replay": True, "ppo.replay_levels": 4}, {}),
+    "mixture": (_SCORED | {"env.id": f"{DOOR_KEY},MiniGrid-Empty-5x5-v0"}, {}),
+    "reward": (_SCORED, {"reward": lambda rollout: rollout.reward + (rollout.action == 2)}),
+    "es": (_SCORED | {"train.algo": "es", "es.population": 8, "es.horizon": 4}, {}),
+    "clone": (_SCORED | {"train.algo": "bc", "bc.data": "demos", "ppo.minibatches": 2}, {}),
+}
+"""The settings and the own code of each run of 2c56405."""
+
 
 def environment(env_id, text=None, rows=4, **options):
     levels = text and torchgrid.parse_levels(text)
