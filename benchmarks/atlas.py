@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import torchgrid
 from benchmarks import survey
-from benchmarks.survey import LONG_SECONDS, SECONDS, Result, group_of, is_solved
+from benchmarks.survey import CAPS, LONG_SECONDS, SECONDS, SOLVED, Result, group_of, is_solved
 from benchmarks.tools import IMAGES, table
 
 TUNED_ON = (
@@ -46,35 +46,40 @@ def atlas() -> str:
     return written()
 
 
-def written() -> str:
+def written(draw: bool = True) -> str:
     """Of the runs that have ended."""
     runs: Runs = defaultdict(list)
     longer: Runs = defaultdict(list)
+    plain: Runs = defaultdict(list)
     for job, result in survey.results().items():
-        (longer if job.seconds == LONG_SECONDS else runs)[job.id].append(result)
+        kind = longer if job.seconds == LONG_SECONDS else runs if job.priors else plain
+        kind[job.id].append(result)
     groups = {g: [i for i in torchgrid.list_envs() if group_of(i) == g] for g in SECONDS}
-    _draw(runs, groups)
+    if draw:
+        _draw(runs, groups)
 
     counts, lists, rows = [], [], []
-    for group, ids in groups.items():
-        run = [i for i in ids if runs[i]]
+    sets = [(group, group, runs) for group in groups]
+    sets.insert(1, ("MiniGrid without the two priors", "MiniGrid", plain))
+    for name, group, own in sets:
+        run = [i for i in groups[group] if own[i]]
         sides = [i for i in run if i in TUNED_ON], [i for i in run if i not in TUNED_ON]
-        shares = (f"{sum(_solved(runs[i]) for i in part)} of {len(part)}" for part in (run, *sides))
-        counts.append((group, SECONDS[group], *shares, len(ids) - len(run)))
-        if failed := [_short(i) for i in run if not _solved(runs[i])]:
-            lists.append(
-                textwrap.fill(
-                    f"- **Not solved, {group}:** {', '.join(failed)}.",
-                    100,
-                    subsequent_indent="  ",
-                    break_on_hyphens=False,
-                )
-            )
-        rows += [_row(i, own[i], own is longer) for i in run for own in (runs, longer) if own[i]]
-    totals = "ids", "limit, CPU-s", "solved", "of those tuned on", "of the others", "not run"
+        shares = (f"{sum(_solved(own[i]) for i in part)} of {len(part)}" for part in (run, *sides))
+        capped = sum(
+            _solved(own[i]) and _median(own[i], "success_rate") < SOLVED for i in run if i in CAPS
+        )
+        counts.append((name, SECONDS[group], *shares, capped, len(groups[group]) - len(run)))
+        if failed := [_short(i) for i in run if not _solved(own[i])]:
+            line = f"- **Not solved, {name}:** {', '.join(failed)}."
+            lists.append(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
+    kinds = {"": runs, ", for longer": longer, ", without the priors": plain}
+    for i in (i for ids in groups.values() for i in ids):
+        rows += [_row(i, own[i], kind) for kind, own in kinds.items() if own[i]]
+    totals = "ids", "limit, CPU-s", "solved", "of those tuned on", "of the others"
     header = "id", "success", "return", "M steps", "CPU-s", "seeds solved", "zoo's PPO"
     details = f"<details><summary>Every id</summary>\n\n{table(header, rows)}\n\n</details>"
-    return "\n\n".join([table(totals, counts), "\n".join(lists), details])
+    overview = table((*totals, "solved only by their cap", "not run"), counts)
+    return "\n\n".join([overview, "\n".join(lists), details])
 
 
 def _solved(runs: list[Result]) -> bool:
@@ -89,16 +94,17 @@ def _median(runs: list[Result], key: str) -> float:
     return statistics.median((run | run["scores"])[key] for run in runs)
 
 
-def _row(env_id: str, runs: list[Result], longer: bool) -> tuple[str, ...]:
-    random, cap = runs[0]["random"], survey.CAPS.get(env_id)
+def _row(env_id: str, runs: list[Result], kind: str) -> tuple[str, ...]:
+    random, cap = runs[0]["random"], CAPS.get(env_id)
+    seeds = sum(run.get("medians_of", 1) for run in runs)
     return (
-        env_id + " †" * (env_id in TUNED_ON) + ", for longer" * longer,
+        env_id + " †" * (env_id in TUNED_ON) + kind,
         f"{_median(runs, 'success_rate'):.3f}" + (f" (cap {cap})" if cap else ""),
         f"{_median(runs, 'mean_return'):.2f}"
         + (f" (random {random['mean_return']:.2f})" if random else ""),
         f"{_median(runs, 'steps') / 1e6:.1f}",
         f"{_median(runs, 'seconds'):.0f}",
-        f"{sum(map(is_solved, runs))} of {len(runs)}",
+        f"{sum(run.get('solved', is_solved(run)) for run in runs)} of {seeds}",
         _ZOO.get(_short(env_id), "") if env_id.startswith("MiniGrid") else "",
     )
 

@@ -1,7 +1,8 @@
 """Training every id with the recipe.
 
 Each run's result is added to `atlas.jsonl` as it comes, so a second call does only what is missing.
-To measure an id again, remove its lines.
+To measure an id again, remove its lines. A line with `medians_of` stands for so many seeds, of
+which only the rounded medians and the number `solved` were kept.
 """
 
 import json
@@ -54,6 +55,8 @@ def is_solved(result: Result) -> bool:
     """GridWorlds has no one measure of success, so there it is to be clearly better than random
     play: in the return, or else in the steps to a success that is as sure.
     """
+    if "medians_of" in result:
+        return 2 * result["solved"] > result["medians_of"]
     ours, random = result["scores"], result["random"]
     if not result["job"][0].startswith("GridWorlds"):
         return ours["success_rate"] >= SOLVED * CAPS.get(result["job"][0], 1)
@@ -70,7 +73,8 @@ def complete() -> None:
     main = [job for jobs in first.values() for job in jobs]
     _run_all([*(job._replace(priors=False) for job in first["MiniGrid"]), *main, *other])
     done = results()
-    quick = [job for job in main if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
+    single = (job for job in main if "medians_of" not in done[job])
+    quick = [job for job in single if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
     _run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
     hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
     _run_all(job._replace(seconds=LONG_SECONDS) for job in hard)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import catalogue, drop_in, reference
+from benchmarks import atlas, catalogue, drop_in, reference
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, drawn, random_actions
 from torchgrid import cli
@@ -117,6 +117,7 @@ def test_sb3_trains_on_the_gymnasium_adapter_behind_minigrids_wrapper():
 def test_the_generated_pages_are_current():
     assert catalogue.games(draw=False) in (ROOT / "docs" / "games.md").read_text()
     assert reference.reference() in (ROOT / "docs" / "reference.md").read_text()
+    assert atlas.written(draw=False) in (ROOT / "docs" / "training.md").read_text()
     assert catalogue.config_keys() in (ROOT / "docs" / "training.md").read_text()
 
 
