@@ -24,7 +24,7 @@ from benchmarks import (
     training,
     verdicts,
 )
-from benchmarks.tools import publish
+from benchmarks.harness import publish
 from torchgrid.cli.bench import hardware
 
 PAGES: dict[str, tuple[Callable[[], str], ...]] = {

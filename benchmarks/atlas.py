@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 import torchgrid
 from benchmarks import survey
+from benchmarks.harness import IMAGES, table
 from benchmarks.survey import CAPS, LONG_SECONDS, SECONDS, SOLVED, Result, group_of, is_solved
-from benchmarks.tools import IMAGES, table
 
 TUNED_ON = (
     *(f"MiniGrid-{name}-v0" for name in ("DoorKey-8x8", "DoorKey-16x16", "KeyCorridorS3R3")),

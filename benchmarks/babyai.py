@@ -19,8 +19,7 @@ from tensordict import TensorDict
 
 import torchgrid
 from benchmarks.batching import FIRST_STEP
-from benchmarks.originals import cut_off, real
-from benchmarks.tools import (
+from benchmarks.harness import (
     ROOT,
     by_batch,
     cache_in,
@@ -31,6 +30,7 @@ from benchmarks.tools import (
     peer_runs,
     table,
 )
+from benchmarks.originals import cut_off, real
 from torchgrid.cli.bench import rate
 from torchgrid.game import Fields
 from torchgrid.games.wfc.patches import sample_of

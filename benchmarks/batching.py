@@ -10,9 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import torchgrid
-from benchmarks.peer import Work, steps_per_cpu_second
-from benchmarks.plain_room import PlainRoom
-from benchmarks.tools import (
+from benchmarks.harness import (
     DOOR_KEY,
     IMAGES,
     ROOM,
@@ -25,6 +23,8 @@ from benchmarks.tools import (
     our_runs,
     table,
 )
+from benchmarks.peer import Work, steps_per_cpu_second
+from benchmarks.plain_room import PlainRoom
 from torchgrid.cli.bench import plot, rate
 from torchgrid.cli.measuring import Case, measure
 from torchgrid.trainers.networks.network import Network

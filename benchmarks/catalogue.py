@@ -6,11 +6,12 @@ import numpy as np
 from PIL import Image
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, IMAGES, table
+from benchmarks.harness import DOOR_KEY, IMAGES, table
 from torchgrid.game import Game
 from torchgrid.games import registry
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.config.schema import SECTIONS
+from torchgrid.trainers.config.schema import model_of
+from torchgrid.trainers.config.settings import RolloutSettings
 
 
 def games(draw: bool = True) -> str:
@@ -54,10 +55,22 @@ def games(draw: bool = True) -> str:
 
 
 def config_keys() -> str:
+    """A key that PPO and PQN share stands once."""
+    shared = RolloutSettings.model_fields
+    sections = {f"`[{name}]`": model_of(name).model_fields for name in ("env", "train")}
+    sections["`[ppo]`, `[pqn]`"] = shared
+    for name in ("ppo", "pqn", "es", "bc", "eval", "log"):
+        model = model_of(name)
+        own = (
+            k
+            for k in model.model_fields
+            if k not in shared or not issubclass(model, RolloutSettings)
+        )
+        sections[f"`[{name}]`"] = {key: model.model_fields[key] for key in own}
     rows = [
-        (f"`[{section}]`", f"`{key}`", ini.typed(field.default), field.description)
-        for section, model in SECTIONS.items()
-        for key, field in model.model_fields.items()
+        (section, f"`{key}`", ini.typed(field.default), field.description)
+        for section, fields in sections.items()
+        for key, field in fields.items()
     ]
     return table(("section", "key", "default", "meaning"), rows)
 

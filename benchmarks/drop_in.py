@@ -4,7 +4,7 @@ import re
 import statistics
 import time
 
-from benchmarks.tools import ROOT, one_core, table
+from benchmarks.harness import ROOT, one_core, table
 
 SCRIPTS = ("sb3_ppo.py", "minigrid_wrappers.py")
 _IMPORTS = {

@@ -10,10 +10,10 @@ import torch
 from matplotlib.figure import Figure
 
 import torchgrid
+from benchmarks.harness import IMAGES, ROOM, Run, by_batch, in_new_process, one_core, our_run, table
 from benchmarks.learning import LENGTH, RETURN, SEEDS, SMALL_DOOR_KEY, median_and_each, reaches
 from benchmarks.peer import steps_per_cpu_second
 from benchmarks.plain_room import PlainRoom
-from benchmarks.tools import IMAGES, ROOM, Run, by_batch, in_new_process, one_core, our_run, table
 from torchgrid.cli.bench import rate
 from torchgrid.cli.measuring import Case
 from torchgrid.trainers import Network
@@ -21,7 +21,7 @@ from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.sampling import sample
-from torchgrid.trainers.run.building import new_learner
+from torchgrid.trainers.run.building import new_algorithm
 from torchgrid.trainers.run.policy import as_policy
 
 POPULATIONS = (256, 1024, 4096, 16384)
@@ -38,10 +38,9 @@ def _solve(env_id: str, population: int, seed: int) -> tuple[float, float]:
     """The CPU-seconds and the steps to the target, scored after each half second of learning."""
     flags = {"env.id": env_id, "train.algo": "es", "train.seed": seed, "es.population": population}
     config = planned(ini.read_flags(flags))
-    learner, sim = new_learner(config)
-    sim.reset()
+    learner = new_algorithm(config)
     evaluator = torchgrid.Evaluator(env_id, 512, seed=seed, **config.game_options())
-    policy, (score, target) = as_policy(learner.network, Inputs.of(sim)), TARGETS[env_id]
+    policy, (score, target) = as_policy(learner.network, Inputs.of(learner.sim)), TARGETS[env_id]
     seconds, steps = 0.0, 0
     while seconds < LIMIT_S:
         start = time.process_time()

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, IMAGES, Run, in_turns, one_core, table
+from benchmarks.harness import DOOR_KEY, IMAGES, Run, in_turns, one_core, table
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.run_files import read_metrics
 

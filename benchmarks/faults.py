@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, table
+from benchmarks.harness import DOOR_KEY, table
 from torchgrid import cli, files
 from torchgrid.trainers import train
 from torchgrid.trainers.run import checkpoint

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.tools import DOOR_KEY, by_batch, our_run, peer_runs, table
+from benchmarks.harness import DOOR_KEY, by_batch, our_run, peer_runs, table
 from torchgrid.cli.agreement import check_against_cpu
 from torchgrid.cli.bench import hardware, rate
 from torchgrid.cli.measuring import Case

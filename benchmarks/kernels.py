@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, table
-from torchgrid.compiler import public
+from benchmarks.harness import DOOR_KEY, table
+from torchgrid.compiler import torch_compile
 from torchgrid.compiler.job import Job
 from torchgrid.games import registry
 
@@ -53,7 +53,7 @@ def kernels() -> str:
 
 def count(env_id: str) -> tuple[int, int]:
     """The launches in a step with its resets and its view, each of which compiles for sm_90."""
-    stages = torchgrid.make(env_id, _ROWS, compile=False).sim._stages
+    stages = torchgrid.make(env_id, _ROWS, compile=False).sim._programs
     source = generated(stages.whole_step(_DEPTH).job)
     with _as_if_on_an_h100():
         for node in ast.walk(ast.parse(source)):
@@ -73,7 +73,7 @@ def generated(job: Job) -> str:
     def stop(lowering: Any) -> None:
         raise _Generated(lowering.codegen()[0].value)
 
-    (graph, example), gpu = public.traced(job, _ROWS), torch.device("cuda", 0)
+    (graph, example), gpu = torch_compile.traced(job, _ROWS), torch.device("cuda", 0)
     first = next(iter(graph.graph.nodes))
     for node in [*graph.graph.nodes]:
         node.meta.clear()
@@ -89,7 +89,7 @@ def generated(job: Job) -> str:
     graph.recompile()
     with FakeTensorMode():
         fakes = [torch.empty(value.shape, dtype=value.dtype, device=gpu) for value in example]
-    options = public.options_for(gpu) | {"fx_graph_cache": False}
+    options = torch_compile.options_for(gpu) | {"fx_graph_cache": False}
     try:
         with _as_if_on_an_h100(), mock.patch.object(GraphLowering, "compile_to_module", stop):
             compile_fx(graph, fakes, config_patches=options)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from benchmarks.tools import DOOR_KEY, from_peers_venv, one_core, table
+from benchmarks.harness import DOOR_KEY, from_peers_venv, one_core, table
 from torchgrid.trainers import train
-from torchgrid.trainers.ppo.exploring import FirstVisit, NewObjects
+from torchgrid.trainers.acting.bonuses import FirstVisit, NewObjects
 from torchgrid.trainers.run_files import RecentMeans, read_metrics
 
 SEEDS = (0, 1, 2)

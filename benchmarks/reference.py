@@ -26,7 +26,8 @@ def public() -> Iterator[tuple[str, Any]]:
     names = {name: names[name] for name in first}
     for module, exported in _MORE.items():
         home = importlib.import_module(f"torchgrid.{module}")
-        names |= {f"{module}.{name}": getattr(home, name) for name in exported}
+        own = {f"{module}.{name}": getattr(home, name) for name in exported}
+        names |= {name: value for name, value in own.items() if value not in names.values()}
     for name, value in names.items():
         yield name, value
         # docs/own-game.md has the board's methods.

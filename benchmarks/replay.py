@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import torchgrid
+from benchmarks.harness import IMAGES, RUNS, table
 from benchmarks.learning import QUIET, median_and_each
-from benchmarks.tools import IMAGES, RUNS, table
 from torchgrid.trainers import load_policy, train_seeds
 from torchgrid.trainers.run_files import read_metrics
 

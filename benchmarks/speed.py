@@ -8,8 +8,7 @@ import statistics
 from typing import Any
 
 import torchgrid
-from benchmarks.peer import steps_per_cpu_second
-from benchmarks.tools import (
+from benchmarks.harness import (
     DOOR_KEY,
     PEERS,
     Rates,
@@ -20,6 +19,7 @@ from benchmarks.tools import (
     peer_runs,
     table,
 )
+from benchmarks.peer import steps_per_cpu_second
 from torchgrid.cli.bench import rate
 
 FAMILIES = (

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import torchgrid
-from benchmarks.tools import ROOT, RUNS
+from benchmarks.harness import ROOT, RUNS
 from torchgrid.games import registry
 from torchgrid.trainers import load_policy, train
 from torchgrid.trainers.run_files import read_metrics

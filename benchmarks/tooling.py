@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torchgrid
-from benchmarks.tools import DOOR_KEY, Run, in_new_process, in_turns, one_core, our_run, table
+from benchmarks.harness import DOOR_KEY, Run, in_new_process, in_turns, one_core, our_run, table
 from torchgrid.cli.bench import rate
 from torchgrid.cli.measuring import Case, random_actions
 

@@ -10,7 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tools import DOOR_KEY, Run, by_batch, cache_in, in_turns, one_core, peer_runs, table
+from benchmarks.harness import (
+    DOOR_KEY,
+    Run,
+    by_batch,
+    cache_in,
+    in_turns,
+    one_core,
+    peer_runs,
+    table,
+)
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned

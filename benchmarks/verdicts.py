@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from benchmarks.tools import table
+from benchmarks.harness import table
 from torchgrid.intervals import mean_interval
 from torchgrid.trainers.experiments.statistics import Scores, against_best, estimate
 

@@ -55,7 +55,7 @@ def test_a_wheel_trains_and_films(tmp_path):
 )
 def test_a_git_url_installs_the_trainers_too(tmp_path):
     run(*PIP, "--target", tmp_path, f"git+{ROOT.as_uri()}")
-    assert (tmp_path / "torchgrid" / "trainers" / "ppo" / "learner.py").is_file()
+    assert (tmp_path / "torchgrid" / "trainers" / "algorithms" / "pqn.py").is_file()
     assert not (tmp_path / "trainers").exists()
 
 
@@ -69,7 +69,7 @@ def test_a_git_url_installs_the_trainers_too(tmp_path):
 )
 def test_what_is_not_used_is_not_loaded(code, unloaded):
     modules = run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
-    assert unloaded not in modules and "torchgrid.compiler.direct" not in modules
+    assert unloaded not in modules and "torchgrid.compiler.cache" not in modules
 
 
 def test_every_exported_name_exists():

@@ -13,7 +13,7 @@ from torchgrid.games.registry import list_envs, register
 
 if TYPE_CHECKING:
     from torchgrid import samplers
-    from torchgrid.engine.episode import Episode
+    from torchgrid.engine.recording.episode import Episode
     from torchgrid.engine.sim import Sim
     from torchgrid.engine.snapshot import load_snapshot, save_snapshot
     from torchgrid.env.factory import make
@@ -37,7 +37,7 @@ __version__ = "0.1.0"
 __path__.append(os.path.join(__path__[0], "_released"))
 
 _HOMES = {
-    "Episode": "engine.episode",
+    "Episode": "engine.recording.episode",
     "Evaluator": "evaluation.evaluator",
     "Game": "game",
     "GridEnv": "env.grid_env",

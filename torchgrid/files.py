@@ -1,7 +1,9 @@
 """Files that a crash leaves either old or new, and versioned ones that run no code."""
 
+import base64
 import contextlib
 import csv
+import html
 import io
 import itertools
 import os
@@ -88,6 +90,14 @@ def read_level_id(text: str) -> int:
             f"a level id is a whole number, not {text!r}: if a spreadsheet has rounded it, "
             "take it from levels.csv again"
         ) from None
+
+
+def figure_html(caption: str, picture: bytes = b"", kind: str = "png") -> str:
+    """A picture inside its HTML, for a notebook."""
+    image = f'<img src="data:image/{kind};base64,{base64.b64encode(picture).decode()}">'
+    return (
+        f"<figure>{image * bool(picture)}<figcaption>{html.escape(caption)}</figcaption></figure>"
+    )
 
 
 def save_figure(figure: Any, path: Path, dpi: int = 130) -> None:

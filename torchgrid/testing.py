@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv, check_env_specs
 
-from torchgrid.engine.batch import SEQUENCE
+from torchgrid.engine.state import SEQUENCE
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.game import Fields, Game, Rng

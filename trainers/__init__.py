@@ -4,15 +4,40 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchgrid.trainers.acting.bonuses import FirstVisit, NewObjects, RareVisit
+    from torchgrid.trainers.acting.choice import Choice, EpsilonGreedy
+    from torchgrid.trainers.acting.collector import Collector
+    from torchgrid.trainers.acting.curriculum import Curriculum
+    from torchgrid.trainers.acting.rollout import Rollout, advantages
+    from torchgrid.trainers.algorithms.base import Algorithm
+    from torchgrid.trainers.config.recipe import recipe
+    from torchgrid.trainers.config.settings import RolloutSettings, Settings
     from torchgrid.trainers.experiments.reporting import report
     from torchgrid.trainers.experiments.seeds import train_seeds
     from torchgrid.trainers.experiments.sweeping import sweep
+    from torchgrid.trainers.learning.minibatch import Minibatch
+    from torchgrid.trainers.learning.updater import Updater
     from torchgrid.trainers.networks.network import Network
     from torchgrid.trainers.run.evaluating import evaluate, film_runs
     from torchgrid.trainers.run.policy import load_policy
     from torchgrid.trainers.run.training import train
 
 _HOMES = {
+    "Algorithm": "algorithms.base",
+    "Choice": "acting.choice",
+    "Collector": "acting.collector",
+    "Curriculum": "acting.curriculum",
+    "EpsilonGreedy": "acting.choice",
+    "FirstVisit": "acting.bonuses",
+    "Minibatch": "learning.minibatch",
+    "NewObjects": "acting.bonuses",
+    "RareVisit": "acting.bonuses",
+    "Rollout": "acting.rollout",
+    "RolloutSettings": "config.settings",
+    "Settings": "config.settings",
+    "Updater": "learning.updater",
+    "advantages": "acting.rollout",
+    "recipe": "config.recipe",
     "Network": "networks.network",
     "evaluate": "run.evaluating",
     "film_runs": "run.evaluating",
@@ -24,10 +49,25 @@ _HOMES = {
 }
 
 __all__ = [
+    "Algorithm",
+    "Choice",
+    "Collector",
+    "Curriculum",
+    "EpsilonGreedy",
+    "FirstVisit",
+    "Minibatch",
     "Network",
+    "NewObjects",
+    "RareVisit",
+    "Rollout",
+    "RolloutSettings",
+    "Settings",
+    "Updater",
+    "advantages",
     "evaluate",
     "film_runs",
     "load_policy",
+    "recipe",
     "report",
     "sweep",
     "train",

@@ -40,7 +40,7 @@ class RecentMeans:
 
     def add(self, row: dict[str, Any]) -> dict[str, Any]:
         """`row` with those means in place of its own, or with none if too few have ended."""
-        if row["episodes"]:
+        if row["episodes"] and row.keys() >= {*SCORES}:
             self._rows.append(row)
             self._held += row["episodes"]
         while self._rows and self._held - self._rows[0]["episodes"] >= self._wanted:

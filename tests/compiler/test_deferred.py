@@ -4,8 +4,9 @@ import torch
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
 from tests.helpers import ROOM
-from torchgrid.compiler import direct, inductor
-from torchgrid.compiler.deferred import Deferred
+from torchgrid.compiler import cache
+from torchgrid.compiler._inductor import build
+from torchgrid.compiler.background import BackgroundProgram
 from torchgrid.compiler.job import Job
 
 
@@ -15,13 +16,13 @@ def call(program):
 
 @pytest.fixture
 def nothing_builds_here(monkeypatch):
-    monkeypatch.setattr(direct, "_loaded", {})
-    monkeypatch.setattr(inductor, "build", lambda *arguments: pytest.fail("the caller waited"))
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr(build, "build", lambda *arguments: pytest.fail("the caller waited"))
 
 
 def test_a_busy_program_is_built_by_another_process(nothing_builds_here):
-    deferred = Deferred(adding(factor=11).job, CPU, compile=True)
-    deferred.program.direct.path.unlink(missing_ok=True)
+    deferred = BackgroundProgram(adding(factor=11).job, CPU, compile=True)
+    deferred.program.cached.path.unlink(missing_ok=True)
     assert call(deferred) == [66, 88] and deferred._worker is None
 
     deferred._spent = 60
@@ -30,7 +31,7 @@ def test_a_busy_program_is_built_by_another_process(nothing_builds_here):
     call(deferred)
     assert deferred.program.compiled and call(deferred) == [66, 88]
 
-    later = Deferred(adding(factor=11).job, CPU, compile=True)
+    later = BackgroundProgram(adding(factor=11).job, CPU, compile=True)
     later._spent = 0.3
     call(later)
     assert later.program.compiled and later._worker is None
@@ -38,7 +39,7 @@ def test_a_busy_program_is_built_by_another_process(nothing_builds_here):
 
 def test_a_worker_that_fails_gives_one_warning(nothing_builds_here):
     job = Job("a trick", lambda x, y: [x + 200 + is_traced(x)], numbers)
-    deferred = Deferred(job, CPU, compile=True)
+    deferred = BackgroundProgram(job, CPU, compile=True)
     deferred._spent = 60
     call(deferred)
     deferred._worker.wait()
@@ -48,7 +49,7 @@ def test_a_worker_that_fails_gives_one_warning(nothing_builds_here):
 
 
 def test_a_worker_ends_with_its_program(nothing_builds_here):
-    deferred = Deferred(adding(factor=13).job, CPU, compile=True)
+    deferred = BackgroundProgram(adding(factor=13).job, CPU, compile=True)
     deferred._spent = 60
     call(deferred)
     worker = deferred._worker
@@ -60,7 +61,7 @@ def test_the_first_frame_does_not_wait_for_the_compiler(monkeypatch):
     env = torchgrid.make(ROOM, compile=True, view="agent", view_size=3)
     env.reset()
     with monkeypatch.context() as patched:
-        patched.setattr(direct.Direct, "load", lambda self: pytest.fail("the caller waited"))
+        patched.setattr(cache.CachedBuild, "load", lambda self: pytest.fail("the caller waited"))
         frame = env.render()
     env.sim.sight.compile()
     assert env.sim.sight.program.compiled and (env.render() == frame).all()

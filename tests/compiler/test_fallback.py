@@ -12,7 +12,8 @@ import torch
 import torchgrid
 from tests.compiler.helpers import adding
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
-from torchgrid.compiler import direct, inductor, public, tracing
+from torchgrid.compiler import cache, torch_compile
+from torchgrid.compiler._inductor import build, tracing
 
 
 @pytest.fixture
@@ -44,12 +45,13 @@ def test_only_the_compiler_uses_private_names_of_torch():
     files = [*package.rglob("*.py"), *(package / "trainers").resolve().rglob("*.py")]
     users = {f"{f.parent.name}/{f.stem}" for f in files if private.search(f.read_text())}
     assert users == {
-        f"compiler/{name}" for name in ("fingerprint", "inductor", "mending", "plan", "tracing")
+        f"_inductor/{name}"
+        for name in ("build", "fingerprint", "patches", "plan", "repair", "tracing")
     }
 
 
 def test_a_missing_private_name_falls_back_to_torch_compile(monkeypatch, capturing):
-    for name in ("direct", "plan"):
+    for name in ("cache", "_inductor.plan"):
         monkeypatch.delitem(sys.modules, f"torchgrid.compiler.{name}")
     monkeypatch.delattr(torch._C._dynamo.guards, "_reinterpret_tensor")
     message, compiled = warned_while_playing()
@@ -60,15 +62,15 @@ def test_a_missing_private_name_falls_back_to_torch_compile(monkeypatch, capturi
 
 @pytest.mark.parametrize(
     ("module", "stage"),
-    [(direct, "fingerprint_of"), (tracing, "trace"), (inductor, "build"), (inductor, "load")],
+    [(cache, "fingerprint_of"), (tracing, "trace"), (build, "build"), (build, "load")],
 )
 def test_a_failure_at_any_stage_and_then_in_torch_compile_runs_eager(
     module, stage, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(direct, "_loaded", {})
+    monkeypatch.setattr(cache, "_loaded", {})
     if stage == "load":
-        monkeypatch.setattr(inductor, "build", lambda *arguments: {})
-    monkeypatch.setattr(inductor, "cache_folder", lambda: tmp_path)
+        monkeypatch.setattr(build, "build", lambda *arguments: {})
+    monkeypatch.setattr(build, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(module, stage, fail)
     monkeypatch.setattr(torch, "compile", lambda graph, **options: fail)
     message, compiled = warned_while_playing()
@@ -89,7 +91,7 @@ def test_a_wrong_result_of_torch_compile_is_not_used(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda graph, **options: functools.partial(wrong, graph))
     with pytest.raises(RuntimeError, match="a sum is wrong"):
-        public.compile_for(adding().job, 2)
+        torch_compile.compile_for(adding().job, 2)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,9 @@ def test_a_wrong_result_of_torch_compile_is_not_used(monkeypatch):
 def test_torch_compile_captures_each_kind_of_view_whole(env_id, options, capturing):
     env = eager(env_id, 6, seed=4, **options)
     sim, action = env.sim, random_actions(env, 1)[0]
-    step, view = (public.compile_for(p.job, 6) for p in (sim._stages.advance, sim._stages.observe))
+    step, view = (
+        torch_compile.compile_for(p.job, 6) for p in (sim._programs.advance, sim._programs.observe)
+    )
     twin = eager(env_id, 6, seed=4, **options).sim
     captured = [*step(*sim._steps._step_arguments, action)[1:], *view(*sim._steps._view_arguments)]
     torch.testing.assert_close(captured, [*twin.advance(action).values()], rtol=0, atol=0)

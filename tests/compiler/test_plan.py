@@ -4,7 +4,7 @@ import torch
 from tests.helpers import eager
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
-from torchgrid.game.tables import lookup, settled
+from torchgrid.game.tables import lookup, materialize
 
 
 def compiled(function):
@@ -16,7 +16,7 @@ def compiled(function):
 
 def stacking(total, index):
     """It has a constant, a temporary, a changed argument, and a result written in two parts."""
-    total += settled(lookup((5, 7, 9), index)).flip(0)
+    total += materialize(lookup((5, 7, 9), index)).flip(0)
     return [torch.stack([total, index], 1)]
 
 
@@ -39,5 +39,5 @@ def test_there_is_no_plan_for_more_than_a_kernel_with_results_of_its_own(functio
 
 def test_a_compiled_step_uses_plans():
     sim = eager(compile=True).sim
-    assert sim._steps._advance is not sim._stages.advance.run
-    assert sim._steps._observe_all is not sim._stages.observe.run
+    assert sim._steps._advance is not sim._programs.advance.run
+    assert sim._steps._observe_all is not sim._programs.observe.run

@@ -11,7 +11,8 @@ from torch._inductor import config, cpp_builder, cpu_vec_isa
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
 from tests.helpers import GRIDWORLDS_IDS, MINIGRID_IDS, ROOM, eager, random_actions
-from torchgrid.compiler import direct, inductor
+from torchgrid.compiler import cache
+from torchgrid.compiler._inductor import build
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
 from torchgrid.game import Outcome
@@ -20,18 +21,18 @@ from torchgrid.games.gridworlds import SingleRoom
 
 def builds(env_id, **options):
     sim = torchgrid.make(env_id, compile=False, **options).sim
-    stages = sim._stages
-    programs = (stages.advance, stages.observe, stages.counters, *sim._restarts.programs)
-    return [program.direct.path for program in programs]
+    stages = sim._programs
+    programs = (stages.advance, stages.observe, stages.counters, *sim._resets.programs)
+    return [program.cached.path for program in programs]
 
 
 def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
     first = adding(factor=3)
-    first.direct.path.unlink(missing_ok=True)
+    first.cached.path.unlink(missing_ok=True)
     first.compile(strict=True)
     assert "compiling a sum" in capsys.readouterr().err
 
-    direct._loaded.clear()
+    cache._loaded.clear()
     second = adding((1, 9, 4), factor=3)
     second.compile(strict=True)
     assert capsys.readouterr().err == ""
@@ -40,8 +41,8 @@ def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
         assert second.run(total, torch.ones(rows).long())[0].tolist() == [30] * rows
         assert total.tolist() == [10] * rows
 
-    first.direct.path.write_bytes(b"damaged")
-    direct._loaded.clear()
+    first.cached.path.write_bytes(b"damaged")
+    cache._loaded.clear()
     third = adding(factor=3)
     third.compile(strict=True)
     assert third.run(torch.zeros(2).long(), torch.tensor([0, 1]))[0].tolist() == [15, 21]
@@ -50,9 +51,9 @@ def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
 def test_another_computation_never_gets_a_cached_build():
     def with_constant(value):
         job = Job("", lambda x, y: [x + torch.tensor([value])], numbers)
-        return Program(job, CPU).direct.path
+        return Program(job, CPU).cached.path
 
-    assert adding().direct.path == adding().direct.path != adding(factor=4).direct.path
+    assert adding().cached.path == adding().cached.path != adding(factor=4).cached.path
     assert with_constant(1) == with_constant(1) != with_constant(2)
 
 
@@ -65,23 +66,23 @@ def test_a_function_that_reads_only_its_arguments_length_serves_every_batch():
 def test_the_width_of_vectors_does_not_depend_on_what_was_built_before():
     widths = []
     for floats in (False, True, False, True):
-        with inductor.configured(adding(floats=floats).job):
+        with build.configured(adding(floats=floats).job):
             widths.append(cpu_vec_isa.pick_vec_isa().bit_width())
     assert widths == [0, 256 if platform.machine() == "x86_64" else 0] * 2
 
 
 def test_every_setting_is_in_the_key(monkeypatch):
     paths = [
-        adding().direct.path,
-        adding(threads=True).direct.path,
-        adding(floats=True).direct.path,
+        adding().cached.path,
+        adding(threads=True).cached.path,
+        adding(floats=True).cached.path,
     ]
     with config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
-        paths.append(adding().direct.path)
+        paths.append(adding().cached.path)
     with config.patch({"cpp.cxx": (None, "gcc")}):
-        paths.append(adding().direct.path)
-    monkeypatch.setattr(inductor, "flags", lambda: ["O1"])
-    paths.append(adding().direct.path)
+        paths.append(adding().cached.path)
+    monkeypatch.setattr(build, "flags", lambda: ["O1"])
+    paths.append(adding().cached.path)
     assert len(set(paths)) == len(paths)
 
 
@@ -102,7 +103,7 @@ def test_ids_that_differ_only_in_numbers_share_builds():
 def test_multiplication_wraps_on_every_platform(system, machine, monkeypatch):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    with inductor.configured(adding().job):
+    with build.configured(adding().job):
         assert "fwrapv" in cpp_builder._get_optimization_cflags("g++")[0]
     assert "fwrapv" not in cpp_builder._get_optimization_cflags("g++")[0]
 
@@ -137,14 +138,14 @@ class Faulty(SingleRoom):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_guard_sees_code_that_is_wrong_only_sometimes(fault):
-    right, wrong = (eager(game).sim._stages.advance.job for game in (ROOM, Faulty(fault=fault)))
+    right, wrong = (eager(game).sim._programs.advance.job for game in (ROOM, Faulty(fault=fault)))
     right.check(right.function, right.checked_rows)
     with pytest.raises(RuntimeError, match="the step of SingleRoom is wrong"):
         right.check(wrong.function, right.checked_rows)
 
 
 def test_the_guard_sees_a_wrong_change_to_an_argument():
-    job = eager(ROOM).sim._restarts.programs[0].job
+    job = eager(ROOM).sim._resets.programs[0].job
 
     def forgetful(*arguments):
         return job.function(arguments[0].clone(), *arguments[1:])
@@ -157,7 +158,7 @@ def test_a_build_that_differs_from_eager_is_not_used():
     wrong = Program(Job("a trick", lambda x, y: [x + 100 + is_traced(x)], numbers), CPU)
     with pytest.warns(UserWarning, match="a trick is wrong"):
         wrong.compile(strict=False)
-    assert not wrong.compiled and not wrong.direct.path.exists()
+    assert not wrong.compiled and not wrong.cached.path.exists()
 
 
 def test_code_that_fixes_the_batch_size_is_refused():

@@ -9,8 +9,9 @@ import torchgrid
 from tests.helpers import BABYAI_IDS, DOOR_KEY, eager, one_of_each_game, random_actions
 from torchgrid import InputError
 from torchgrid.compiler.program import Program
-from torchgrid.engine import masked, retries, stages
-from torchgrid.engine.supply import OrderedSupply
+from torchgrid.engine import programs, rejection
+from torchgrid.engine.gpu import resets
+from torchgrid.engine.level_queue import GpuLevelQueue
 
 
 def beside_the_indexed(env_id=DOOR_KEY, steps=70, compile=False, max_steps=3):
@@ -35,7 +36,7 @@ def test_the_masked_restart_gives_what_the_indexed_one_does(env_id):
 
 def test_so_it_does_through_torch_compile(monkeypatch):
     eager(compile=True)  # which must leave torch.compile in working order
-    monkeypatch.setattr(Program, "_directly", lambda self, strict: None)
+    monkeypatch.setattr(Program, "_through_inductor", lambda self, strict: None)
     assert all(program.compiled for program in beside_the_indexed(compile=True)._steps.programs)
 
 
@@ -44,26 +45,26 @@ def test_rows_that_end_at_every_step_never_run_out_of_levels():
 
 
 def test_the_comparison_catches_a_restart_that_leaves_a_field(monkeypatch):
-    real = stages.restart_where
+    real = programs.restart_where
 
     def faulty(world, *others):
         real({name: value for name, value in world.items() if name != "direction"}, *others)
 
-    monkeypatch.setattr(stages, "restart_where", faulty)
+    monkeypatch.setattr(programs, "restart_where", faulty)
     with pytest.raises(AssertionError, match="not equal"):
         beside_the_indexed()
 
 
 def test_the_comparison_catches_a_ring_that_is_refilled_too_late(monkeypatch):
-    real = masked.Masked.tick
-    monkeypatch.setattr(masked.Masked, "tick", lambda self, steps=1: real(self, 0.9 * steps))
+    real = resets.MaskedReset.tick
+    monkeypatch.setattr(resets.MaskedReset, "tick", lambda self, steps=1: real(self, 0.9 * steps))
     with pytest.raises(AssertionError, match="not equal"):
         beside_the_indexed(steps=200, max_steps=1)
 
 
 def test_an_order_of_several_batches_fills_the_ring():
     sim = eager(num_envs=40).sim
-    supply = OrderedSupply(sim.source, sim._batch, 2)
+    supply = GpuLevelQueue(sim.source, sim._batch, 2)
     supply.clear()
     assert supply.order() == 40 * 64 > 2 * supply.at_once
     for _ in range(3):
@@ -78,12 +79,12 @@ def test_rounds_find_each_keys_first_valid_try(one_in):
     def attempt(keys, level_keys):
         return [(keys >> 20) % one_in == 0, keys.clone()]
 
-    rounds = retries.Rounds(attempt, "the game")
+    rounds = rejection.Rounds(attempt, "the game")
     for seed in range(5):
         keys = torch.randint(2**62, (1024,), generator=torch.Generator().manual_seed(seed))
         found, chosen = rounds(keys, keys)
         assert found.all()
-        assert torch.equal(chosen, *retries.first_valid(attempt, keys, keys, "the game"))
+        assert torch.equal(chosen, *rejection.first_valid(attempt, keys, keys, "the game"))
 
 
 def test_a_level_that_the_rounds_miss_is_an_error():

@@ -7,7 +7,7 @@ import torch
 import torchgrid
 from tests.helpers import DOOR_KEY, ROOM, drawn, eager, play, random_actions
 from torchgrid import InputError
-from torchgrid.engine import memory
+from torchgrid.engine.cpu import memory
 
 SHORT = "MiniGrid-GoToDoor-5x5-v0"
 
@@ -32,7 +32,7 @@ def test_a_rows_episodes_do_not_depend_on_the_other_rows():
 
 def test_a_row_that_ends_at_every_step_never_runs_out_of_levels():
     env = eager(ROOM, 3000, max_steps=1)
-    for action in random_actions(env, 3 * env.sim._restarts.supply.depth):
+    for action in random_actions(env, 3 * env.sim._resets.queue.depth):
         env.sim.step(action)
         state = env.sim.state
         assert torch.equal(env.sim.source(state["level_id"])["board"], state["board"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.gpu import stand_in
-from torchgrid.compiler import program, public
+from torchgrid.compiler import program, torch_compile
 
 
 @pytest.fixture
@@ -18,7 +18,9 @@ def gpu(pytestconfig, monkeypatch):
     if pytestconfig.getoption("stand_in"):
         stand_in.install()
         # Inductor has no code for it. The trainers must still take the ways of compiled code.
-        monkeypatch.setattr(public, "compile_for", lambda job, _: functools.partial(job.function))
+        monkeypatch.setattr(
+            torch_compile, "compile_for", lambda job, _: functools.partial(job.function)
+        )
         return stand_in.NAME
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU: `make test-stand-in` runs this on a stand-in")

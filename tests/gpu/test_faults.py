@@ -7,9 +7,9 @@ import torch
 
 from tests.gpu.helpers import check_steps, pair, same
 from tests.helpers import DOOR_KEY, random_actions
-from torchgrid.engine import queued
-from torchgrid.engine.later import Later
-from torchgrid.engine.masked import Supplied
+from torchgrid.engine.gpu import steps
+from torchgrid.engine.gpu.async_read import AsyncRead
+from torchgrid.engine.gpu.resets import QueueReset
 from torchgrid.game import Rng
 from torchgrid.games.gridworlds.single_room import SingleRoom
 
@@ -48,8 +48,8 @@ def test_a_wait(game, standing_in, waits):
 
 def test_a_failed_capture_warns_once_and_plays_on(gpu):
     ours, theirs = pair(gpu, DOOR_KEY)
-    step = ours.sim._restarts.step
-    ours.sim._restarts.step = lambda actions: step(actions.cpu().to(gpu))
+    step = ours.sim._resets.step
+    ours.sim._resets.step = lambda actions: step(actions.cpu().to(gpu))
     with pytest.warns(match="runs the step without a CUDA graph") as caught:
         for action in random_actions(theirs, 12):
             same(ours.sim.step(action), theirs.sim.step(action))
@@ -57,24 +57,24 @@ def test_a_failed_capture_warns_once_and_plays_on(gpu):
 
 
 def test_a_tensor_that_is_rebound_between_steps(standing_in, waits, monkeypatch):
-    reserve = Supplied.reserve
+    reserve = QueueReset.reserve
 
     def rebinding(self, steps):
         reserve(self, steps)
         self.refused = self.refused.clone()
 
-    monkeypatch.setattr(Supplied, "reserve", rebinding)
+    monkeypatch.setattr(QueueReset, "reserve", rebinding)
     with pytest.raises(RuntimeError, match="freed since it was captured"):
         check_steps(*pair(standing_in, DOOR_KEY), waits)
 
 
 def test_a_result_that_a_replay_overwrites(standing_in, waits, monkeypatch):
-    monkeypatch.setattr(queued, "_copies", dict)
+    monkeypatch.setattr(steps, "_copies", dict)
     with pytest.raises(AssertionError, match="not equal"):
         check_steps(*pair(standing_in, DOOR_KEY), waits)
 
 
 def test_a_copy_that_is_read_before_it_has_arrived(standing_in):
-    early, late = (Later(torch.arange(3, device=standing_in)) for _ in range(2))
+    early, late = (AsyncRead(torch.arange(3, device=standing_in)) for _ in range(2))
     early._arrival = None
     assert early.read() != [0, 1, 2] == late.read()

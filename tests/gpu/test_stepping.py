@@ -15,7 +15,8 @@ from tests.helpers import (
     random_actions,
 )
 from torchgrid import InputError, samplers
-from torchgrid.engine import batch, masked, supply
+from torchgrid.engine import level_queue, state
+from torchgrid.engine.gpu import resets
 from torchgrid.game import Rng
 from torchgrid.games import registry
 from torchgrid.testing import check_game
@@ -27,8 +28,8 @@ WHOLE_BABYAI = "BabyAI-BossLevel-v0", "BabyAI-GoToLocal-v0", "BabyAI-KeyInBox-v0
 @pytest.fixture
 def short_periods(monkeypatch):
     """So that a few steps of a few rows go through several refills."""
-    monkeypatch.setattr(supply, "_GPU_DEPTH", 8)
-    for module in (supply, torchgrid.engine.source):
+    monkeypatch.setattr(level_queue, "_GPU_DEPTH", 8)
+    for module in (level_queue, torchgrid.engine.level_source):
         monkeypatch.setattr(module, "FEWEST_AT_ONCE", 128)
 
 
@@ -130,14 +131,14 @@ def test_a_bad_action_is_skipped_and_raised_once_within_two_periods(method, gpu)
     step = getattr(env.sim, method)
     assert step([7, 0])["step_count"][0] == 0
     with pytest.raises(InputError, match="an action was out of range: use 0 to 6"):
-        for _ in range(2 * masked._PERIOD):
+        for _ in range(2 * resets._PERIOD):
             step([0, 0])
     step([0, -1])
     with pytest.raises(InputError, match="out of range"):
         env.get_state()
-    for _ in range(2 * masked._PERIOD):
+    for _ in range(2 * resets._PERIOD):
         step([0, 0])
-    assert env.get_state()["step_count"].min() > 2 * masked._PERIOD
+    assert env.get_state()["step_count"].min() > 2 * resets._PERIOD
 
 
 def test_a_snapshot_opens_on_the_other_device(gpu, waits, short_periods):
@@ -171,7 +172,7 @@ def test_a_batch_that_does_not_fit_says_what_to_change(gpu, monkeypatch):
     def fail(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate\n...")
 
-    monkeypatch.setattr(batch, "zeros", fail)
+    monkeypatch.setattr(state, "zeros", fail)
     with pytest.raises(
         InputError, match=r"^the GPU ran out of memory: lower num_envs, which is 7$"
     ):

@@ -11,7 +11,7 @@ import torchgrid
 from tests.gpu.helpers import pair, same
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN, decode
 from torchgrid.cli import agreement, bench, main
-from torchgrid.engine import queued
+from torchgrid.engine.gpu import steps
 
 pytestmark = pytest.mark.cuda
 FETCH = "MiniGrid-Fetch-5x5-N2-v0"
@@ -81,7 +81,7 @@ def test_bench_checks_and_then_times(small_bench, gpu, tmp_path, capsys):
 
 
 def test_bench_times_nothing_that_is_wrong(small_bench, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(queued, "_copies", lambda fields: fields | {"reward": fields["reward"] + 1})
+    monkeypatch.setattr(steps, "_copies", lambda fields: fields | {"reward": fields["reward"] + 1})
     assert small_bench() == 2
     assert "differs from the CPU in 'reward'" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

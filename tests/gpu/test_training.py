@@ -7,8 +7,8 @@ import torchgrid
 from tests.gpu import stand_in
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN, cases
 from tests.trainers.helpers import learner_for, weights
-from torchgrid.engine import supply
-from torchgrid.trainers.ppo.rollout import advantages
+from torchgrid.engine import level_queue
+from torchgrid.trainers.acting.rollout import advantages
 from torchgrid.trainers.run import checkpoint, loop, training
 from torchgrid.trainers.run_files import read_metrics
 
@@ -50,7 +50,7 @@ def test_an_update_of_ppo_reads_once_and_its_graphs_change_nothing(way, gpu, wai
 
 
 def test_a_rollout_and_an_update_are_one_replay_each(standing_in, monkeypatch):
-    monkeypatch.setattr(supply, "_GPU_DEPTH", 4)  # so that the rollout needs a deeper ring
+    monkeypatch.setattr(level_queue, "_GPU_DEPTH", 4)  # so that the rollout needs a deeper ring
     learner, _ = on(standing_in, "plain")
     for _ in range(4):
         learner.update(0)

@@ -6,7 +6,8 @@ from tests.trainers.helpers import learner_for, weights
 from torchgrid import InputError
 from torchgrid.trainers import Network
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.run.building import new_learner
+from torchgrid.trainers.run.building import new_algorithm
+from torchgrid.trainers.run.own import Own
 
 
 @pytest.mark.parametrize("env_id", every(IDS, each_class=False))
@@ -51,10 +52,8 @@ def test_a_frozen_parameter_stays_and_the_others_learn(algo, frozen):
     before = {name: value.clone() for name, value in network.state_dict().items()}
     flags = {"env.id": env_id, "env.compile": False, "env.max_steps": 9, "train.algo": algo}
     config = ini.resolve(ini.read_flags(flags | {"es.population": 256, "es.weight_decay": 0.1}))
-    learner, sim = new_learner(config, network)
-    sim.reset()
-    learner.update(0)
+    new_algorithm(config, Own(network)).update(0)
     for name, value in network.state_dict().items():
         assert torch.equal(value, before[name]) == name.startswith(frozen), name
     with pytest.raises(InputError, match="nothing to train"):
-        new_learner(config, network.requires_grad_(False))
+        new_algorithm(config, Own(network.requires_grad_(False)))

@@ -4,8 +4,9 @@ import pytest
 
 from tests.helpers import DOOR_KEY, IDS
 from torchgrid import InputError
+from torchgrid.trainers.algorithms.es.algorithm import PRESETS
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.config.recipe import PRESETS, planned
+from torchgrid.trainers.config.recipe import planned
 
 CLEAN = f"""[env]
 id = {DOOR_KEY}
@@ -115,7 +116,7 @@ def test_the_recipe_centres_a_whole_board_of_layers(flags, encoder):
 
 def test_the_recipe_does_not_depend_on_the_id_and_leaves_a_released_config_alone():
     def settings(env_id):
-        return planned(ini.read_flags({"env.id": env_id})).model_dump(exclude={"env"})
+        return planned(ini.read_flags({"env.id": env_id})).values() | {"env": None}
 
     assert settings("MiniGrid-Empty-5x5-v0") == settings("MiniGrid-KeyCorridorS6R3-v0")
     released = ini.read_file(Path(__file__).parents[1] / "release/files/run-ppo/config.ini")

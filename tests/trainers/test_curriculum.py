@@ -42,13 +42,10 @@ def test_edits_change_only_inner_walls_and_a_restored_curriculum_goes_on_the_sam
     assert walls[:, [0, -1]].all() and walls[:, :, [0, -1]].all() and not walls[:, 1, 1].any()
     assert ((boards[:, 7, 7] & 15) == 8).all()
 
-    parts = learner.network, learner.optimizer, sim.sampler
-    torch.save([learner.own_state(), *(part.state_dict() for part in parts)], tmp_path / "a")
-    own, *states = torch.load(tmp_path / "a")
-    other.load_own_state(own)
-    for part, state in zip(
-        (other.network, other.optimizer, other_sim.sampler), states, strict=True
-    ):
+    parts = learner.network, learner, sim.sampler
+    torch.save([part.state_dict() for part in parts], tmp_path / "a")
+    states = torch.load(tmp_path / "a")
+    for part, state in zip((other.network, other, other_sim.sampler), states, strict=True):
         part.load_state_dict(state)
     for _ in range(5):
         learner.update(0), other.update(0)

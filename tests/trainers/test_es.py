@@ -7,9 +7,9 @@ import torch
 from tests.helpers import DOOR_KEY, ROOM, eager
 from tests.trainers.helpers import learner_for, weights
 from torchgrid.trainers import Network
-from torchgrid.trainers.es import players
-from torchgrid.trainers.es.learner import centred_ranks
-from torchgrid.trainers.es.population import Population
+from torchgrid.trainers.algorithms.es import players
+from torchgrid.trainers.algorithms.es.algorithm import centred_ranks
+from torchgrid.trainers.algorithms.es.population import Population
 from torchgrid.trainers.networks.network import act
 
 

@@ -128,7 +128,7 @@ def test_a_sweep_refuses_a_range_that_has_no_effect_in_any_trial(tmp_path):
     file.write_text("[sweep]\nppo.level_replay = no, yes\nppo.replay_share = .1, .3")
     base = ini.read_flags({"env.id": ROOM})
     unused = never_used(ranges_of(ini.read_file(file, with_sweep=True), base), base)
-    assert ("ppo", "replay_share") not in unused and ("es", "sigma") in unused
+    assert ("ppo", "replay_share") not in unused and ("log", "wandb_mode") in unused
 
 
 def test_ctrl_c_names_the_command_for_all_the_seeds(tmp_path):

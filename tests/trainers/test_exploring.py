@@ -12,11 +12,10 @@ from torchgrid.games import registry
 from torchgrid.games.minigrid import Empty
 from torchgrid.games.minigrid.layout import Layout
 from torchgrid.trainers import ppo
+from torchgrid.trainers.acting.bonuses import EXPLORERS
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.ppo.exploring import EXPLORERS
-from torchgrid.trainers.run.annealing import share_done
-from torchgrid.trainers.run.building import new_learner
+from torchgrid.trainers.run.building import new_algorithm
 
 ROWS, STEPS = 5, 7
 
@@ -48,6 +47,8 @@ def test_the_bonus_is_in_the_rewards_and_never_in_the_returns():
     rollout = learner_for(DOOR_KEY, **settings)[0].collector.collect(left=0.5)
     assert set(rollout.reward.unique().tolist()) == {0, 0.25 * 0.5**3}
     assert not rollout.results["episode_reward"].any()
+    logged = rollout.metrics()
+    assert logged["bonus"] == logged["bonus/first_visit"] == pytest.approx(rollout.reward.mean())
 
 
 def test_new_objects_pays_once_for_each_kind_in_an_episode():
@@ -97,8 +98,7 @@ def test_the_recipe_reads_nothing_but_observations_rewards_and_endings(monkeypat
         flags = {"env.id": "Own-v0", "env.compile": False, "env.num_envs": 8, "env.max_steps": 20}
         with monkeypatch.context() as patch:
             patch.setattr("torchgrid.trainers.run.building.make", sealed)
-            learner, sim = new_learner(planned(ini.read_flags(flags | more)))
-        sim.reset()
+            learner = new_algorithm(planned(ini.read_flags(flags | more)))
         assert sum(learner.update(0.1)[1]["episodes"] for _ in range(3)) > 8
         return weights(learner.network)
 
@@ -128,9 +128,7 @@ def test_the_recipe_learns_the_same_from_larger_rewards_and_reports_the_games_ow
     def untrained(unit, **more):
         monkeypatch.setitem(registry._games, "Own-v0", Paying(size=5, unit=unit))
         flags = {"env.id": "Own-v0", "env.compile": False, "env.num_envs": 8, "env.max_steps": 20}
-        learner, sim = new_learner(planned(ini.read_flags(flags | more)))
-        sim.reset()
-        return learner
+        return new_algorithm(planned(ini.read_flags(flags | more)))
 
     def trained(unit, **more):
         learner = untrained(unit, **more)
@@ -143,12 +141,11 @@ def test_the_recipe_learns_the_same_from_larger_rewards_and_reports_the_games_ow
     assert torch.equal(trained(0.5)[1], trained(0.5, **unscaled)[1])
 
     resumed = untrained(64)
-    resumed.load_own_state(learner.own_state())
-    assert resumed.own_state()["scale"] == 64
+    resumed.load_state_dict(learner.state_dict())
+    assert resumed.collector.state_dict()["scale"] == 64
 
 
 def test_annealing_starts_anew_with_cycles_that_double_and_ends_with_the_run():
-    flags = {"env.id": DOOR_KEY, "ppo.anneal_steps": 100, "train.total_steps": 900}
-    config = planned(ini.read_flags(flags))
-    shares = [share_done(config, steps) for steps in (0, 50, 100, 200, 300, 600, 900)]
-    assert shares == [0, 0.5, 0, 0.5, 0, 0.5, 1]
+    learner, _ = learner_for(DOOR_KEY, **{"ppo.anneal_steps": 100, "train.total_steps": 900})
+    shares = [learner.left(steps / 900) for steps in (0, 50, 100, 200, 300, 600, 900)]
+    assert shares == [1, 0.5, 1, 0.5, 1, 0.5, 0]

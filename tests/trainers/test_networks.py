@@ -7,9 +7,9 @@ from torch.nn import functional
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
 from torchgrid import InputError
 from torchgrid.trainers import Network
-from torchgrid.trainers.networks import first_layers, repeats
-from torchgrid.trainers.networks.bags import Bags, traced_bag
 from torchgrid.trainers.networks.centring import centred
+from torchgrid.trainers.networks.fast import first_layers, repeats
+from torchgrid.trainers.networks.fast.bags import Bags, traced_bag
 from torchgrid.trainers.networks.sampling import draw, sample
 
 

@@ -52,13 +52,13 @@ def test_a_key_warns_only_where_it_has_no_effect(name, value, without, given):
     assert not warned(ini.read_flags({name: value} | given))
 
 
-@pytest.mark.parametrize("algo", ["ppo", "es", "bc"])
+@pytest.mark.parametrize("algo", ["ppo", "pqn", "es", "bc"])
 def test_a_runs_own_config_gives_no_warning_until_it_is_edited(algo, tmp_path):
     text = ini.to_text(planned(ini.read_flags({"env.id": DOOR_KEY, "train.algo": algo})))
     (file := tmp_path / "config.ini").write_text(text)
     assert not warned(ini.read_file(file))
-    file.write_text(text.replace("replay_edits = 0", "replay_edits = 1"))
-    assert "[ppo] replay_edits has no effect" in warned(ini.read_file(file))[0]
+    file.write_text(text.replace("tile_size = 8", "tile_size = 4"))
+    assert "[env] tile_size has no effect" in warned(ini.read_file(file))[0]
 
 
 @pytest.mark.filterwarnings("default::torchgrid.errors.NoEffect")

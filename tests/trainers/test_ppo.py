@@ -16,8 +16,8 @@ from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, eager
 from tests.trainers.helpers import learner_for, weights
 from torchgrid import InputError
 from torchgrid.trainers import Network, ppo
+from torchgrid.trainers.learning.adam import FlatAdam
 from torchgrid.trainers.networks.network import act
-from torchgrid.trainers.ppo.adam import FlatAdam
 
 EMPTY, ROWS, STEPS = "MiniGrid-Empty-Random-5x5-v0", 96, 6
 

@@ -162,9 +162,7 @@ torch.distributed.destroy_process_group()  # or gloo may abort as Python exits
     said = torchrun(script)
     assert said.count("already holds a run") == 1 and "Traceback" not in said
     torch.testing.assert_close(*(torch.load(f"{script}{rank}") for rank in (0, 1)), rtol=0, atol=0)
-    first, second = (
-        rank["learner"]["environments"]["level_id"] for rank in checkpoint.load(two)["ranks"]
-    )
+    first, second = (rank["sim"]["value"]["level_id"] for rank in checkpoint.load(two)["ranks"])
     assert not torch.isin(first, second).any()
     assert [row["step"] for row in read_metrics(two)] == [256, 512, 768]
     with pytest.raises(InputError, match="had 2 processes"):
@@ -342,7 +340,7 @@ def test_every_part_of_ppo_can_be_replaced(tmp_path):
     assert {"approx_kl", "clip_fraction", "explained_variance", "gradient_norm", *TIMES} <= {*last}
     with pytest.raises(InputError, match="replaced collector, advantages, loss, updater"):
         train(out=run, resume=True)
-    with pytest.raises(InputError, match="algo = ppo"):
+    with pytest.raises(InputError, match=r"parts= can.t be used with \[train\] algo = es"):
         quick(tmp_path / "es", algo="es", parts=ppo.Parts(loss=loss))
 
 
@@ -375,6 +373,12 @@ def test_a_policy_needs_only_its_checkpoint(env_id, side, settings, version, tmp
     expected = policy_from(contents, sim=sim).module.network(sim.observe())
     if version == 1:
         del contents["inputs"], contents["own_parts"]
+        playing = (
+            {}
+            if settings.get("train.algo")
+            else {"environments": contents["ranks"][0]["sim"]["value"]}
+        )
+        contents["ranks"] = [{"learner": playing}]
         torch.save(contents | {"version": 1}, run / checkpoint.NAME)
     levels.unlink()
     torch.testing.assert_close(load_policy(run).module.network(sim.observe()), expected)

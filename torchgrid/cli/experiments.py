@@ -11,7 +11,8 @@ def run_report(arguments: argparse.Namespace) -> None:
 
 
 def run_sweep(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("confirm", "jobs", "settings")}
+    names = "confirm", "jobs", "settings", "algo", "network", "init", "seed"
+    options = {name: getattr(arguments, name) for name in names}
     out = trainers.sweep(arguments.id, arguments.config, arguments.trials, arguments.out, **options)
     if arguments.confirm:
         print(f"on fresh seeds:\n{(out / 'confirm' / 'report.md').read_text(encoding='utf-8')}")

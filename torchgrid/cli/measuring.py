@@ -20,7 +20,7 @@ from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.run.building import new_learner
+from torchgrid.trainers.run.building import new_algorithm
 from torchgrid.trainers.run.training import using_threads
 
 Work = Callable[[], int]
@@ -108,10 +108,10 @@ def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
         settings["es.population"] = case.batch + case.batch % 2
         # PPO has the plain defaults, which are what peers' trainers can be given too.
         resolve = planned if case.layer == "es" else ini.resolve
-        learner, sim = new_learner(resolve(ini.read_flags(settings)))
-        _warm(sim)
-        learner.update(0.0)
-        return sim, lambda: learner.update(0.0)[0]
+        algorithm = new_algorithm(resolve(ini.read_flags(settings)))
+        _warm(algorithm.sim, reset=False)
+        algorithm.update(0.0)
+        return algorithm.sim, lambda: algorithm.update(0.0)[0]
 
     env = make(case.env_id, case.batch, seed=0, **options)
     sim, actions, calls = env.sim, random_actions(env.sim), max(1, 64 // case.batch)

@@ -11,7 +11,8 @@ from typing import Any
 import torchgrid
 from torchgrid.errors import InputError
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.config.schema import SECTIONS, literal
+from torchgrid.trainers.config.schema import model_of
+from torchgrid.trainers.config.values import literal
 
 LAYERS = ("sim", "env", "collector", "ppo", "es")
 BATCHES = "1,16,256,4096,65536"
@@ -29,8 +30,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     settings, rest = _split_settings(argv)
     arguments = parser.parse_args(rest, argparse.Namespace(settings=settings))
+    sections = getattr(arguments, "sections", ())  # None takes any, as an algorithm has its own
     for name in settings:
-        if name.partition(".")[0].lower() not in getattr(arguments, "sections", ()):
+        if name.partition(".")[0].lower() not in (sections or ()) and sections is not None:
             raise InputError(f"`torchgrid {rest[0]}` does not take --{name}")
     return arguments
 
@@ -38,10 +40,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _add_training(commands: Any) -> None:
     plain = argparse.RawDescriptionHelpFormatter
     parser = commands.add_parser(
-        "train", help="train an agent", epilog=_flags_help(*SECTIONS), formatter_class=plain
+        "train", help="train an agent", formatter_class=plain, add_help=False
+    )
+    parser.add_argument(
+        "-h",
+        "--help",
+        nargs=0,
+        action=_TrainingHelp,
+        help="show this, with the keys of any --algo before it",
     )
     parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
-    parser.add_argument("--algo", help="ppo (the default), es or bc")
+    _add_code_arguments(parser)
     parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seed", metavar="N")
@@ -53,7 +62,7 @@ def _add_training(commands: Any) -> None:
         "--out", metavar="DIR", help="the run's folder (default: a new one in runs/)"
     )
     parser.add_argument("--resume", action="store_true", help="continue the run in --out")
-    parser.set_defaults(run="training.run_train", sections=SECTIONS)
+    parser.set_defaults(run="training.run_train", sections=None)
 
     parser = commands.add_parser(
         "eval", help="score and film a run", epilog=_flags_help("eval"), formatter_class=plain
@@ -66,6 +75,7 @@ def _add_training(commands: Any) -> None:
         "--repeats", type=int, default=1, metavar="N", help="times for each of them"
     )
     _add_look_arguments(parser)
+    _add_code_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     parser.set_defaults(run="training.run_evaluate", sections=("env", "eval", "log"))
 
@@ -74,7 +84,28 @@ def _add_training(commands: Any) -> None:
     parser.add_argument("--video", required=True, metavar="PATH", help="an .mp4, .webm or .gif")
     parser.add_argument("--level", type=int, metavar="N", help="a level id")
     _add_look_arguments(parser)
+    _add_code_arguments(parser, action="append")
     parser.set_defaults(run="training.run_film", sections=("env", "eval"))
+
+
+class _TrainingHelp(argparse.Action):
+    """The keys of PQN or of a user's algorithm need torch, so they are listed only when named."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, *_: Any) -> None:
+        sections = ["ppo", "es", "bc"]
+        if given.algo:
+            from torchgrid.trainers.run.training import arguments
+
+            sections = [arguments(None, algo=given.algo)[0]["train", "algo"].value.lower()]
+        parser.epilog = _flags_help("env", "train", *sections, "eval", "log")
+        parser.print_help()
+        parser.exit()
+
+
+def _add_code_arguments(parser: argparse.ArgumentParser, **how: Any) -> None:
+    algos = "ppo (the default), pqn, es, bc, or module:Name for your own"
+    parser.add_argument("--algo", metavar="NAME", help=algos, **how)
+    parser.add_argument("--network", metavar="module:Name", help="a network of your own", **how)
 
 
 def _add_look_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,6 +138,9 @@ def _add_experiments(commands: Any) -> None:
     parser.add_argument(
         "--config", required=True, metavar="F.ini", help="with ranges under [sweep]"
     )
+    _add_code_arguments(parser)
+    parser.add_argument("--init", metavar="DIR", help="start each trial from that run's weights")
+    parser.add_argument("--seed", metavar="N", help="the first trial's")
     parser.add_argument("--trials", type=int, default=20, metavar="N", help="(default: 20)")
     parser.add_argument(
         "--confirm", type=int, default=5, metavar="N", help="fresh seeds (default: 5)"
@@ -114,7 +148,7 @@ def _add_experiments(commands: Any) -> None:
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: the cores)")
     parser.add_argument("--out", metavar="DIR", help="a sweep that is there goes on")
     parser.add_argument("--resume", action="store_true", help="changes nothing: see --out")
-    parser.set_defaults(run="experiments.run_sweep", sections=SECTIONS)
+    parser.set_defaults(run="experiments.run_sweep", sections=None)
 
     parser = commands.add_parser("demos", help="write episodes of the expert or the solver")
     parser.add_argument("id", metavar="ID")
@@ -128,9 +162,9 @@ def _add_experiments(commands: Any) -> None:
 def _flags_help(*sections: str) -> str:
     lines = ["settings, each also a key of the .ini:"]
     for section in sections:
-        for key, field in SECTIONS[section].model_fields.items():
+        for key, field in model_of(section).model_fields.items():
             flag = f"--{section}.{key.replace('_', '-')} {ini.typed(field.default)}"
-            lines.append(f"  {flag:<34} {field.description}")
+            lines.append(f"  {flag:<34} {field.description or ''}")
     return "\n".join(lines)
 
 

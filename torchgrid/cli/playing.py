@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torchgrid.cli import terminal
 from torchgrid.cli.options import film_options, game_options
-from torchgrid.engine.episode import Episode
+from torchgrid.engine.recording.episode import Episode
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError

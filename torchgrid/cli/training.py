@@ -12,7 +12,7 @@ from torchgrid.trainers.run_files import read_metrics
 
 
 def run_train(arguments: argparse.Namespace) -> None:
-    names = "algo", "config", "settings", "resume", "init"
+    names = "algo", "network", "config", "settings", "resume", "init"
     options = {name: getattr(arguments, name) for name in names}
     if arguments.seeds is not None:
         runs = train_seeds(
@@ -54,6 +54,7 @@ def _looks(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def run_film(arguments: argparse.Namespace) -> None:
     options = {"level_id": arguments.level, "settings": _looks(arguments)}
+    options |= {"algo": arguments.algo, "network": arguments.network}
     film_runs(arguments.folders, arguments.video, arguments.id, **options)
     print(f"filmed {arguments.video}")
 
@@ -63,7 +64,8 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
     if levels is None and repeats > 1:
         raise InputError("--repeats goes with --level-ids")
     levels = levels and levels * repeats
-    reports = evaluate(arguments.folder, arguments.id, settings=_looks(arguments), level_ids=levels)
+    options = {"algo": arguments.algo, "network": arguments.network, "level_ids": levels}
+    reports = evaluate(arguments.folder, arguments.id, settings=_looks(arguments), **options)
     report = reports.pop("eval")
     if arguments.json:
         others = {name: other.summary() for name, other in reports.items()}
@@ -73,8 +75,8 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
     for task, own in report.by_task().items():
         print(f"in {task}:")
         _print_report(own)
-    for other in reports.values():
-        print("on the training levels:")
+    for prefix, other in reports.items():
+        print(f"in {prefix[5:]}:" if prefix.startswith("eval/") else "on the training levels:")
         _print_report(other)
 
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchgrid.compiler import public
+from torchgrid.compiler import torch_compile
 from torchgrid.compiler.job import Function, Job
 from torchgrid.errors import InputError
 
 if TYPE_CHECKING:
-    from torchgrid.compiler.direct import Direct
-    from torchgrid.compiler.plan import Plan
+    from torchgrid.compiler._inductor.plan import Plan
+    from torchgrid.compiler.cache import CachedBuild
 
 Filler = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """It takes the tensors for the results, and then the arguments."""
@@ -62,18 +62,18 @@ class Program:
         return self.run is not self.job.function
 
     @functools.cached_property
-    def direct(self) -> "Direct":
-        from torchgrid.compiler.direct import Direct
+    def cached(self) -> "CachedBuild":
+        from torchgrid.compiler.cache import CachedBuild
 
         with _compiling():
-            return Direct(self.job)
+            return CachedBuild(self.job)
 
     def compile(self, strict: bool) -> None:
         compile_all([self], strict)
 
     def plan(self, arguments: Sequence[Tensor]) -> "Plan | None":
         """A cheaper way to call `run` with arguments of just these sizes, if there is one."""
-        return self.direct.plan(arguments) if self._plans else None
+        return self.cached.plan(arguments) if self._plans else None
 
     def sized(self, arguments: Sequence[Tensor], reused: int = 0) -> Function:
         """`run`, through a plan if there is one. It may overwrite its first `reused` results."""
@@ -90,17 +90,17 @@ class Program:
         plan = self.plan(arguments)
         return plan.fill if plan else copy
 
-    def _directly(self, strict: bool) -> None:
+    def _through_inductor(self, strict: bool) -> None:
         if not self._on_cpu:
             return
-        if self.direct.fingerprint.operations > _MAX_OPERATIONS and not strict:
+        if self.cached.fingerprint.operations > _MAX_OPERATIONS and not strict:
             raise _TooLong(f"{self.job.name} would take many minutes to compile")
-        self.direct.load()
-        self.run, self._plans = self.direct, True
+        self.cached.load()
+        self.run, self._plans = self.cached, True
 
-    def _publicly(self, strict: bool) -> None:
+    def _through_torch_compile(self, strict: bool) -> None:
         if self._rows is not None:
-            self.run = public.compile_for(self.job, self._rows)
+            self.run = torch_compile.compile_for(self.job, self._rows)
 
 
 def compile_all(programs: Sequence[Program], strict: bool) -> None:
@@ -108,7 +108,7 @@ def compile_all(programs: Sequence[Program], strict: bool) -> None:
     causes, outcome = [], "falls back to torch.compile, which is slower"
     for program in programs:
         with _compiling():
-            for route in (program._directly, program._publicly):
+            for route in (program._through_inductor, program._through_torch_compile):
                 try:
                     if not program.compiled:
                         route(strict)

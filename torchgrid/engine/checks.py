@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgrid.engine.supply import MIN_DEPTH
-from torchgrid.engine.transitions import RESULTS
+from torchgrid.engine.level_queue import MIN_DEPTH
+from torchgrid.engine.step import RESULTS
 from torchgrid.errors import InputError
 from torchgrid.files import read_level_id
 from torchgrid.game import Fields, Game
@@ -131,6 +131,12 @@ def chosen_levels(
     if keys is None:
         return ids, ids if count is None else None
     return ids, level_ids(keys, length, device, None, "event key")
+
+
+def check_rows(rows: Tensor, count: int) -> None:
+    low, high = rows.aminmax()
+    if low.item() < 0 or high.item() >= count:
+        raise InputError(f"rows must be from 0 to {count - 1}, not {int(low)} to {int(high)}")
 
 
 def out_of_range(actions: Tensor, count: int) -> InputError:

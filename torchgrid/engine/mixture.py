@@ -10,12 +10,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.compiler.graphs import Graphed
+from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.engine import checks
-from torchgrid.engine.batch import EPISODE
 from torchgrid.engine.sim import MAX_SEED, Sim
-from torchgrid.engine.streams import level_of
-from torchgrid.engine.transitions import RESULTS
+from torchgrid.engine.state import EPISODE, level_of
+from torchgrid.engine.step import RESULTS
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields
 from torchgrid.game.rng import mix
@@ -25,7 +24,10 @@ NO_SAMPLER = "a mixture takes no sampler: its tasks have levels of their own"
 
 
 class Mixture:
-    """It has the methods of `Sim`, and its results also hold `task`.
+    """Steps several `Sim`s as one, and adds `task` to the results.
+
+    It has the documented methods of `Sim`, and those that the trainers use. What needs one game's
+    state, as the solver and `world` do, is in `parts`.
 
     `game`, `source` and `sample` are those of the first task, and stand for what all share.
     """
@@ -120,6 +122,21 @@ class Mixture:
         for part, name in zip(self.parts, names, strict=True):
             part.set_state(state[name])
 
+    def branch(self, rows: Any, reseed: bool = False) -> None:
+        rows = checks.whole_numbers("rows", rows, self.num_envs, self.device)
+        checks.check_rows(rows, self.num_envs)
+        if not torch.equal(self.task[rows], self.task):
+            raise InputError("in a mixture, a row can only take the state of a row of its own task")
+        for part, block in zip(self.parts, self._blocks, strict=True):
+            part.branch(rows[block] - block.start, reseed)
+
+    def state_hash(self) -> Tensor:
+        return mix(torch.cat([part.state_hash() for part in self.parts]), self.task)
+
+    @property
+    def world(self) -> Fields:
+        raise InputError("a mixture's tasks have fields of their own: read sim.parts[task].world")
+
     def warm_up(self) -> None:
         for part in self.parts:
             part.warm_up()
@@ -131,8 +148,8 @@ class Mixture:
     def refill(self) -> int:
         return min(part.refill() for part in self.parts)
 
-    def graphed(self, name: str, function: Callable[..., T], wanted: bool = True) -> Graphed[T]:
-        return Graphed(name, function, self.device, False)
+    def graphed(self, name: str, function: Callable[..., T], wanted: bool = True) -> CudaGraph[T]:
+        return CudaGraph(name, function, self.device, False)
 
     def holder(self, row: int) -> tuple[Sim, int]:
         index = next(index for index, rows in enumerate(self._blocks) if row < rows.stop)

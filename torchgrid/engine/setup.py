@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchgrid.engine.transitions import Rules
+from torchgrid.engine.step import Rules
 from torchgrid.game import Fields
 from torchgrid.observe.observer import Observer
 

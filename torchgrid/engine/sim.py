@@ -12,21 +12,24 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.compiler.graphs import Graphed
+from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program, compile_all
-from torchgrid.engine import checks, memory, snapshot
-from torchgrid.engine.batch import EXTENT, PAUSED, Batch, flat_name
-from torchgrid.engine.close_up import CloseUp, sight_program
-from torchgrid.engine.masked import Drawn, Masked, Supplied
-from torchgrid.engine.queued import QueuedSteps
-from torchgrid.engine.restarts import ByIndex, Restarts, Sampled, Sampler
+from torchgrid.engine import checks, snapshot
+from torchgrid.engine.branching import Brancher
+from torchgrid.engine.cpu import memory
+from torchgrid.engine.cpu.resets import IndexReset, SamplerReset
+from torchgrid.engine.cpu.steps import CpuSteps
+from torchgrid.engine.gpu.resets import MaskedReset, QueueReset, TableReset
+from torchgrid.engine.gpu.steps import GpuSteps
+from torchgrid.engine.hashing import row_hashes
+from torchgrid.engine.level_source import source_of
+from torchgrid.engine.programs import Programs
+from torchgrid.engine.recording.row_view import RowView, sight_program
+from torchgrid.engine.resets import Resets, Sampler
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.setup import Setup
-from torchgrid.engine.source import source_of
-from torchgrid.engine.stages import Stages
-from torchgrid.engine.steps import Steps
-from torchgrid.engine.streams import streams
+from torchgrid.engine.state import EXTENT, PAUSED, Batch, flat, flat_name, streams
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields, State
 
@@ -36,7 +39,7 @@ T = TypeVar("T")
 
 
 class Sim:
-    """Steps a batch of games with none of TorchRL's bookkeeping. Get one from `env.sim`.
+    """CpuSteps a batch of games with none of TorchRL's bookkeeping. Get one from `env.sim`.
 
     Results are plain dicts of new tensors, which the engine never changes afterwards.
 
@@ -73,7 +76,7 @@ class Sim:
         self.state, self.world = self._batch.state, self._batch.world
 
         self._action_shape = torch.Size([self.num_envs])
-        self._graphs: weakref.WeakSet[Graphed[Any]] = weakref.WeakSet()
+        self._graphs: weakref.WeakSet[CudaGraph[Any]] = weakref.WeakSet()
         self._sampler = sampler
         self._wire()
         self.seed(seed)
@@ -91,7 +94,7 @@ class Sim:
         seed = secrets.randbits(63) if seed is None else check_int("seed", seed, 0, MAX_SEED)
         rows = self._rows(mask)
         self._batch.seed(rows, streams(seed, self.num_envs, self.device)[rows])
-        self._restarts.forget()
+        self._resets.forget()
 
     def seed_each(self, seeds: Sequence[int | None], mask: Any = None) -> None:
         # Each row with a seed gets the sequence that a batch of one has with it.
@@ -99,7 +102,7 @@ class Sim:
         own = [check_int("a seed", seeds[row], 0, MAX_SEED) for row in rows]
         rows_tensor, keys = (self.state["stream"].new_tensor(each) for each in (rows, own))
         self._batch.seed(rows_tensor, streams(keys, 1, self.device))
-        self._restarts.forget()
+        self._resets.forget()
 
     def reset(self, mask: Any = None, level_ids: Any = None, event_keys: Any = None) -> Fields:
         """Start new episodes.
@@ -127,7 +130,7 @@ class Sim:
                 ids, keys = ids[rows], batch.next_event_keys(rows) if keys is None else keys[rows]
                 batch.load(rows, source(ids), source.extent(ids), ids, keys)
             elif len(rows):
-                self._restarts.start(rows)
+                self._resets.start(rows)
             return self.observe()
 
     def start_all(self, ids: Tensor, keys: Tensor) -> None:
@@ -222,7 +225,8 @@ class Sim:
             InputError: No episode has started, or a GPU has skipped a step.
         """
         self.require_reset()
-        self._restarts.check()
+        if isinstance(self._resets, MaskedReset):
+            self._resets.check()
         return snapshot.take(self._batch, self.setup.rules)
 
     def set_state(self, state: TensorDict) -> None:
@@ -244,7 +248,43 @@ class Sim:
         for name, value in fields.items():
             self.state[name].copy_(value)
         self.started, self._steps.last = True, None
-        self._restarts.forget()
+        self._resets.forget()
+
+    def branch(self, rows: Tensor | Sequence[int], reseed: bool = False) -> None:
+        """Copy states between rows, for planning: row `i` takes the state of row `rows[i]`.
+
+        The first call compiles the copy. Plan with `advance`: after a branch, the next row that
+        `step` resets has the coming levels generated again.
+
+        Args:
+            rows: Integers `[N]`. A row may be named any number of times.
+            reseed: Give each row random events and later levels of its own. Otherwise copies share
+                their random future, so a planner sees where the obstacles will move.
+
+        Raises:
+            InputError: No episode has started, or there is no such row. Nothing has changed.
+        """
+        rows = self._checked(rows, "rows")
+        if not rows.is_meta:
+            checks.check_rows(rows, self.num_envs)
+        self._brancher(rows.clone(), reseed)  # it may be one of the state's own fields
+        self._steps.last = None
+        self._resets.forget()
+
+    def state_hash(self) -> Tensor:
+        """Tell states apart, as a search needs to.
+
+        Returns:
+            Int64 `[N]`: a hash of the game's fields and of how the episode has ended, if it has. It
+            leaves out the step count, the return, the level's id and the random keys.
+        """
+        self.require_reset()
+        own = {name: self._batch.own[name] for name in ("ending", *EXTENT)}
+        return row_hashes(flat(self.world, own))
+
+    @functools.cached_property
+    def _brancher(self) -> Brancher:
+        return Brancher(self._batch, self.setup)
 
     def checked_state(self, state: TensorDict) -> Fields:
         return snapshot.checked(state, self._batch, self.setup.rules)
@@ -266,7 +306,7 @@ class Sim:
     @property
     def compiled(self) -> bool:
         """Whether the step runs as compiled code, which it does from the first reset on."""
-        return self._stages.advance.compiled
+        return self._programs.advance.compiled
 
     @property
     def sampler(self) -> Sampler | None:
@@ -295,19 +335,20 @@ class Sim:
 
     def reserve(self, steps: int) -> None:
         # Have the levels ready for so many calls of `step_into`, which a graph can then hold.
-        if isinstance(self._restarts, Supplied) and steps > self._restarts.period:
+        if isinstance(self._resets, QueueReset) and steps > self._resets.period:
             self.setup = replace(self.setup, stretch=steps)
             self._wire()
-        self._restarts.reserve(steps)
+        if isinstance(self._resets, MaskedReset):
+            self._resets.reserve(steps)
 
     @property
     def waits(self) -> bool:
         # Whether the host reads the result of each step.
-        return not isinstance(self._restarts, Masked)
+        return not isinstance(self._resets, MaskedReset)
 
-    def graphed(self, name: str, function: Callable[..., T], wanted: bool = True) -> Graphed[T]:
+    def graphed(self, name: str, function: Callable[..., T], wanted: bool = True) -> CudaGraph[T]:
         # A trainer's own function, as a CUDA graph if this batch uses them.
-        graph = Graphed(name, function, self.device, wanted and self.setup.compile)
+        graph = CudaGraph(name, function, self.device, wanted and self.setup.compile)
         self._graphs.add(graph)
         return graph
 
@@ -318,17 +359,17 @@ class Sim:
             program.compile(self.setup.strict)
         return program
 
-    def close_up(self, row: int) -> CloseUp:
-        return self._close_up(row)
+    def row_view(self, row: int) -> RowView:
+        return self._row_view(row)
 
     def step_states(self, states: Fields, actions: Tensor) -> None:
         # Any number of other states, named as in `state`, in place and under this batch's rules.
         world = {name: states[flat_name(name)] for name in self.world}
-        self._stages.advance.run(*self._stages.step_arguments(world, states), actions)
+        self._programs.advance.run(*self._programs.step_arguments(world, states), actions)
 
     def refill(self) -> int:
         # Make the coming levels now, as `step` does when it must. Returns how many a row has.
-        return self._restarts.refill()
+        return self._resets.refill()
 
     def require_reset(self) -> None:
         if not self.started:
@@ -344,29 +385,29 @@ class Sim:
     def _wire(self) -> None:
         """Make the programs, and choose how rows restart."""
         setup, batch = self.setup, self._batch
-        self._stages = stages = Stages(setup, self.source, [*batch.world], self._row_bytes)
+        self._programs = programs = Programs(setup, self.source, [*batch.world], self._row_bytes)
         with self._fitting():
-            self._restarts = restarts = self._way_to_restart()
+            self._resets = resets = self._way_to_reset()
         self._steps = (
-            QueuedSteps(batch, stages, restarts, self.sample, setup)
-            if isinstance(restarts, Masked)
-            else Steps(batch, stages, restarts, self.sample)
+            GpuSteps(batch, programs, resets, self.sample, setup)
+            if isinstance(resets, MaskedReset)
+            else CpuSteps(batch, programs, resets, self.sample)
         )
         for graph in self._graphs:
             graph.forget()
         self.sight = sight_program(setup, [*batch.world])
-        self._close_up = functools.lru_cache(256)(functools.partial(CloseUp, batch, self.sight))
+        self._row_view = functools.lru_cache(256)(functools.partial(RowView, batch, self.sight))
         self._warm = False
         if self.started:
             self.warm_up()
 
-    def _way_to_restart(self) -> Restarts:
-        parts, sampler = (self._batch, self.source, self._stages), self._sampler
+    def _way_to_reset(self) -> Resets:
+        parts, sampler = (self._batch, self.source, self._programs), self._sampler
         if sampler is None:
-            return Supplied(*parts, self.setup) if self.setup.queued else ByIndex(*parts)
-        if self.setup.queued and Drawn.suits(sampler, self._batch, self.source):
-            return Drawn(*parts, sampler)  # type: ignore[arg-type]
-        return Sampled(*parts, sampler)
+            return QueueReset(*parts, self.setup) if self.setup.queued else IndexReset(*parts)
+        if self.setup.queued and TableReset.suits(sampler, self._batch, self.source):
+            return TableReset(*parts, sampler)  # type: ignore[arg-type]
+        return SamplerReset(*parts, sampler)
 
     def _fitting(self) -> AbstractContextManager[None]:
         return checks.fitting(f"lower num_envs, which is {self.num_envs:,}")
@@ -378,7 +419,7 @@ class Sim:
             return torch.arange(self.num_envs, device=self.device)
         return true_rows(mask)
 
-    def _checked(self, actions: Any) -> Tensor:
+    def _checked(self, actions: Any, name: str = "actions") -> Tensor:
         if (
             self.started
             and type(actions) is Tensor
@@ -388,7 +429,7 @@ class Sim:
         ):
             return actions.contiguous()
         self.require_reset()
-        return checks.whole_numbers("actions", actions, self.num_envs, self.device)
+        return checks.whole_numbers(name, actions, self.num_envs, self.device)
 
 
 def _rebuild(setup: Setup, sampler: Sampler | None, state: Fields, started: bool) -> Sim:

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from tensordict import TensorDict
 
-from torchgrid.engine.batch import Batch, flat_name
-from torchgrid.engine.transitions import Rules
+from torchgrid.engine.state import Batch, flat_name
+from torchgrid.engine.step import Rules
 from torchgrid.errors import InputError
 from torchgrid.files import load_tensors, save_tensors
 from torchgrid.game import Fields, Game

@@ -12,9 +12,22 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import ObservationNorm, StepCounter, TransformedEnv, VecNorm, VecNormV2
+from torchrl.envs import (
+    ObservationNorm,
+    ParallelEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
+
+from torchgrid.errors import InputError
 
 _KEY = "torchgrid"
+_BATCHED = SerialEnv, ParallelEnv
+_OUR_KEYS = {"observation", "success", "is_init", "step_count", "episode_reward", "level_id"}
+_REMEDY = "use one environment with a larger num_envs, which is also faster"
 
 
 def serve(kind: type) -> None:
@@ -30,7 +43,7 @@ def serve(kind: type) -> None:
             env, own = env_of(self), functools.partial(original, self)
             while isinstance(env, TransformedEnv):
                 env = env.base_env
-            if isinstance(env, kind):
+            if isinstance(env, kind) or _holds_ours(env):
                 return new(self, env, own, *arguments, **options)
             return own(*arguments, **options)
 
@@ -45,8 +58,17 @@ def serve(kind: type) -> None:
     extend(VecNormV2, "_reset", lambda transform: transform.parent, _casting)
 
 
+def _holds_ours(env: Any) -> bool:
+    """A `SerialEnv` or `ParallelEnv` may keep its environments in other processes, so this goes by
+    the keys that only torchgrid's have together.
+    """
+    return isinstance(env, _BATCHED) and {*env.observation_spec.keys()} >= _OUR_KEYS
+
+
 def _set_state(wrapper: Any, env: Any, original: Any, state: TensorDict) -> TensorDictBase:
     """TorchRL's takes no state. The transforms start afresh, as at a reset."""
+    if isinstance(env, _BATCHED):
+        raise InputError(f"set_state does not reach through a {type(env).__name__}: {_REMEDY}")
     restored = wrapper.base_env.set_state(state)
     counters = restored.select(*env.counters()).clone()
     return wrapper.transform._reset(restored.empty(), restored).update(counters)
@@ -62,6 +84,10 @@ def _limit(collector: Any, env: Any, original: Any, steps: int | None) -> None:
 
 def _state_dict(collector: Any, env: Any, original: Any) -> dict[str, Any]:
     """TorchRL's leaves out the environment, and the step that the collector stands at."""
+    if isinstance(env, _BATCHED):
+        lost = f"a Collector's state leaves out the episodes inside a {type(env).__name__}"
+        warnings.warn(f"{lost}, so they will start afresh: {_REMEDY}", stacklevel=3)
+        return dict(original())
     state, sampler = original(), env.sim.sampler
     state[_KEY] = {
         "snapshot": env.get_state().to_dict(),

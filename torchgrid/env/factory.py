@@ -10,11 +10,11 @@ import torch
 from torchgrid.compiler.program import should_compile
 from torchgrid.engine.checks import checked_device
 from torchgrid.engine.mixture import NO_SAMPLER
-from torchgrid.engine.restarts import Sampler
+from torchgrid.engine.resets import Sampler
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.sim import MAX_ENVS, Sim
 from torchgrid.engine.snapshot import MAX_STEPS
-from torchgrid.engine.transitions import Rules
+from torchgrid.engine.step import Rules
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.env.mixing import MixedEnv, shares
 from torchgrid.errors import InputError, check_choice, check_int

@@ -1,21 +1,24 @@
 """The one TorchRL environment, which serves every game."""
 
+import io
 import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchgrid.engine.checks import checked_device
-from torchgrid.engine.episode import Episode
+from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.sim import Sim
 from torchgrid.env import extensions
 from torchgrid.errors import InputError, check_int
+from torchgrid.files import figure_html
 from torchgrid.game import Fields
 from torchgrid.game.board import along
 from torchgrid.game.overrides import parts_of
@@ -256,6 +259,16 @@ class GridEnv(EnvBase):
         return self.viewer.render(
             self.sim, view_mode, draw_traces, env_id, agent_id, caption, replay
         )
+
+    def _repr_html_(self) -> str:
+        """In a notebook: the first rows, drawn apart from any video or window."""
+        sim, title = self.sim, f"{self.id}, num_envs={self.sim.num_envs}"
+        if not sim.started or self.device.type == "meta":
+            return figure_html(f"{title}, not yet reset")
+        rows = [*range(min(sim.num_envs, 4))]
+        picture = Viewer(self.id, frame_size=256).draw(sim, env_id=rows, caption=True)
+        Image.fromarray(picture).save(png := io.BytesIO(), "png")
+        return figure_html(title, png.getvalue(), "png")
 
     @property
     def window_closed(self) -> bool:

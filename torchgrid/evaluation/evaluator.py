@@ -15,10 +15,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs.utils import ExplorationType
 
-from torchgrid.engine.batch import TRUNCATED, flat
 from torchgrid.engine.checks import listed_levels
-from torchgrid.engine.episode import Episode
-from torchgrid.engine.streams import drawn, streams
+from torchgrid.engine.recording.episode import Episode
+from torchgrid.engine.state import TRUNCATED, drawn, flat, streams
 from torchgrid.env.factory import make
 from torchgrid.env.mixing import MixedEnv, shares
 from torchgrid.errors import InputError, check_choice, check_int

@@ -10,8 +10,8 @@ import torch
 from torchrl.envs.utils import ExplorationType
 
 from torchgrid.engine.checks import listed_levels
-from torchgrid.engine.episode import Episode
-from torchgrid.engine.playback import sim_at
+from torchgrid.engine.recording.episode import Episode
+from torchgrid.engine.recording.playback import sim_at
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_int

@@ -1,5 +1,6 @@
 """The scores of one evaluation, with their means and intervals."""
 
+import html
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,6 +109,16 @@ class Report:
             return rate_interval(self.mean(name), len(values))
         known = values[~values.isnan()].double().numpy(force=True)
         return mean_interval(known, high=(name == "length" and self.max_steps) or 1)
+
+    def _repr_html_(self) -> str:
+        """In a notebook: a table of the means and their intervals."""
+        rows = [("", "score", "mean", "95% interval", "episodes")]
+        for task, own in ({"": self} | self.by_task()).items():
+            for name in own.names:
+                interval = "{:.3f} to {:.3f}".format(*own.interval(name))
+                rows.append((task, name, f"{own.mean(name):.3f}", interval, str(own.count(name))))
+        cells = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in rows)
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
     def summary(self) -> dict[str, Any]:
         """Gather the scores for JSON.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game.fusing import wants_few_kernels
-from torchgrid.game.tables import clamped, constant, settled, table
+from torchgrid.game.tables import clamped, constant, materialize, table
 
 MAX_SIDE = 256
 
@@ -82,8 +82,8 @@ class Board:
             if condition is not None:
                 value = torch.where(along(condition, position), value, self.cells[index])
         if wants_few_kernels() and position.dim() == 1:  # it joins the reset's pass over the board
-            cell_of_row = self.only(settled(index[1].int()))
-            self._replace(torch.where(cell_of_row, settled(value)[:, None], self.cells))
+            cell_of_row = self.only(materialize(index[1].int()))
+            self._replace(torch.where(cell_of_row, materialize(value)[:, None], self.cells))
         else:
             self.cells[index] = value
 

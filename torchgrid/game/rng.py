@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game.board import Board
-from torchgrid.game.tables import lookup, settled, table
+from torchgrid.game.tables import lookup, materialize, table
 
 # The increment and the two multipliers of SplitMix64, as signed numbers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -91,7 +91,7 @@ class Rng:
     def _scores(self, allowed: Tensor) -> tuple[Tensor, int]:
         count = allowed.shape[1]
         spare = 2 ** (count - 1).bit_length()
-        noise = settled(self._bits().int())[:, None] ^ self._entry_salts(count)
+        noise = materialize(self._bits().int())[:, None] ^ self._entry_salts(count)
         noise = noise * 0x7FEB352D
         noise = ((noise ^ (noise >> 15)) * 0x68E31DA5) & _LOW_31
         if spare > 1024:  # too few random bits would be left to keep ties rare

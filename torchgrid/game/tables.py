@@ -54,7 +54,7 @@ def select(options: Sequence[Tensor], index: Tensor) -> Tensor:
     return torch.stack(list(options), 1).gather(1, index[:, None])[:, 0]
 
 
-def settled(tensor: Tensor) -> Tensor:
+def materialize(tensor: Tensor) -> Tensor:
     """The same values, which the compiler must store instead of recomputing at each use."""
     tensor = tensor.contiguous()
     return tensor.as_strided(tensor.shape, tensor.stride())

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torchgrid.games.babyai_ids import BABYAI
+from torchgrid.games.babyai.ids import BABYAI
 
 
 class Entry(NamedTuple):

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torchgrid.errors import InputError, check_choice, suggestion
@@ -74,17 +75,19 @@ def imported(name: "str | Sequence[str]") -> str:
     for task in tasks_of(name) or [str(name)]:
         module, _, env_id = str(task).rpartition(":")
         ids.append(env_id)
-        if not module:
-            continue
-        if not {"", os.getcwd()} & {*sys.path}:  # as `python -m` has it
-            sys.path.append(os.getcwd())
-        try:
-            importlib.import_module(module.removesuffix(".py"))
-        except Exception as error:
-            raise InputError(
-                f"importing {module} failed: {type(error).__name__}: {error}"
-            ) from error
+        if module:
+            import_module(module)
     return ",".join(ids)
+
+
+def import_module(module: str) -> ModuleType:
+    """Import a module that the user has named, from the current folder too."""
+    if not {"", os.getcwd()} & {*sys.path}:  # as `python -m` has it
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(module.removesuffix(".py"))
+    except Exception as error:
+        raise InputError(f"importing {module} failed: {type(error).__name__}: {error}") from error
 
 
 def first_game(env_id: str) -> "Game":

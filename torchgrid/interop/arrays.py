@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from torchgrid.engine.batch import TRUNCATED
 from torchgrid.engine.sim import MAX_SEED, Sim
-from torchgrid.engine.streams import level_of
+from torchgrid.engine.state import TRUNCATED, level_of
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields

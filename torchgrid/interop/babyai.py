@@ -5,8 +5,9 @@ from typing import Any
 
 from torchgrid.errors import InputError, import_extra
 from torchgrid.game import Rng
-from torchgrid.games.babyai import LevelGen, language, verifier
+from torchgrid.games.babyai import language, verifier
 from torchgrid.games.babyai.rooms import Rooms
+from torchgrid.games.babyai.synthetic import LevelGen
 from torchgrid.games.babyai.task import LONG, MEDIUM, SHORT, BabyTask
 from torchgrid.games.minigrid.cells import BALL, cell
 from torchgrid.interop.refusals import is_own

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgrid.engine.batch import EXTENT
 from torchgrid.engine.hashing import digest_of, row_hashes
 from torchgrid.engine.setup import Stored
 from torchgrid.engine.snapshot import game_signature
+from torchgrid.engine.state import EXTENT
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import load_versioned, save_versioned
 from torchgrid.game import Fields, Game, Shape

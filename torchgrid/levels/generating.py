@@ -7,9 +7,9 @@ import torch
 
 from torchgrid.compiler.program import should_compile
 from torchgrid.engine.checks import MAX_BYTES, listed_levels
+from torchgrid.engine.level_source import Generator
 from torchgrid.engine.sim import MAX_SEED
-from torchgrid.engine.source import Generator
-from torchgrid.engine.streams import drawn, streams
+from torchgrid.engine.state import drawn, streams
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields, Game
 from torchgrid.games.registry import configured

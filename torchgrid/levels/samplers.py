@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgrid.engine.drawing import Drawing
+from torchgrid.engine.gpu.samplers import DeviceSampler
 from torchgrid.errors import InputError, check_int
 from torchgrid.game.rng import mix
 
 _SAMPLER_KEY = 0x73616D70
 
 
-class InOrder(Drawing):
+class InOrder(DeviceSampler):
     """Hands out levels 0, 1, 2, ... to rows as they start, and then begins again.
 
     Args:
@@ -39,7 +39,7 @@ class InOrder(Drawing):
         return turns % self._count
 
 
-class OwnRow(Drawing):
+class OwnRow(DeviceSampler):
     """Row `i` always plays level `i`."""
 
     def ids_below(self, rows: int) -> int:
@@ -49,7 +49,7 @@ class OwnRow(Drawing):
         return rows
 
 
-class Uniform(Drawing):
+class Uniform(DeviceSampler):
     """Draws levels with equal chances, or by weight.
 
     Args:

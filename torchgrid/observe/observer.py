@@ -10,7 +10,7 @@ from torchgrid.errors import check_choice, check_int
 from torchgrid.game import Fields, Game, Shape, State
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
-from torchgrid.game.tables import settled, table
+from torchgrid.game.tables import materialize, table
 from torchgrid.observe import sprites
 
 
@@ -77,7 +77,7 @@ class Observer:
             here = positions == agents[:, index, None, None]
             mark = torch.where(here, 1 + index * poses + facing, mark)
         tiles = _tile_numbers(device, game)[cells] * (1 + agents.shape[1] * poses) + mark
-        lines = settled(tiles)[:, :, None] * size + torch.arange(size, device=device)[:, None]
+        lines = materialize(tiles)[:, :, None] * size + torch.arange(size, device=device)[:, None]
         pixels = _atlas(device, game, agents.shape[1], size)[lines]
         return pixels.view(-1, cells.shape[1] * size, cells.shape[2] * size, 3)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgrid.engine.batch import SUCCESS, TERMINATED, TRUNCATED
 from torchgrid.engine.sim import Sim
+from torchgrid.engine.state import SUCCESS, TERMINATED, TRUNCATED
 from torchgrid.errors import check_int
 from torchgrid.game import Game, Shape, Thing
 from torchgrid.game.overrides import parts_of
@@ -59,7 +59,7 @@ class Scene:
         sim, row = sim.holder(row)
         self.game, self.shape = sim.game, sim.shape
         self.observer = sim.setup.observer
-        self._row = sim.close_up(row)
+        self._row = sim.row_view(row)
         self.cells = self._row.board.cpu().numpy().astype(np.int64).reshape(self.shape)
         self.values, self.own, self.parts = self._row.values(), self._row.own, parts_of(self.game)
         if sim.setup.rules.padded:  # the padding's walls are no part of the level

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgrid.engine.episode import Episode
-from torchgrid.engine.playback import sim_at
+from torchgrid.engine.recording.episode import Episode
+from torchgrid.engine.recording.playback import sim_at
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import unused_path

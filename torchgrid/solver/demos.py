@@ -14,8 +14,8 @@ from tensordict import TensorDict
 from torch import Tensor
 from tqdm import tqdm
 
-from torchgrid.engine.batch import TRUNCATED
 from torchgrid.engine.hashing import row_hashes
+from torchgrid.engine.state import TRUNCATED
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_int, stopping_on_signals

@@ -19,7 +19,7 @@ from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
 from torchgrid.games.minigrid.task import DONE, FORWARD, LEFT, RIGHT, TOGGLE, front_of
 from torchgrid.solver import routes
-from torchgrid.solver.errands import next_errand, open_clauses
+from torchgrid.solver.subgoals import next_subgoal, open_clauses
 
 _ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `routes`
 _WATCHED = "board", "level_id", "step_count", "achieved", "carrying", "held_marks"
@@ -110,7 +110,7 @@ class _Expert:
         sim = self._env.sim
         state = State.of({k: v.index_select(0, rows) for k, v in sim.world.items()}, sim.shape)
         key = mix(sim.state["event_key"][rows], sim.state["step_count"][rows])
-        goal, self._last_action[rows], floor = next_errand(state, Rng(key))
+        goal, self._last_action[rows], floor = next_subgoal(state, Rng(key))
         pose = state.agent, state.direction
         moves = routes.moves_to_face(state.board, goal, floor, *pose).contiguous()
         self._moves.index_copy_(0, rows, moves)

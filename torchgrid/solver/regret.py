@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchgrid.engine.batch import SUCCESS
 from torchgrid.engine.rows import true_rows
+from torchgrid.engine.state import SUCCESS
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError
 from torchgrid.game import Fields

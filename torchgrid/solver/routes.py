@@ -76,8 +76,8 @@ def moves_to_face(
                 more = found | new
                 poses |= more ^ found
                 found = more
-        settled = ((found & own).amax((0, 2)) > 0) | ((found ^ start).amax((0, 2)) == 0)
-        if settled.all():
+        finished = ((found & own).amax((0, 2)) > 0) | ((found ^ start).amax((0, 2)) == 0)
+        if finished.all():
             return torch.stack(moves).permute(2, 1, 3, 0)
 
 

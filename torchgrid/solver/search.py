@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from torchgrid.engine.batch import COUNTERS, EPISODE, SUCCESS, TRUNCATED, flat_name
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
+from torchgrid.engine.state import COUNTERS, EPISODE, SUCCESS, TRUNCATED, flat_name
 from torchgrid.game import Fields
 from torchgrid.game.rng import mix
 

@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from torchgrid.engine.batch import SUCCESS, TRUNCATED
-from torchgrid.engine.episode import Episode
+from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.rows import true_rows
+from torchgrid.engine.state import SUCCESS, TRUNCATED
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.env.mixing import MixedEnv
 from torchgrid.errors import InputError, check_int

@@ -8,28 +8,24 @@ from collections.abc import Iterator
 from torchgrid.errors import warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.config.schema import NETWORK_KEYS, SECTIONS, Config
+from torchgrid.trainers.config.schema import NETWORK_KEYS, Config, model_of
+from torchgrid.trainers.config.settings import Rule
 
 Key = tuple[str, str]
-Rule = tuple[object, str, str]
-"""If the first is true, the keys in the second have no effect, for the reason in the third."""
 
-_OF_CLONING = (
-    "rollout_steps epochs minibatches learning_rate anneal gamma value_weight max_grad_norm"
-)
 FILMING = "eval.select eval.views eval.frame_size eval.fps eval.maps env.render_mode"
-_ONLY_IN_TRAINING = "env.num_envs eval.interval eval.curve_episodes log.progress"
+_ONLY_IN_TRAINING = "env.num_envs eval.interval eval.curve_episodes log.progress log.tensorboard"
 _UNUSED_BY = {
     "eval": _ONLY_IN_TRAINING,
     "film": f"{_ONLY_IN_TRAINING} env.render_mode env.compile eval.episodes eval.regret "
-    "eval.videos eval.select eval.maps",
+    "eval.videos eval.select eval.maps eval.tasks",
     "this command": "env.num_envs env.render_mode",
 }
 
 
 def without_effect(config: Config, own_network: bool = False) -> dict[Key, str]:
     """Each such key, with the reason. This does not need the game."""
-    return _reasons(_rules(config, own_network))
+    return _reasons(_rules(config, own_network), config.train.algo)
 
 
 def unused_keys(
@@ -49,7 +45,7 @@ def unused_keys(
     found = without_effect(config, own_network)
     if command == "film":
         found = {key: why for key, why in found.items() if key not in keys_in(FILMING)}
-    return found | _reasons(iter(rules))
+    return found | _reasons(iter(rules), config.train.algo)
 
 
 def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> None:
@@ -59,46 +55,34 @@ def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> 
     from torchgrid.trainers.config.recipe import planned
 
     recipe = planned(ini.read_flags({"env.id": config.env.id}))
-    now, *usual = map(ini.from_config, (config, recipe, Config()))
+    now, usual = ini.from_config(config), (ini.from_config(recipe), ini.defaults_of(config))
     for key, (_, origin) in given.items():
         if key in unused and origin.startswith("--"):
             warn_no_effect(origin, unused[key])
-        elif key in unused and origin != ini.STORED and all(x[key] != now[key] for x in usual):
+        elif key in unused and origin != ini.STORED and all(x.get(key) != now[key] for x in usual):
             warn_no_effect(f"{origin}: [{key[0]}] {key[1]}", unused[key])
 
 
-def keys_in(names: str) -> list[Key]:
-    """From words such as `ppo.clip`, or `ppo` for all of a section."""
-    pairs = (name.partition(".")[::2] for name in names.split())
-    return [(s, k) for s, key in pairs for k in ([key] if key else SECTIONS[s].model_fields)]
+def keys_in(names: str, section: str = "") -> list[Key]:
+    """Read words such as `eval.maps`. One with no section is of `section`."""
+    pairs = (name.rpartition(".")[::2] for name in names.split())
+    return [(own or section, key) for own, key in pairs]
 
 
-def _reasons(rules: Iterator[Rule]) -> dict[Key, str]:
+def _reasons(rules: Iterator[Rule], section: str) -> dict[Key, str]:
     """The first rule that names a key gives its reason."""
     found: dict[Key, str] = {}
     for applies, names, why in rules:
-        found = dict.fromkeys(keys_in(names) if applies else (), why) | found
+        found = dict.fromkeys(keys_in(names, section) if applies else (), why) | found
     return found
 
 
 def _rules(config: Config, own_network: bool) -> Iterator[Rule]:
-    env, train, ppo, scoring = config.env, config.train, config.ppo, config.eval
-    other = f"[train] algo is {train.algo}"
-    yield train.algo != "es", "es", other
-    yield train.algo != "bc", "bc", other
-    yield train.algo == "es", "ppo env.num_envs", other
-    unlike = (f"ppo.{key}" for key in type(ppo).model_fields if key not in _OF_CLONING.split())
-    yield train.algo == "bc", " ".join(unlike), other
-
-    yield not ppo.anneal, "ppo.anneal_steps", "[ppo] anneal is off"
-    visits = {"first_visit", "rare_visit"} & {*ppo.explore}
-    yield not visits, "ppo.explore_weight", "[ppo] explore has no first_visit or rare_visit"
-    yield "new_objects" not in ppo.explore, "ppo.object_weight", "[ppo] explore has no new_objects"
-    replay = " ".join(f"ppo.{key}" for key in type(ppo).model_fields if key.startswith("replay_"))
-    yield not ppo.level_replay, replay, "[ppo] level_replay is off"
-    stored = env.levels or env.split or env.level_count
-    plain = ppo.replay_score == "advantage" and not (ppo.replay_robust or ppo.replay_edits)
-    yield stored and plain, "ppo.replay_levels ppo.replay_share", "all stored levels are replayed"
+    env, train, scoring = config.env, config.train, config.eval
+    others = (name for name in config.of_algorithms if name != train.algo)
+    keys = {f"{name}.{key}" for name in others for key in model_of(name).model_fields}
+    yield True, " ".join(keys - {*config.algorithm.also_reads}), f"[train] algo is {train.algo}"
+    yield from config.algorithm.without_effect(config)
 
     yield own_network, " ".join(f"train.{key}" for key in NETWORK_KEYS), "the network is your own"
     yield not train.recurrent, "train.memory", "[train] recurrent is off"
@@ -107,7 +91,11 @@ def _rules(config: Config, own_network: bool) -> Iterator[Rule]:
     yield not (env.split or scoring.split), "env.test_share", "no split is given"
 
     unscored = "[eval] episodes is 0"
-    yield not scoring.episodes, f"{FILMING} eval.videos eval.interval eval.regret", unscored
+    yield (
+        not scoring.episodes,
+        f"{FILMING} eval.videos eval.interval eval.regret eval.tasks",
+        unscored,
+    )
     yield not (scoring.episodes or train.stop_at), "eval.greedy", unscored
     unused = not (scoring.episodes or train.stop_at or scoring.curve_episodes)
     yield unused, "eval.levels eval.split", unscored

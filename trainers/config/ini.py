@@ -11,7 +11,10 @@ import pydantic
 
 from torchgrid.errors import InputError, suggestion
 from torchgrid.games import registry
-from torchgrid.trainers.config.schema import SECTIONS, Config, literal
+from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.config.schema import CORE, Config, model_of
+from torchgrid.trainers.config.settings import Unchecked
+from torchgrid.trainers.config.values import literal
 
 MAX_FILE_BYTES = 2**20
 SWEEP = "sweep"
@@ -75,7 +78,7 @@ def read_file(path: str | os.PathLike[str], with_sweep: bool = False) -> Layer:
 
     layer: Layer = {}
     for name in parser.sections():
-        section = SWEEP if with_sweep and _plain(name) == SWEEP else _known_section(name, str(path))
+        section = SWEEP if with_sweep and _plain(name) == SWEEP else _section(name, str(path))
         for key, value in parser[name].items():
             if (section, key) in layer:
                 raise InputError(f"{path}: [{section}] {key} is given twice")
@@ -83,19 +86,19 @@ def read_file(path: str | os.PathLike[str], with_sweep: bool = False) -> Layer:
     return layer
 
 
-def read_flags(settings: Mapping[str, Any]) -> Layer:
-    """From names such as `train.total_steps`."""
+def read_flags(settings: Mapping[str, Any], source: str | None = None) -> Layer:
+    """Read values by names such as `train.total_steps`. Messages name the `source`, or the flag."""
     layer: Layer = {}
     for name, value in settings.items():
         section, _, key = name.partition(".")
-        origin = f"--{name}"
+        origin = source or f"--{name}"
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        layer[_known_section(section, origin), _plain(key)] = Setting(value, origin)
+        layer[_section(section, origin), _plain(key)] = Setting(value, origin)
     return layer
 
 
 def from_config(config: Config) -> Layer:
-    values = config.model_dump().items()
+    values = config.values().items()
     return {(name, key): Setting(v, STORED) for name, keys in values for key, v in keys.items()}
 
 
@@ -109,43 +112,64 @@ def resolve(layer: Layer) -> Config:
         raise InputError("name a game: give its ID, or put id under [env] in the config")
     game = registry.first_game(str(layer["env", "id"].value))
     parameters = {_plain(name): name for name in registry.parameters(game)}
-    values: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+    algo = _plain(str(layer.get(("train", "algo"), [Config.of({}).train.algo])[0]))
+    values: dict[str, dict[str, Any]] = {name: {} for name in CORE}
     for (section, typed), (value, origin) in layer.items():
-        key, fields = _plain(typed), SECTIONS[section].model_fields
-        own = parameters if section == "env" else {}
+        if (
+            section not in (known := [*CORE, *algorithms.names()])
+            and section != algo
+            and origin != STORED
+        ):
+            raise InputError(
+                f"{origin}: there is no section [{section}].{suggestion(section, known)} "
+                f"The sections are {', '.join(known)}, and that of your own --algo."
+            )
+        key, model, given = _plain(typed), model_of(section), values.setdefault(section, {})
+        own, fields = parameters if section == "env" else {}, model.model_fields
         if key in fields:
             unset = fields[key].default is None and str(value).lower() in ("none", "")
-            values[section][key] = None if unset else value
-        elif key in own:
-            values[section][own[key]] = literal(value)
+            given[key] = None if unset else value
+        elif key in own or model is Unchecked:
+            given[own.get(key, key)] = literal(value)
         else:
-            hint = _hint(key, [*fields, *own])
+            hint = _hint(key, [*fields, *own], algo)
             raise InputError(f"{origin}: [{section}] has no key {key!r}.{hint}")
+    return Config.of({name: _validated(name, given, layer) for name, given in values.items()})
+
+
+def _validated(section: str, values: dict[str, Any], layer: Layer) -> Any:
     try:
-        return Config.model_validate(values)
+        return model_of(section).model_validate(values)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        section, key = map(str, problem["loc"][:2])
-        value, origin = layer[section, key]
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        key = str(next(iter(problem["loc"]), ""))
+        if (section, key) not in layer:  # a user's check of several keys
+            raise InputError(f"[{section}]: {reason}") from None
+        value, origin = layer[section, key]
         raise InputError(f"{origin}: [{section}] {key} = {value}: {reason}") from None
 
 
 def to_text(config: Config, comments: Iterable[str] = ()) -> str:
     lines = [f"; {' '.join(comment.split())}" for comment in comments]
-    for section, values in config.model_dump().items():
+    for section, values in config.values().items():
         lines += [f"[{section}]", *(f"{key} = {typed(v)}" for key, v in values.items()), ""]
     return "\n".join(lines)
 
 
 def changes(config: Config) -> dict[str, Any]:
     """The settings that differ from the defaults, by names such as `ppo.gamma`."""
-    defaults = from_config(Config())
+    defaults = defaults_of(config)
     return {
         ".".join(name): setting.value
         for name, setting in from_config(config).items()
         if setting != defaults.get(name)
     }
+
+
+def defaults_of(config: Config) -> Layer:
+    """Return the default of every key in the config's sections."""
+    return from_config(Config.from_values({name: {} for name in config.values()}))
 
 
 def typed(value: Any) -> str:
@@ -159,11 +183,12 @@ def typed(value: Any) -> str:
     return '"' + value.translate(str.maketrans(_ESCAPES)) + '"'
 
 
-def _hint(key: str, known: list[str]) -> str:
+def _hint(key: str, known: list[str], algo: str) -> str:
     meant = next((ours for ours, theirs in _ELSEWHERE.items() if key in theirs.split()), key)
     if meant in known:
         return f" Did you mean {meant}?"
-    homes = [f"[{name}]" for name, model in SECTIONS.items() if meant in model.model_fields]
+    sections = (*CORE, algo, *algorithms.names())
+    homes = [f"[{name}]" for name in sections if meant in model_of(name).model_fields]
     if homes:
         return (
             f" {'It' if meant == key else f'Did you mean {meant}? That'} belongs under {homes[0]}."
@@ -183,12 +208,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _known_section(name: str, origin: str) -> str:
+def _section(name: str, origin: str) -> str:
     if _plain(name) == SWEEP:
         raise InputError(f"{origin}: [sweep] is for `torchgrid sweep`, which writes a best.ini")
-    if _plain(name) not in SECTIONS:
-        raise InputError(
-            f"{origin}: there is no section [{name}].{suggestion(name, SECTIONS)} "
-            f"The sections are {', '.join(SECTIONS)}."
-        )
     return _plain(name)

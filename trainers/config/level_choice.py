@@ -46,6 +46,16 @@ class LevelChoice:
         held_out = self.training | {"levels": self._chosen(path or env.levels, split)}
         return {"eval": held_out, "eval_train": self.training}
 
+    def other_tasks(self) -> dict[str, dict[str, Any]]:
+        """Return the options of `make` for each of `[eval] tasks`. They have the run's view and
+        time limit, and their own parameters and levels. A mixture's own tasks are scored already.
+        """
+        config = self._config
+        dropped = {"weights", *(config.env.model_extra or {})}
+        options = {k: v for k, v in config.game_options().items() if k not in dropped}
+        mixed = registry.tasks_of(config.env.id) or []
+        return {task: options for task in config.eval.tasks if task not in mixed}
+
     def files(self) -> dict[str, tuple[str, str]]:
         """The path and the digest of each level file in use, by its key."""
         env, scoring = self._config.env, self._config.eval

@@ -9,7 +9,7 @@ from torchgrid.trainers.experiments.reading import Result
 Tasks = dict[str, list[Result]]
 Groups = dict[str, Tasks]
 Facts = dict[str, str]
-_INIT = "train.init"
+_INIT, _ALGO = "train.init", "train.algo"
 
 
 def grouped(results: list[Result], notes: list[str]) -> Groups:
@@ -64,15 +64,16 @@ def _add_sources(results: list[Result], facts: list[Facts]) -> None:
     roles = dict.fromkeys(role for role, _, _ in named)
     for result, own in zip(results, facts, strict=True):
         for role in roles:
-            is_file = "." in role
+            key = _ALGO if role == "algo" else role
+            is_key = "." in key  # then its value is the name already
             if role not in result.sources:
-                own |= {} if is_file else {role: "none"}
+                own |= {} if is_key else {key: "none"}
                 continue
             name, digest = _pair(result.sources[role])
-            own |= {} if is_file else {role: name}
-            vouched = not is_file and own["train.label"] != "none"
-            if role in own and len(digests[role, name]) > 1 and not vouched:
-                own[role] += f" ({digest[:6]})"
+            own |= {} if is_key else {key: name}
+            vouched = "." not in role and own["train.label"] != "none"
+            if key in own and len(digests[role, name]) > 1 and not vouched:
+                own[key] += f" ({digest[:6]})"
 
 
 def _pair(source: dict[str, str]) -> tuple[str, str]:

@@ -8,12 +8,13 @@ from torchgrid.errors import InputError
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import Key, unused_keys
 from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.config.schema import model_of
+from torchgrid.trainers.config.settings import kinds_of
 
 _NUMBER = r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)"
 _SPAN = re.compile(rf"(log\s+)?{_NUMBER}\s*(?:\.{{2,3}}|to)\s*{_NUMBER}(,?\s+log)?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"\d,0\d|\d,\d+, |, \d+,\d")
 _GROUP = r"\[[^\[\]]*\]|\([^()]*\)"
-_LISTS = ("train.hidden", "ppo.explore", "eval.views", "env.weights")
 _MOST_COMBINATIONS = 256
 _FORMS = (
     "write `0.001 .. 0.01`, with `log` after it for a log scale, or choices as `a, b` or `a | b`"
@@ -56,7 +57,7 @@ def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:
                 raise InputError(f"{where} must go from a low to a higher number, above 0 if log")
             ranges[name] = Range(ends, "int" if {*map(type, ends)} == {int} else "float", log)
             continue
-        choices = _choices(text, f"{where} = {text}", name in _LISTS)
+        choices = _choices(text, f"{where} = {text}", _holds_lists(name))
         if len({*choices} - {""}) < 2 or ".." in text:
             raise InputError(f"{where} = {text}: {_FORMS}")
         ranges[name] = Range(tuple(dict.fromkeys(filter(None, choices))), "choice")
@@ -67,19 +68,27 @@ def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:
     return ranges
 
 
-def never_used(ranges: dict[str, Range], base: ini.Layer) -> dict[Key, str]:
+def never_used(
+    ranges: dict[str, Range], base: ini.Layer, own_network: bool = False
+) -> dict[Key, str]:
     """The keys that have no effect in any trial. It is an error if one of them is searched."""
     combinations = itertools.product(*(each.values for each in ranges.values()))
     singly = ({name: value} for name, each in ranges.items() for value in each.values)
     together = (dict(zip(ranges, values, strict=True)) for values in combinations)
     unused = None
     for chosen in itertools.chain(singly, itertools.islice(together, _MOST_COMBINATIONS)):
-        own = unused_keys(planned(base | ini.read_flags(chosen)))
+        own = unused_keys(planned(base | ini.read_flags(chosen)), own_network)
         unused = own if unused is None else {key: unused[key] for key in unused if key in own}
     for name, key in zip(ranges, ini.read_flags(ranges), strict=True):
         if unused and key in unused:
             raise InputError(f"[sweep] {name} has no effect, as {unused[key]}: take it out")
     return unused or {}
+
+
+def _holds_lists(name: str) -> bool:
+    section, _, key = name.partition(".")
+    field = model_of(section).model_fields.get(key)
+    return field is not None and bool(kinds_of(field.annotation) & {tuple, list})
 
 
 def _choices(text: str, where: str, of_lists: bool) -> list[str]:

@@ -14,7 +14,8 @@ from torchgrid.errors import InputError
 from torchgrid.games import registry
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import without_effect
-from torchgrid.trainers.config.schema import SECTIONS, Config, literal
+from torchgrid.trainers.config.schema import Config, Env, model_of
+from torchgrid.trainers.config.values import literal
 from torchgrid.trainers.experiments.study import was_pruned
 from torchgrid.trainers.run_files import (
     CHECKPOINT,
@@ -32,6 +33,7 @@ _NO_MATTER = {
     *("env.id", "env.render_mode", "env.compile", "train.seed", "train.format"),
     *("train.checkpoint_seconds", "eval.interval", "eval.videos", "eval.select", "eval.views"),
     *("eval.frame_size", "eval.fps", "eval.maps", "eval.regret", "eval.curve_episodes"),
+    "eval.tasks",
 }
 
 
@@ -120,13 +122,12 @@ def _record(run: Path, notes: list[str]) -> dict[str, Any]:
 
 def _config(run: Path) -> Config:
     """Without the game, which may be one of the user's."""
-    values: dict[str, dict[str, str | None]] = {name: {} for name in SECTIONS}
+    values: dict[str, dict[str, Any]] = {}
     for (section, key), (value, _) in ini.read_file(run / CONFIG).items():
-        field = SECTIONS[section].model_fields.get(key)
-        values[section][key] = (
-            None if field and field.default is None and value == "none" else value
-        )
-    return Config.model_validate(values)
+        field = model_of(section).model_fields.get(key)
+        unset = field and field.default is None and value == "none"
+        values.setdefault(section, {})[key] = None if unset else value
+    return Config.from_values(values)
 
 
 def _read(run: Path, notes: list[str]) -> list[Result]:
@@ -176,9 +177,9 @@ def _read(run: Path, notes: list[str]) -> list[Result]:
 def _settings(config: Config, own_network: bool) -> dict[str, str]:
     unused = without_effect(config, own_network)
     settings = {
-        name: ini.typed(setting.value)
+        name: ini.typed(literal(setting.value) if key[0] in config.of_algorithms else setting.value)
         for key, setting in ini.from_config(config).items()
-        if key[1] in SECTIONS[key[0]].model_fields and key not in unused and key[0] != "log"
+        if (key[0] != "env" or key[1] in Env.model_fields) and key not in unused and key[0] != "log"
         if (name := ".".join(key)) not in _NO_MATTER
     }
     if config.train.object_prior == config.train.recurrent and not own_network:

@@ -1,6 +1,5 @@
 """One run for each seed, side by side."""
 
-import copy
 import functools
 import itertools
 import os
@@ -13,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from torchgrid.errors import InputError, Stopped, check_int, warn_no_effect
-from torchgrid.trainers.config import ini
+from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import FILMING, keys_in
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.experiments.workers import run_all
 from torchgrid.trainers.run import checkpoint, folder
-from torchgrid.trainers.run.loop import Own
-from torchgrid.trainers.run.training import given_settings, own_code, start
+from torchgrid.trainers.run.own import Own
+from torchgrid.trainers.run.training import arguments, start
 from torchgrid.trainers.run_files import CONFIG, read_metrics
 
 MAX_SEEDS = 10_000
-_SETTINGS = ("config", "settings", "algo", "init")
 _SEED, _VIDEOS = ("train", "seed"), ("eval", "videos")
 
 
@@ -61,9 +59,7 @@ def train_seeds(
         raise InputError("--seeds starts its own processes: leave out torchrun")
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the runs to continue")
-    own = own_code(**{k: v for k, v in options.items() if k not in _SETTINGS})
-    config, settings, algo, init = map(options.get, _SETTINGS)
-    given = given_settings(env_id, config, settings, algo=algo, init=init)
+    given, own = arguments(env_id, **options)
     if (seed := given.pop(_SEED, None)) and seed.origin.startswith("--"):
         warn_no_effect(seed.origin, "the seeds are listed")
     root = Path(out).expanduser() if out else folder.unused(planned(given))
@@ -114,6 +110,7 @@ def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Pa
     written = {run: ini.read_file(run / CONFIG) for run in started}
     configs = {run: ini.resolve(layer) for run, layer in written.items()}
     length = statistics.mode(config.train.total_steps for config in configs.values())
+    algorithms.find(configs[started[0]].train.algo)
     model = next(run for run in started if configs[run].train.total_steps == length)
     saved = checkpoint.load(model) if (model / checkpoint.NAME).exists() else None
     stored = checkpoint.config_of(saved) if saved else configs[model]
@@ -136,7 +133,7 @@ def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Pa
 
 
 def _one(given: ini.Layer, run: Path, own: Own, resume: bool, like: Path | None) -> None:
-    rows = read_metrics(start(given, run, copy.deepcopy(own), resume, None if resume else like))
+    rows = read_metrics(start(given, run, own.copy(), resume, None if resume else like))
     last = rows[-1] if rows else {}
     score = f", success {last['eval/success_rate']:.1%}" if "eval/success_rate" in last else ""
     print(f"torchgrid: {run} is finished{score}", file=sys.stderr)

@@ -8,12 +8,13 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchgrid.errors import InputError, Stopped, check_int, import_extra
 from torchgrid.files import write_csv, write_text
-from torchgrid.trainers.config import ini
+from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.recipe import planned
@@ -23,8 +24,8 @@ from torchgrid.trainers.experiments.seeds import run_seeds
 from torchgrid.trainers.experiments.study import TRIALS, open_study, plain_errors, require_whole
 from torchgrid.trainers.experiments.workers import cause_of, run_all
 from torchgrid.trainers.run import checkpoint, folder, record
-from torchgrid.trainers.run.loop import Own
-from torchgrid.trainers.run.training import given_settings, new_config, start
+from torchgrid.trainers.run.own import Own
+from torchgrid.trainers.run.training import arguments, new_config, start
 from torchgrid.trainers.run_files import Row, read_metrics
 
 _PLAN = "sweep.json"
@@ -41,6 +42,8 @@ def sweep(
     confirm: int = 5,
     jobs: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    **options: Any,
 ) -> Path:
     """Search the ranges under `[sweep]` for the highest final return on the evaluation levels.
 
@@ -55,6 +58,9 @@ def sweep(
         confirm: On how many fresh seeds to compare the winner with the settings before the search.
         jobs: How many runs at once. None is one on each core.
         settings: As in `train`.
+        resume: Changes nothing, as a sweep in `out` always goes on.
+        options: They go to `train`, such as `algo`, `network` or `reward`. Each run gets a copy of
+            its own. The trials' seeds count up from `seed`.
 
     Returns:
         The folder.
@@ -67,11 +73,12 @@ def sweep(
     check_int("trials", trials, 1, 100_000), check_int("confirm", confirm, 0, 1000)
     whole = ini.read_file(config, with_sweep=True)
     lines = {key: whole.pop(key) for key in [*whole] if key[0] == ini.SWEEP}
-    given = whole | given_settings(env_id, None, settings)
+    flags, own = arguments(env_id, settings=settings, **options)
+    given = whole | flags
     given = folder.with_namesake(given, ini.resolve(given).train.seed)  # one start for all trials
     config_before = new_config(given)
     ranges = ranges_of(lines, given)
-    warn_of_unused(given, config_before, never_used(ranges, given))
+    warn_of_unused(given, config_before, never_used(ranges, given, own.network is not None))
     if not config_before.eval.episodes:
         raise InputError("a sweep scores its trials, so [eval] episodes must be at least 1")
     root = Path(out).expanduser() if out else folder.unused(config_before, "sweep")
@@ -79,8 +86,8 @@ def sweep(
     base, seed = ini.unremarked(ini.read_flags(_QUIET) | given), config_before.train.seed
 
     with folder.locked(root / ".lock"), plain_errors(root), _saying_how_to_go_on(root):
-        _require_same(root, given, ranges)
-        best = _search(root, base, ranges, trials, seed, jobs)
+        _require_same(root, given, ranges, own)
+        best = _search(root, base, ranges, own, trials, seed, jobs)
         note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
         winner = ini.unremarked(ini.read_flags(best.params))
         write_text(root / "best.ini", ini.to_text(new_config(given | winner), [note]))
@@ -89,7 +96,7 @@ def sweep(
             groups = {f"trial-{best.number}": base | winner, "before": base}
             for name, layer in groups.items():
                 layer = {key: value for key, value in layer.items() if key != ("train", "seed")}
-                run_seeds(layer, fresh, root / "confirm" / name, Own(), True, jobs)
+                run_seeds(layer, fresh, root / "confirm" / name, own, True, jobs)
             report([root / "confirm" / name for name in groups], root / "confirm")
     return root
 
@@ -103,7 +110,7 @@ def _saying_how_to_go_on(root: Path) -> Iterator[None]:
         raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
 
 
-def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> None:
+def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range], own: Own) -> None:
     plan = json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
     if not (root / _PLAN).exists():
         write_text(root / _PLAN, plan)
@@ -113,11 +120,25 @@ def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> Non
     earlier = checkpoint.load(config.train.init) if config.train.init else None
     files = record.of_files(config, LevelChoice(config), earlier)
     if first := next(root.glob(f"{TRIALS}/*/{checkpoint.NAME}"), None):
-        record.require_same(checkpoint.load(first)["sources"], files, "go on with this sweep")
+        saved, doing = checkpoint.load(first), "go on with this sweep"
+        if ({*saved["own_parts"]}, saved["own_network"]) != (
+            {*own.replaced()},
+            own.network is not None,
+        ):
+            raise InputError(
+                f"can't {doing} with other code than its trials had: choose another --out"
+            )
+        record.require_same(saved["sources"], files | record.of_code(own.by_role()), doing)
 
 
 def _search(
-    root: Path, base: ini.Layer, ranges: dict[str, Range], trials: int, seed: int, jobs: int | None
+    root: Path,
+    base: ini.Layer,
+    ranges: dict[str, Range],
+    own: Own,
+    trials: int,
+    seed: int,
+    jobs: int | None,
 ) -> Any:
     """Run the trials that are left, and return the best of all."""
     require_whole(root)
@@ -126,7 +147,7 @@ def _search(
     ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
     first = seed + len(study.trials)
     left = range(first, first + trials - len(ended))
-    runs = [functools.partial(_try_one, root, base, ranges, seed) for seed in left]
+    runs = [functools.partial(_try_one, root, base, ranges, own, seed) for seed in left]
     causes = {seed: why for seed, why in zip(left, run_all(runs, jobs), strict=True) if why}
     for cause in dict.fromkeys(causes.values()):
         print(f"torchgrid: a trial failed: {cause}", file=sys.stderr)
@@ -158,13 +179,15 @@ def _fail_running(study: Any, causes: dict[int, str]) -> None:
         study.tell(trial, state=optuna.trial.TrialState.FAIL)
 
 
-def _try_one(root: Path, base: ini.Layer, ranges: dict[str, Range], seed: int) -> None:
+def _try_one(root: Path, base: ini.Layer, ranges: dict[str, Range], own: Own, seed: int) -> None:
+    if own.algorithm is not None:  # this may be another process than the caller's
+        algorithms.register(own.algorithm)
     with plain_errors(root):
-        _run_trial(open_study(root, seed), root, base, ranges, seed)
+        _run_trial(open_study(root, seed), root, base, ranges, own.copy(), seed)
 
 
 def _run_trial(
-    study: Any, root: Path, base: ini.Layer, ranges: dict[str, Range], seed: int
+    study: Any, root: Path, base: ini.Layer, ranges: dict[str, Range], own: Own, seed: int
 ) -> None:
     optuna, trial = import_extra("optuna", "sweep"), study.ask()
     trial.set_user_attr("seed", seed)
@@ -185,8 +208,16 @@ def _run_trial(
 
     try:
         config, turns = planned(given), set[int]()
-        warm_up = min(config.train.total_steps, config.ppo.anneal_steps or math.inf) / 4
-        last = read_metrics(start(given, run, Own(callbacks=[watch]), resume=False))[-1]
+        warm_up = (
+            min(
+                config.train.total_steps,
+                getattr(config.algorithm, "anneal_steps", None) or math.inf,
+            )
+            / 4
+        )
+        last = read_metrics(
+            start(given, run, replace(own, callbacks=[*own.callbacks, watch]), resume=False)
+        )[-1]
         if (score := last.get("eval/mean_return")) is None:
             raise InputError("its last evaluation failed")
     except optuna.TrialPruned:

@@ -1,12 +1,12 @@
-"""Reading an instruction, and seeing in its light."""
+"""Filters over the cells, conditioned on the mission."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchgrid.game.tables import settled
-from torchgrid.trainers.networks.codes import cell_values, one_hot_cells
+from torchgrid.game.tables import materialize
 from torchgrid.trainers.networks.encoders import linear
+from torchgrid.trainers.networks.fast.codes import cell_values, one_hot_cells
 from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
 
 _READ_WIDTH, _FILTERS = 32, 4
@@ -38,8 +38,10 @@ class Grounding(nn.Module):
         slow, so it chooses among the filters' entries, with the batch last to fill the vectors.
         """
         meaning, filters = self._understood(mission)
-        entries = iter(settled(filters.permute(2, 1, 0))[:, :, None].unbind())
-        values = settled(settled(observation.flatten(1).int()).T).unflatten(0, (-1, 3)).unbind(1)
+        entries = iter(materialize(filters.permute(2, 1, 0))[:, :, None].unbind())
+        values = (
+            materialize(materialize(observation.flatten(1).int()).T).unflatten(0, (-1, 3)).unbind(1)
+        )
         matches = sum(
             (
                 next(entries) * (value == each).to(meaning.dtype)
@@ -63,7 +65,7 @@ class Grounding(nn.Module):
             return functional.embedding(
                 cell_values(observation), one_hot_cells(observation.device, dtype)
             )
-        cells = observation.to(dtype)
+        cells = (observation if inputs.channels_last else observation.movedim(1, 3)).to(dtype)
         if inputs.kind == "pixels":
             cells = functional.avg_pool2d(cells.movedim(3, 1), inputs.tile_size).movedim(1, 3) / 128
         return cells.flatten(1, 2)

@@ -1,10 +1,13 @@
 """What a network must fit, in plain values that a checkpoint can hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
+
+import torch
 
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
+from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
 from torchgrid.games.minigrid.task import MiniGridTask
 
@@ -29,6 +32,8 @@ class Inputs:
     """Of one observation. A game of one's own may have others, with a network of its own."""
     sentence: bool = False
     """Whether `mission` is a sentence."""
+    added: tuple[str, ...] = ()
+    """The further fields that a transform writes."""
 
     def require_same(self, other: "Inputs", what: str) -> None:
         """Refuse to carry a network over from these inputs to others."""
@@ -47,6 +52,8 @@ class Inputs:
 
     @classmethod
     def of(cls, sim: Sim) -> Self:
+        if (inner := getattr(sim, "inner", None)) is not None:
+            return cls.of(inner).transformed(sim.sample, sim.changed)  # type: ignore[attr-defined]
         observer, minigrid = sim.setup.observer, isinstance(sim.game, MiniGridTask)
         observation, pixels = sim.sample["observation"], observer.encoding == "rgb"
         last = minigrid or pixels
@@ -63,3 +70,26 @@ class Inputs:
         actions = len(sim.game.actions)
         sentence = bool(parts_of(sim.game).missions.mission_vocabulary)
         return cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions, sentence)
+
+    def transformed(self, sample: Fields, changed: set[str]) -> Self:
+        """The inputs behind a transform, whose observation may hold any numbers."""
+        shown = {k: v for k, v in self.shown.items() if k in sample and k not in changed}
+        added = tuple(name for name in sample if name != "observation" and name not in shown)
+        own = replace(self, shown=shown, added=added, sentence=self.sentence and "mission" in shown)
+        if "observation" not in changed:
+            return own
+        observation = sample["observation"]
+        size = observation.shape[1:] if observation.dim() == 4 else (observation.numel(), 1, 1)
+        last = self.channels_last and size[:2] == (self.rows, self.columns)
+        channels, rows, columns = (size[2], *size[:2]) if last else size
+        pixels = last and self.kind == "pixels" and observation.dtype == torch.uint8
+        return replace(
+            own,
+            kind="pixels" if pixels else "numbers",
+            channels=channels,
+            rows=rows,
+            columns=columns,
+            channels_last=last,
+            tile_size=self.tile_size if pixels else 1,
+            dimensions=observation.dim() - 1,
+        )

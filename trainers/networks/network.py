@@ -1,4 +1,4 @@
-"""The network that both trainers use unless they are given another."""
+"""The network that every algorithm trains unless it is given another."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeGuard
@@ -23,7 +23,7 @@ class Network(nn.Module):
     With `grounding`, the mission also decides what the encoder looks for.
 
     `forward(observed)` takes the observed fields `[B, ...]` by name, and returns logits
-    `[B, actions]` and values `[B]`.
+    `[B, actions]` and values `[B]`. A network with no use for values may return the logits alone.
 
     A network with a `memory_size` has `forward(observed, memory, starts)` instead:
     `observed` holds `T` steps of `N` rows as `[T * N, ...]`, `starts` `[T, N]` marks the first step
@@ -43,6 +43,7 @@ class Network(nn.Module):
             every cell passes through. A sentence, as in BabyAI, is always read so.
         object_prior: Start the first layer with more weight on doors, keys, balls, boxes, goals and
             lava, if it is "mlp" on MiniGrid's symbolic cells. None does so if there is a memory.
+        layer_norm: Normalise each hidden layer before its activation, as Q-learning needs.
 
     Raises:
         InputError: There is no such cell, or an observation does not have three dimensions.
@@ -57,12 +58,15 @@ class Network(nn.Module):
         memory: str = "gru",
         grounding: bool = False,
         object_prior: bool | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         check_choice("memory", memory, tuple(CELLS))
         self.inputs = inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
         if inputs.dimensions != 3:
             raise InputError("Network needs observations of three dimensions: use your own network")
+        for name in inputs.added:
+            warn_no_effect(f"the transform's {name!r}", "the built-in network does not read it")
         self.width = width = hidden[0]
         self.centres = encoder == "centred"
         self.read_inputs = window_of(inputs) if self.centres else inputs
@@ -83,6 +87,7 @@ class Network(nn.Module):
         self.memory_size = width if recurrent else 0
         self.layers = nn.ModuleList(map(linear, hidden[:-1], hidden[1:]))
         self.head = linear(hidden[-1], inputs.actions + 1, gain=0.01)
+        self.norms = nn.ModuleList(map(nn.LayerNorm, hidden if layer_norm else ()))
         self._as_built = _layout(self)
 
     def forward(
@@ -142,13 +147,16 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         # The last hidden layer and the new memory, from `encode`'s result.
         # Where that is of distinct observations, `spread` gives a memory the row of each step.
-        features = features.relu()
+        features = self._activated(features, 0)
         if self.gru is not None:
             states = self.gru([*map(spread, self.gru.read(features))], memory, starts)
             features, memory = spread(features) + states.flatten(0, 1), states[-1]
-        for layer in self.layers:
-            features = layer(features).relu()
+        for index, layer in enumerate(self.layers, 1):
+            features = self._activated(layer(features), index)
         return features, memory
+
+    def _activated(self, features: Tensor, layer: int) -> Tensor:
+        return (self.norms[layer](features) if self.norms else features).relu()
 
 
 def is_built_in(network: nn.Module) -> TypeGuard[Network]:
@@ -179,7 +187,7 @@ def check_logits(network: nn.Module, actions: int, taken: int = 1) -> None:
 
     def at_first_call(module: nn.Module, inputs: object, outputs: Sequence[Tensor]) -> None:
         hook.remove()
-        check(outputs[0].shape[-1])
+        check(outputs[0].shape[-1])  # of the logits, or of their first row if they come alone
 
     if is_built_in(network):
         check(network.inputs.actions)
@@ -206,5 +214,7 @@ def act(
     if memory_size(network):
         logits, value, memory = network(observed, memory, starts)
     else:
-        logits, value = network(observed)
+        outputs = network(observed)
+        alone = isinstance(outputs, Tensor)
+        logits, value = (outputs, outputs.new_zeros(len(outputs))) if alone else outputs
     return logits, value.reshape(-1), memory

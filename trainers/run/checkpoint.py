@@ -1,6 +1,7 @@
 """`checkpoint.pt`: tensors and plain values only, so that loading one runs no code."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from torchgrid.games import registry
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run_files import CHECKPOINT
+from torchgrid.trainers.saving import KIND, of_state_dict
 
 NAME = CHECKPOINT
-VERSION = 2
+VERSION = 3
 _KIND = "checkpoint"
 _OPTIONAL: dict[str, Any] = {"own_parts": [], "inputs": None, "parameters": {}, "sources": {}}
-_OPTIONAL |= {"learnt_levels": None}
+_OPTIONAL |= {"learnt_levels": None, "choice": "sampling"}
 
 
 def save(folder: Path, contents: dict[str, Any]) -> None:
@@ -30,14 +32,14 @@ def load(run: str | os.PathLike[str]) -> dict[str, Any]:
     path = run if run.is_file() else run / NAME
     if not path.exists():
         raise InputError(f"there is no {NAME} in {run}: name a folder that `torchgrid train` wrote")
-    keys = ("config", "network", "optimizer", "ranks", "progress", "own_network")
+    keys = ("config", "network", "ranks", "progress", "own_network")
     contents = load_versioned(path, _KIND, VERSION, keys)
     return _OPTIONAL | contents
 
 
 def config_of(contents: dict[str, Any]) -> Config:
     """A parameter whose default has changed since the run keeps the value that it had."""
-    layer = ini.from_config(Config.model_validate(contents["config"]))
+    layer = ini.from_config(Config.from_values(contents["config"]))
     for task, recorded in contents["parameters"].items():
         now = registry.parameters(registry.find(task))
         for name, value in recorded.items():
@@ -47,6 +49,30 @@ def config_of(contents: dict[str, Any]) -> Config:
                 raise InputError(f"{task} had {name}={value!r} in training: give it that again")
             layer["env", name] = ini.Setting(value, ini.STORED)
     return ini.resolve(layer)
+
+
+def upgraded(
+    own: dict[str, Any], contents: dict[str, Any], names: Container[str]
+) -> dict[str, Any]:
+    """Return one rank's state in today's form, for an algorithm whose attributes have `names`.
+
+    Before version 3, the optimiser stood apart, and `learner` held the rest in one flat dict.
+    """
+    if contents["version"] >= 3:
+        return own
+    old = own["learner"]
+    stateful = {
+        "collector": old,
+        "updater": contents["optimizer"],
+        "optimizer": contents["optimizer"],
+    }
+    stateful |= {name: old[name] for name in ("reward", "extra_loss") if name in old}
+    state = {name: of_state_dict(each) for name, each in stateful.items()}
+    state |= {"random": {KIND: "generator", "value": old["random"]}} if "random" in old else {}
+    state |= {name: old[name] for name in ("generation", "updates") if name in old}
+    state = {name: each for name, each in state.items() if name in names}
+    sampler = {"sampler": of_state_dict(own["sampler"])} if "sampler" in own else {}
+    return own | sampler | {"algorithm": of_state_dict(state)}
 
 
 def load_weights(network: torch.nn.Module, contents: dict[str, Any]) -> None:

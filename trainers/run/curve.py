@@ -4,24 +4,29 @@ The training episodes that end in one update are a biased sample: at first only 
 ended, and later the slow ones time out together.
 """
 
+import functools
 from pathlib import Path
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import nn
 
 from torchgrid.env.factory import make
 from torchgrid.evaluation.acting import looking
+from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.report import Report
 from torchgrid.files import save_figure
 from torchgrid.games import registry
+from torchgrid.trainers.acting.actors import Actor, actor_for
+from torchgrid.trainers.acting.collector import Collector
+from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.learner import derived_seed
+from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import memory_size
-from torchgrid.trainers.ppo.actors import Actor, actor_for
+from torchgrid.trainers.run.policy import as_policy
 from torchgrid.trainers.run_files import CURVE, SCORES, RecentMeans, Row, read_metrics
+from torchgrid.trainers.seeding import derived_seed
 
 _FIRST_GAP, _LEAST_POINTS, _LOOK_EVERY = 30_000, 20, 8
 
@@ -32,20 +37,41 @@ def next_point(config: Config, steps: int) -> float:
 
 
 class Probe:
-    """It acts as a collector does, which is several times as fast as an `Evaluator`."""
+    """Plays the curve's episodes. It acts as a collector does, which is several times as fast as
+    an `Evaluator`, unless the run has a transform.
+    """
 
-    def __init__(self, config: Config, levels: LevelChoice, network: nn.Module) -> None:
+    def __init__(self, config: Config, levels: LevelChoice, algorithm: Algorithm) -> None:
         self._tasks = [*map(str, registry.tasks_of(config.env.id) or [])]
-        rows = config.eval.curve_episodes * max(1, len(self._tasks))
-        options = dict(levels.evaluation()["eval"])
+        episodes, options = config.eval.curve_episodes, dict(levels.evaluation()["eval"])
         if self._tasks:
             del options["weights"]
-        self._sim = sim = make(config.env.id, rows, **options).sim
-        self._network, self._seed = network, derived_seed(config.train.seed, 3)
-        self._actor = (actor_for if config.train.algo == "ppo" else Actor)(sim, network)
+        network, self._seed = algorithm.network, derived_seed(config.train.seed, 3)
+        self._network, self._score = network, self._played
+        if (transform := getattr(algorithm.sim, "transform", None)) is not None:
+            evaluator = Evaluator(
+                config.env.id, episodes, seed=self._seed, transform=transform, **options
+            )
+            policy = as_policy(network, Inputs.of(algorithm.sim), algorithm.choice)
+            self._score = functools.partial(evaluator.score, policy)
+            return
+        self._sim = sim = make(config.env.id, episodes * max(1, len(self._tasks)), **options).sim
+        collects = any(isinstance(each, Collector) for each in vars(algorithm).values())
+        # The fast actor is worth its build only if the algorithm has made that already.
+        self._actor = (actor_for if collects else Actor)(sim, network, algorithm.choice)
         sim.warm_up()
 
     def point(self, steps: int) -> Row:
+        summary, row = self._score().summary(), {"curve/step": steps}
+        for name in (name for name in summary if name.endswith(SCORES)):
+            values = summary[name], *summary[f"{name}_interval"]
+            row |= {
+                f"curve/{name}{end}": x
+                for end, x in zip(("", "_low", "_high"), values, strict=True)
+            }
+        return row
+
+    def _played(self) -> Report:
         sim, rows = self._sim, self._sim.num_envs
         sim.seed(self._seed)
         seen = sim.reset()
@@ -66,16 +92,7 @@ class Probe:
                     break
         scores = {"return": seen["episode_reward"].view(-1), "success": seen["success"].view(-1)}
         scores |= {"task": seen["task"]} if self._tasks else {}
-        summary = Report(TensorDict(scores, [rows]).cpu(), tasks=self._tasks).summary()
-        row: Row = {"curve/step": steps}
-        for name in (name for name in summary if name.endswith(SCORES)):
-            low, high = summary[f"{name}_interval"]
-            row |= {
-                f"curve/{name}": summary[name],
-                f"curve/{name}_low": low,
-                f"curve/{name}_high": high,
-            }
-        return row
+        return Report(TensorDict(scores, [rows]).cpu(), tasks=self._tasks)
 
 
 def draw_curve(folder: Path, config: Config) -> None:
@@ -85,6 +102,7 @@ def draw_curve(folder: Path, config: Config) -> None:
     points = [row for row in rows if "curve/step" in row]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     lines = {"eval/": ("evaluation", "o"), "eval_train/": ("evaluation on training levels", "s")}
+    lines |= {f"eval/{task}/": (task, "^:") for task in config.eval.tasks}
     if not points:
         lines = {"": ("training episodes", "-")} | lines
     tasks = registry.tasks_of(config.env.id)

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from torchgrid.evaluation.report import Report
 from torchgrid.files import new_folder, write_csv, write_text
 from torchgrid.games import registry
 from torchgrid.render.video import checked_path
+from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import FILMING, keys_in, unused_keys, warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run import checkpoint, record
-from torchgrid.trainers.run.dashboard import Dashboard
-from torchgrid.trainers.run.policy import OwnNetwork, policy_from
+from torchgrid.trainers.run.dashboards import Wandb
+from torchgrid.trainers.run.own import Own, OwnNetwork, own_algorithm, own_network, with_imports
+from torchgrid.trainers.run.policy import behind_transform, policy_from
 from torchgrid.trainers.run.scoring import evaluators, level_table, maps, shared_levels
 from torchgrid.trainers.run_files import VIDEOS
 
@@ -35,6 +37,8 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
     level_ids: Any = None,
     network: OwnNetwork | None = None,
+    algo: type[Algorithm] | str | None = None,
+    transform: Any = None,
 ) -> dict[str, Report]:
     """Score and film a run's policy, and save `scores.json` and `levels.csv` in its `evals/N`.
 
@@ -45,15 +49,18 @@ def evaluate(
         settings: Keys of `[eval]`, `[env]` and `[log]`, such as `{"eval.episodes": 1024}`.
         level_ids: The levels to play. One may be listed many times.
         network: As in `load_policy`.
+        algo: As in `load_policy`.
+        transform: If the run had one, a new one like it.
 
     Returns:
-        The report as "eval", and as "eval_train" that on the training levels if they differ.
+        The report as "eval", and as "eval_train" that on the training levels if they differ. Each
+        of `[eval] tasks` has one as "eval/ID".
 
     Raises:
         InputError: The checkpoint can't be read, its weights don't fit the task, or a level file
             has changed since the run and is not named in `settings`.
     """
-    env_id = env_id and registry.imported(env_id)
+    env_id, own = env_id and registry.imported(env_id), Own.of(network, algo)
     contents, path = checkpoint.load(run), Path(run).expanduser()
     config = _for_scoring(contents, env_id, settings, "eval")
     folder, levels = path.parent if path.is_file() else path, LevelChoice(config)
@@ -63,8 +70,12 @@ def evaluate(
     before = {k: v for k, v in contents["sources"].items() if tuple(k.split(".")) not in given}
     files = record.of_levels(levels)
     record.require_same(before, files, "score it as it was, without naming the levels again")
-    scorers = evaluators(config, folder / VIDEOS if config.eval.videos else None, levels, level_ids)
-    policy = policy_from(contents, network, scorers["eval"].env.sim).to(config.env.device)
+    behind, videos = (
+        _behind(contents, transform, config),
+        folder / VIDEOS if config.eval.videos else None,
+    )
+    scorers = evaluators(config, videos, levels, level_ids, behind and behind.transform)
+    policy = policy_from(contents, own, behind or scorers["eval"].env.sim).to(config.env.device)
     reports = {name: evaluator.run(policy, "eval") for name, evaluator in scorers.items()}
     shared = shared_levels(scorers, contents["learnt_levels"])
     reports["eval"] = replace(reports["eval"], shared_levels=shared)
@@ -86,7 +97,7 @@ def evaluate(
     else:
         print(f"torchgrid: the scores are not saved, as {folder} is read-only", file=sys.stderr)
     if config.log.wandb:
-        dashboard = Dashboard(folder, config, contents["progress"]["run_id"])
+        dashboard = Wandb(folder, config, contents["progress"]["run_id"])
         means = {f"eval/{k}": v for k, v in report.summary().items() if not isinstance(v, list)}
         dashboard.log(means | {"step": steps}, report.videos, table)
         dashboard.finish()
@@ -100,6 +111,9 @@ def film_runs(
     *,
     level_id: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    network: OwnNetwork | Sequence[OwnNetwork] | None = None,
+    algo: type[Algorithm] | str | Sequence[type[Algorithm] | str] | None = None,
+    transform: Any = None,
 ) -> None:
     """Film the policies of several runs side by side, on one level.
 
@@ -109,6 +123,9 @@ def film_runs(
         env_id: The task. None is that of the first run.
         level_id: The level. None is the first that `evaluate` plays.
         settings: Keys of `[env]` and `[eval]`, such as `eval.views`, `eval.frame_size`, `eval.fps`.
+        network: For the runs that had one of your own. Of a list, each takes the one of its name.
+        algo: The same for algorithms.
+        transform: A function that makes a new one, for the runs that had one.
 
     Raises:
         InputError: A checkpoint can't be read, or its weights don't fit the task.
@@ -119,20 +136,46 @@ def film_runs(
     options: dict[str, Any] = LevelChoice(config).evaluation()["eval"] | {"compile": False}
     options |= {"seed": config.train.seed, "greedy": config.eval.greedy}
     levels = None if level_id is None else [level_id]
-    evaluator, episodes = Evaluator(config.env.id, 1, level_ids=levels, **options), {}
+    networks, algos = _listed(network, own_network), _listed(algo, own_algorithm)
+    episodes = {}
     shared = len(os.path.dirname(os.path.commonprefix([*everything])))
     for name, contents in everything.items():
-        evaluator.score(policy_from(contents, sim=evaluator.env.sim).to(config.env.device))
+        behind = _behind(
+            contents, transform if "transform" in contents["own_parts"] else None, config
+        )
+        options["transform"] = behind and behind.transform
+        evaluator = Evaluator(config.env.id, 1, level_ids=levels, **options)
+        own_one = _named(networks, contents, "network") if contents["own_network"] else None
+        own = Own(own_one, _named(algos, contents, "algo"))
+        evaluator.score(
+            policy_from(contents, own, behind or evaluator.env.sim).to(config.env.device)
+        )
         episodes[name[shared:].lstrip(os.sep) or name] = evaluator.episode(0)
     look = config.eval
     film_together(episodes, path, look.views[0], frame_size=look.frame_size, fps=look.fps)
+
+
+def _listed(given: Any, load: Callable[[Any], Any]) -> list[Any]:
+    return [load(each) for each in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _named(code: list[Any], contents: dict[str, Any], role: str) -> Any:
+    """Return the piece of `code` that has the name in the run's record, or else the first."""
+    name = contents["sources"].get(role, {}).get("name")
+    return min(code, key=lambda each: record.name_of(each) != name, default=None)
+
+
+def _behind(contents: dict[str, Any], transform: Any, config: Config) -> Any:
+    if transform is None and "transform" in contents["own_parts"]:
+        raise InputError("this run trained behind a transform: pass transform= again, from Python")
+    return None if transform is None else behind_transform(contents, transform, config)
 
 
 def _for_scoring(
     contents: dict[str, Any], env_id: Any, settings: Mapping[str, Any] | None, command: str
 ) -> Config:
     """The run may have trained on a GPU, or with evaluation or filming off."""
-    trained, given = checkpoint.config_of(contents), ini.read_flags(settings or {})
+    trained, given = checkpoint.config_of(contents), ini.read_flags(with_imports(settings))
     layer = ini.from_config(trained)
     flags = {"env.device": "cpu", "eval.episodes": trained.eval.episodes or 256, "log.wandb": False}
     if given.keys() & {*keys_in(FILMING)}:

@@ -11,7 +11,8 @@ from typing import Any
 
 from torchgrid.errors import InputError
 from torchgrid.files import new_folder, write_text
-from torchgrid.trainers.config import ini
+from torchgrid.trainers.config import algorithms, ini
+from torchgrid.trainers.config.effects import without_effect
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.record import game_record
@@ -129,6 +130,7 @@ def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, 
             )
         saved = checkpoint.load(folder) if (folder / checkpoint.NAME).exists() else None
         stored = checkpoint.config_of(saved) if saved else ini.resolve(written)
+        algorithms.find(stored.train.algo)
         steps = saved["progress"]["steps"] if saved else 0
         config, notes = resumed_config(
             stored, written, with_namesake(given, stored.train.seed), steps
@@ -165,10 +167,12 @@ def resumed_config(
     same_aim = config.train.stop_at == old.stop_at and ("train", "stop_at") not in given
     if config.train.total_steps != old.total_steps and same_aim:
         config = ini.resolve(before | wanted | ini.read_flags({"train.stop_at": None}))
-    notes = []
+    if config.train.algo != old.algo:
+        raise InputError(f"can't resume: the run is of algo {old.algo}, not {config.train.algo}")
+    notes, unused = [], without_effect(config)
     for name, (value, _) in ini.from_config(config).items():
         was = before.get(name, ini.Setting("the default", "")).value
-        if value == was:
+        if value == was or (name not in before and name in unused):
             continue
         change = f"[{name[0]}] {name[1]} was {ini.typed(was)}, and is now {ini.typed(value)}"
         if not (name[0] in _FREE_SECTIONS or name in _FREE_KEYS or (name == _TOTAL and longer)):

@@ -1,4 +1,4 @@
-"""Where a run's numbers go: `metrics.jsonl`, `curve.png`, the progress bar and wandb."""
+"""Where a run's numbers go: `metrics.jsonl`, `curve.png`, the progress bar and dashboards."""
 
 import contextlib
 import json
@@ -14,10 +14,8 @@ from torchgrid.files import writing
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run.curve import draw_curve
-from torchgrid.trainers.run.dashboard import Dashboard
+from torchgrid.trainers.run.dashboards import TensorBoard, Wandb
 from torchgrid.trainers.run_files import CURVE, METRICS, RecentMeans, Row
-
-_KNOWN = {"new_objects": "from observations, and a prior: which of MiniGrid's cells are objects"}
 
 
 @contextlib.contextmanager
@@ -34,10 +32,9 @@ def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
     changed = {k: v for k, v in ini.changes(config).items() if k != "env.id"}
     listed = "; ".join(f"{name} = {ini.typed(value)}" for name, value in changed.items())
     lines = [f"{config.env.id} with {listed or 'the default settings'}"]
-    bonuses = [f"{name} ({_KNOWN.get(name, 'from observations')})" for name in config.ppo.explore]
-    bonuses += ["new cells (from the agent's position in the state)"] * bool(config.ppo.bonus)
+    bonuses = config.algorithm.bonuses_used()
     bonuses += ["your own reward="] * own_reward
-    if bonuses and config.train.algo == "ppo":
+    if bonuses:
         lines.append(f"bonuses, which no score includes: {', '.join(bonuses)}")
     if object_prior:
         lines.append("a prior: the first layer starts with more weight on MiniGrid's objects")
@@ -57,10 +54,13 @@ class Log:
             print(f"torchgrid: {self._path} is cut off, so it will lack some rows", file=sys.stderr)
         self._file.truncate(whole)
         self._recent = RecentMeans(config.env.num_envs)
-        self._dashboard = None
+        self._dashboards: dict[str, TensorBoard | Wandb] = {}
         if config.log.wandb:
             with reported("starting wandb"):
-                self._dashboard = Dashboard(folder, config, run_id)
+                self._dashboards["wandb"] = Wandb(folder, config, run_id)
+        if config.log.tensorboard:
+            with reported("starting TensorBoard"):
+                self._dashboards["TensorBoard"] = TensorBoard(folder, steps)
         total = config.train.total_steps
         self._bar = tqdm(
             total=total,
@@ -77,9 +77,9 @@ class Log:
             while line:  # a disk that fills up takes a part
                 line = line[self._file.write(line) :]
         self._show(row)
-        if self._dashboard is not None:
-            with reported("logging to wandb"):
-                self._dashboard.log(row, media, levels)
+        for name, dashboard in self._dashboards.items():
+            with reported(f"logging to {name}"):
+                dashboard.log(row, media, levels)
 
     def _show(self, row: Row) -> None:
         if not self._config.eval.curve_episodes and "mean_return" in (r := self._recent.add(row)):
@@ -103,6 +103,6 @@ class Log:
         self._file.close()
         with reported(f"drawing {CURVE}"):
             draw_curve(self._folder, self._config)
-        if self._dashboard is not None:
-            with reported("finishing wandb"):
-                self._dashboard.finish()
+        for name, dashboard in self._dashboards.items():
+            with reported(f"finishing {name}"):
+                dashboard.finish()

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -15,21 +14,25 @@ from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
 from torchgrid.games.registry import title
+from torchgrid.trainers import saving
+from torchgrid.trainers.acting.choice import BUILT_IN, Choice
+from torchgrid.trainers.acting.transformed import TransformedSim
+from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
-from torchgrid.trainers.learner import called
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import Network, act, memory_size
 from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.first_version import inferred_inputs
-
-OwnNetwork = nn.Module | Callable[..., nn.Module]
+from torchgrid.trainers.run.own import Own, OwnNetwork, called, made_transform
 
 
 class _Chooser(nn.Module):
-    def __init__(self, network: nn.Module, names: list[str], dimensions: int) -> None:
+    def __init__(
+        self, network: nn.Module, names: list[str], dimensions: int, choice: type[Choice]
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.choice = network, choice
         self._names, self._dimensions = names, dimensions
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
@@ -37,7 +40,7 @@ class _Chooser(nn.Module):
         data = dict(zip([*self._names, "memory", "is_init"], inputs, strict=False))
         with torch.no_grad():
             logits, _, memory = self.outputs(data, data.get("memory"))
-        return (_chosen(logits), memory) if memory_size(self.network) else _chosen(logits)
+        return (self.chosen(logits), memory) if memory_size(self.network) else self.chosen(logits)
 
     def outputs(self, data: Any, memory: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits and values of one step of a batch of any shape, and the memory after it."""
@@ -55,11 +58,21 @@ class _Chooser(nn.Module):
         logits, value, memory = act(
             self.network, observed, memory.reshape(rows, size), starts.reshape(1, rows)
         )
+        value = self.choice.values(logits.T, value)
         return logits.reshape(*lead, -1), value.reshape(lead), memory.reshape(*lead, size)
+
+    def chosen(self, logits: Tensor) -> Tensor:
+        if exploration_type() not in (None, ExplorationType.RANDOM):
+            return logits.argmax(-1)
+        flat = logits.reshape(-1, logits.shape[-1])
+        uniform = torch.rand(len(flat), device=flat.device)
+        if self.choice.actions is Choice.actions:  # the same draw, in fewer ops
+            return sample(flat, uniform).view(logits.shape[:-1])
+        return self.choice.actions(flat.T, uniform, uniform.new_zeros(())).view(logits.shape[:-1])
 
 
 class _Policy(TensorDictModule):
-    """It samples unless TorchRL's exploration type says otherwise.
+    """It acts as its `Choice` does, unless TorchRL's exploration type is deterministic.
 
     A recurrent one keeps its state under `memory`, which TorchRL carries from step to step. So a
     rollout has the state after each step there, and the one before it under `earlier_memory`.
@@ -81,7 +94,7 @@ class _Policy(TensorDictModule):
                 if recurrent:
                     data["earlier_memory"] = torch.zeros_like(memory) if before is None else before
                     data["memory"] = memory
-        data["action"] = action = _chosen(logits)
+        data["action"] = action = self.module.chosen(logits)
         data["action_log_prob"] = logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
         return data
 
@@ -102,18 +115,13 @@ class _Policy(TensorDictModule):
         return torch.stack(logits, -2), torch.stack(values, -1)
 
 
-def _chosen(logits: Tensor) -> Tensor:
-    if exploration_type() not in (None, ExplorationType.RANDOM):
-        return logits.argmax(-1)
-    flat = logits.reshape(-1, logits.shape[-1])
-    return sample(flat, torch.rand(len(flat), device=flat.device)).view(logits.shape[:-1])
-
-
-def as_policy(network: nn.Module, inputs: Inputs) -> TensorDictModule:
-    """The live network, not a copy."""
-    names, recurrent = ["observation", *inputs.shown], memory_size(network) > 0
+def as_policy(
+    network: nn.Module, inputs: Inputs, choice: type[Choice] = Choice
+) -> TensorDictModule:
+    """Wrap the live network, not a copy of it."""
+    names, recurrent = ["observation", *inputs.shown, *inputs.added], memory_size(network) > 0
     return _Policy(
-        _Chooser(network, names, inputs.dimensions),
+        _Chooser(network, names, inputs.dimensions, choice),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,
         out_keys=["action", "memory"] if recurrent else ["action"],
     )
@@ -130,6 +138,8 @@ def built(network: OwnNetwork, sim: Sim | Inputs) -> nn.Module:
     """A class or function is called, with `sim` if it needs an argument."""
     if isinstance(network, nn.Module):
         return network
+    if not callable(network):
+        raise InputError(f"network= must be a torch module or make one, not {network!r}")
     made = called(network, sim)
     if not isinstance(made, nn.Module):
         raise InputError(f"network= must make a torch module, not {type(made).__name__}")
@@ -137,7 +147,12 @@ def built(network: OwnNetwork, sim: Sim | Inputs) -> nn.Module:
 
 
 def load_policy(
-    run: str | os.PathLike[str], network: OwnNetwork | None = None, device: str = "cpu"
+    run: str | os.PathLike[str],
+    network: OwnNetwork | None = None,
+    device: str = "cpu",
+    *,
+    algo: type[Algorithm] | str | None = None,
+    transform: Any = None,
 ) -> TensorDictModule:
     """Load the policy of a run.
 
@@ -145,28 +160,47 @@ def load_policy(
         run: The run's folder, or its checkpoint.
         network: If the run trained one of your own: a new instance, or what `train` was given.
         device: Where the policy is to run.
+        algo: The run's algorithm, which is needed only if that has a `Choice` of its own.
+        transform: A new one like the run's, which gets the saved statistics. The policy does not
+            apply it: give it to the environment or the `Evaluator`.
 
     Returns:
-        A TorchRL policy. It samples its actions, unless the exploration type is deterministic.
+        A TorchRL policy. It acts as its algorithm's `Choice` does with no exploration, which for
+        PPO is to sample. If TorchRL's exploration type is deterministic, it takes the best logit.
         It also writes `action_log_prob`, and serves as the actor of TorchRL's losses.
         `policy.logits_and_value(data)` gives both for a step or a rollout.
 
     Raises:
         InputError: There is no checkpoint, it is damaged, or it does not fit the network.
     """
-    return policy_from(checkpoint.load(run), network).to(device)
+    contents, own = checkpoint.load(run), Own.of(network, algo)
+    sim = None if transform is None else behind_transform(contents, transform)
+    return policy_from(contents, own, sim).to(device)
+
+
+def behind_transform(contents: dict[str, Any], transform: Any, config: Config | None = None) -> Sim:
+    """Return environments behind the run's transform, with the statistics that it had."""
+    if "transform" not in contents["own_parts"]:
+        raise InputError("this run had no transform: leave out transform=")
+    sim = TransformedSim(
+        _like_training(config or checkpoint.config_of(contents)), made_transform(transform)
+    )
+    sim.reset()
+    saving.load(sim.transform, contents["ranks"][0]["transform"], sim.device)
+    return cast(Sim, sim)
 
 
 def policy_from(
-    contents: dict[str, Any], network: OwnNetwork | None = None, sim: Sim | None = None
+    contents: dict[str, Any], own: Own | None = None, sim: Sim | None = None
 ) -> TensorDictModule:
     """`sim` is where the policy will play, if not where it trained."""
+    own, config = own or Own(), checkpoint.config_of(contents)
+    network = own.network
     if network is None and contents["own_network"]:
         raise InputError(
             "this run trained a network of your own, and a checkpoint holds no code: "
-            "call load_policy(run, network=...) from Python"
+            "give --network module:Name, or network= in Python"
         )
-    config = checkpoint.config_of(contents)
     if sim is not None:
         inputs = Inputs.of(sim)
         require_fit(contents, inputs, title(sim.game))
@@ -175,14 +209,30 @@ def policy_from(
     else:
         inputs, config = inferred_inputs(config, contents)
     if network is not None and not isinstance(network, nn.Module) and sim is None:
-        options: dict[str, Any] = config.game_options() | {"device": "cpu", "compile": False}
-        sim = make(config.env.id, config.env.num_envs, **options).sim
+        sim = _like_training(config)
     module = new_network(config, inputs) if network is None else built(network, sim or inputs)
     checkpoint.load_weights(module, contents)
-    trained = contents["sources"].get("network", {}).get("name")
-    if trained not in (None, type(module).__name__):
-        warnings.warn(f"the run trained a {trained}, not a {type(module).__name__}", stacklevel=3)
-    return as_policy(module, inputs)
+    for role, given in (("network", type(module)), ("algo", own.algorithm)):
+        trained = contents["sources"].get(role, {}).get("name")
+        if given is not None and trained not in (None, given.__name__):
+            warnings.warn(f"the run trained a {trained}, not a {given.__name__}", stacklevel=3)
+    return as_policy(module, inputs, _choice_of(contents, own))
+
+
+def _choice_of(contents: dict[str, Any], own: Own) -> type[Choice]:
+    if contents["choice"] in BUILT_IN:
+        return BUILT_IN[contents["choice"]]
+    if own.algorithm is None:
+        raise InputError(
+            "this run's algorithm chooses actions in its own way, and a checkpoint holds no code: "
+            "give --algo module:Name, or algo= in Python"
+        )
+    return own.algorithm.choice
+
+
+def _like_training(config: Config) -> Sim:
+    options: dict[str, Any] = config.game_options() | {"device": "cpu", "compile": False}
+    return make(config.env.id, config.env.num_envs, **options).sim
 
 
 def require_fit(contents: dict[str, Any], inputs: Inputs, what: str) -> None:

@@ -5,7 +5,6 @@ import inspect
 import types
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +14,12 @@ import torchgrid
 from torchgrid.engine.hashing import digest_of
 from torchgrid.errors import InputError
 from torchgrid.games import registry
-from torchgrid.solver.demo_files import demos_digest
+from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run_files import Sources
+
+_DEPTH = 4
 
 
 def game_record(config: Config) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def game_record(config: Config) -> dict[str, Any]:
 def of_code(code: Mapping[str, Any]) -> Sources:
     """By the argument of `train` that gave it, each function, class or object."""
     return {
-        role: {"name": _name(each), "digest": digest_of(_essence(each))}
+        role: {"name": name_of(each), "digest": digest_of(_essence(each))}
         for role, each in code.items()
     }
 
@@ -45,8 +46,8 @@ def of_levels(levels: LevelChoice) -> Sources:
 def of_files(config: Config, levels: LevelChoice, earlier: dict[str, Any] | None) -> Sources:
     """The level files, the demonstrations, and the checkpoint `earlier` that `init` names."""
     found = of_levels(levels)
-    if config.train.algo == "bc" and (data := config.bc.data):
-        found["bc.data"] = {"name": data, "digest": demos_digest(Path(data))}
+    for key, (path, digest) in algorithms.find(config.train.algo).files(config).items():
+        found[key] = {"name": path, "digest": digest}
     if earlier is not None:
         weights = digest_of(*earlier["network"].values())
         found["train.init"] = {"name": str(config.train.init), "digest": weights}
@@ -73,13 +74,13 @@ def require_same(before: Sources, now: Sources, doing: str) -> None:
             )
 
 
-def _name(code: Any) -> str:
+def name_of(code: Any) -> str:
     """Without its module, since a script's code often moves into one."""
     code = code.func if isinstance(code, functools.partial) else code
     return str(getattr(code, "__name__", type(code).__name__))
 
 
-def _essence(code: Any, depth: int = 4) -> Any:
+def _essence(code: Any, depth: int = _DEPTH) -> Any:
     """What tells two pieces of code of one name apart, as two lambdas or `Bonus(0.1)` and
     `Bonus(0.2)`: their instructions, and the plain values that they hold.
     """
@@ -103,4 +104,4 @@ def _essence(code: Any, depth: int = 4) -> Any:
         return [inner(each) for each in own]
     plain = sorted((name, value) for name, value in members.items() if registry.is_plain(value))
     layers = [repr(m) for m in code.children()] if isinstance(code, nn.Module) else None
-    return (inner(type(code)), plain, layers) if callable(code) else None
+    return (inner(type(code)), plain, layers) if callable(code) or depth == _DEPTH else None

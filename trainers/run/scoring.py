@@ -6,33 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgrid.errors import InputError
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.maps import draw_policy
 from torchgrid.evaluation.report import Report
 from torchgrid.files import level_id_text, unused_path
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.networks.inputs import Inputs
 
 _CHECKING = 2**62  # added to the seed, which is below that
 
 
-def checker(config: Config, levels: LevelChoice) -> Evaluator:
+def checker(config: Config, levels: LevelChoice, transform: Any) -> Evaluator:
     """For `stop_at`. It draws other levels than `eval`, whose score a lucky stop would flatter."""
     episodes, seed = config.eval.episodes or 256, config.train.seed + _CHECKING
-    options = levels.evaluation()["eval"]
+    options = levels.evaluation()["eval"] | {"transform": transform}
     return Evaluator(config.env.id, episodes, seed=seed, greedy=config.eval.greedy, **options)
 
 
 def evaluators(
-    config: Config, video_dir: Path | None, levels: LevelChoice, level_ids: Any = None
+    config: Config,
+    video_dir: Path | None,
+    levels: LevelChoice,
+    level_ids: Any = None,
+    transform: Any = None,
 ) -> dict[str, Evaluator]:
-    """Each by the prefix of its metrics. Only `eval` films."""
+    """Return the evaluators by the prefix of their metrics. Only `eval` films."""
     settings = config.eval
     if not settings.episodes:
         return {}
-    return {
+    if settings.maps and transform is not None:
+        raise InputError("[eval] maps can't be drawn behind a transform: turn it off")
+    sets = {prefix: (config.env.id, options) for prefix, options in levels.evaluation().items()}
+    sets |= {f"eval/{task}": (task, options) for task, options in levels.other_tasks().items()}
+    found = {
         prefix: Evaluator(
-            config.env.id,
+            task,
             settings.episodes,
             seed=config.train.seed,
             greedy=settings.greedy,
@@ -45,11 +55,18 @@ def evaluators(
             frame_size=settings.frame_size,
             fps=settings.fps,
             level_ids=level_ids,
+            transform=transform,
             **options,
         )
-        for prefix, options in levels.evaluation().items()
+        for prefix, (task, options) in sets.items()
         if prefix == "eval" or level_ids is None
     }
+    for prefix, evaluator in found.items():
+        if prefix.startswith("eval/"):
+            Inputs.of(found["eval"].env.sim).require_same(
+                Inputs.of(evaluator.env.sim), evaluator.env.id
+            )
+    return found
 
 
 def level_table(evaluator: Evaluator, report: Report) -> list[list[Any]]:

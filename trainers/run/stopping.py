@@ -10,9 +10,9 @@ _WAIT = 1.1  # after a check that fails, the run grows by so much before the nex
 
 
 @dataclass
-class Watch:
-    """It checks on other levels only when the latest training episodes are good enough. All of it
-    is in the checkpoint, so a resumed run stops where it would have.
+class StopRule:
+    """Decides when `stop_at` is reached. It scores the policy only once the latest training
+    episodes are good enough. It is in the checkpoint, so a resumed run stops where it would have.
     """
 
     episodes: float = 0
@@ -41,14 +41,7 @@ def advice(config: Config, trained: Report, at_random: Report) -> str | None:
     if trained.interval("return")[0] > at_random.interval("return")[1]:
         return None
     train, ideas = config.train, ["more --train.total-steps"]
-    if train.algo == "es":
-        ideas += ["a larger --es.population", "--algo ppo"]
-    elif train.algo == "bc":
-        ideas.append("more demonstrations")
-    elif not config.ppo.explore:
-        ideas.insert(0, "--ppo.explore first_visit if rewards are rare")
-    else:
-        ideas.append("another --ppo.explore-weight")
+    ideas += config.algorithm.ideas_to_try(train.algo)
     ideas += [] if train.recurrent else ["--train.recurrent if the task needs a memory"]
     return (
         f"torchgrid: this run is not clearly better than random play, with a mean return of "

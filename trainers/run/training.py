@@ -4,7 +4,9 @@ import contextlib
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +17,36 @@ from torchgrid.engine.checks import fitting
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers import ranks
-from torchgrid.trainers.config import ini
+from torchgrid.trainers.acting.rollout import Rollout
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import unused_keys, warn_of_unused
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
-from torchgrid.trainers.ppo.extra_loss import ExtraLoss
-from torchgrid.trainers.ppo.learner import Additions, Parts
-from torchgrid.trainers.ppo.rollout import Rollout
+from torchgrid.trainers.learning.extra_loss import ExtraLoss
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import announce
-from torchgrid.trainers.run.loop import Callback, Own, Run
-from torchgrid.trainers.run.policy import OwnNetwork
-
-_SMALLER = "lower [env] num_envs or [ppo] rollout_steps, or raise [ppo] minibatches"
+from torchgrid.trainers.run.loop import Run
+from torchgrid.trainers.run.own import Callback, Own, OwnNetwork, imported, with_imports
 
 
 def train(
     env_id: str | Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
-    algo: str | None = None,
+    algo: str | type[Algorithm] | None = None,
     seed: int | None = None,
     config: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     network: OwnNetwork | None = None,
     resume: bool = False,
-    parts: Parts | None = None,
+    parts: Any = None,
     init: str | os.PathLike[str] | None = None,
     reward: Callable[[Rollout], Tensor] | type | None = None,
     loss: ExtraLoss | type | None = None,
     callbacks: Sequence[Callback] = (),
+    sampler: Any = None,
+    transform: Any = None,
 ) -> Path:
     """Train an agent, and write its config, checkpoint, metrics, curve and videos to a folder.
 
@@ -52,16 +54,16 @@ def train(
         env_id: The game, unless the config names it. A list is a mixture, and `module:ID` imports
             the module first.
         out: The folder. None makes a new one in `runs/`.
-        algo: "ppo", "es" or "bc".
+        algo: "ppo", "pqn", "es" or "bc"; or a subclass of `Algorithm`, or `module:Name` of one.
         seed: Fixes the weights, levels and actions.
         config: An .ini file, which overrides the recipe.
         settings: Keys such as `{"train.total_steps": 1e6}`, which override the file.
         network: One of your own; `Network` says what it must do. A class or function is called
             after seeding, with the `Sim` if it needs an argument. An instance is trained in place
-            from the weights that it has, which the seed does not fix.
+            from the weights that it has, which the seed does not fix. `module:Name` imports one.
         resume: Continue the run in `out`. A larger `total_steps` extends it, and other `[eval]`
             keys score a finished one again.
-        parts: Parts of PPO to use in place of the built-in ones.
+        parts: A `ppo.Parts`, to use in place of the built-in ones.
         init: A run whose weights to start from, or a folder of seeds that has this seed's.
         reward: From a `Rollout` to the rewards `[T, N]` that PPO learns from. No score has them.
             A class is called after seeding, as for `network`.
@@ -70,6 +72,11 @@ def train(
             the `state_dict` of both, and of each of their attributes, such as an optimiser.
         callbacks: Each is called after every update, with its row of metrics, to which it may add
             numbers, and the live policy. Returning True ends the run.
+        sampler: Chooses the level of each training episode, as in `make`. The checkpoint holds its
+            state. Evaluation does not use it.
+        transform: A TorchRL transform, or a function that makes one. The network sees what it
+            gives, and learns from its rewards. Scores are the game's own. It takes TorchRL's
+            slower step.
 
     Returns:
         The run's folder.
@@ -79,19 +86,35 @@ def train(
         OSError: A file can't be written. The last checkpoint stays.
         KeyboardInterrupt: Ctrl-C, SIGTERM or SIGHUP stopped the run, after it saved.
     """
-    given = given_settings(env_id, config, settings, algo=algo, seed=seed, init=init)
-    return start(given, out, own_code(network, parts, reward, loss, callbacks), resume)
+    code = {"parts": parts, "reward": reward, "loss": loss, "sampler": sampler}
+    code |= {"transform": transform, "network": network, "callbacks": callbacks}
+    given, own = arguments(
+        env_id, config=config, settings=settings, algo=algo, seed=seed, init=init, **code
+    )
+    return start(given, out, own, resume)
 
 
-def own_code(
-    network: OwnNetwork | None = None,
-    parts: Parts | None = None,
-    reward: Any = None,
-    loss: Any = None,
-    callbacks: Sequence[Callback] = (),
-) -> Own:
-    callbacks = [callbacks] if callable(callbacks) else callbacks
-    return Own(network, parts or Parts(), Additions(reward, loss), callbacks)
+def arguments(
+    env_id: str | Sequence[str] | None,
+    config: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    algo: Any = None,
+    seed: int | None = None,
+    init: str | os.PathLike[str] | None = None,
+    **code: Any,
+) -> tuple[ini.Layer, Own]:
+    """Sort the arguments of `train` into settings and code, and import what they name."""
+    flags = with_imports(settings)
+    algo = algo or flags.get("train.algo")
+    if algo is not None and (not isinstance(algo, str) or ":" in algo):
+        kind = imported(algo, "algo") if isinstance(algo, str) else algo
+        own, algo = Own.of(algo=kind, **code), algorithms.register(kind)
+    else:
+        own = Own.of(**code)
+    named = {"train.algo": algo, "train.seed": seed, "train.init": init}
+    named["env.id"] = None if env_id is None else registry.imported(env_id)
+    flags |= {name: value for name, value in named.items() if value is not None}
+    return (ini.read_file(config) if config is not None else {}) | ini.read_flags(flags), own
 
 
 def start(
@@ -102,15 +125,17 @@ def start(
     like: Path | None = None,
 ) -> Path:
     """`like` is the run of another seed, whose code and data this one must have."""
+    if own.algorithm is not None:  # this may be another process than the caller's
+        algorithms.register(own.algorithm)
     with ranks.joined(), contextlib.ExitStack() as held:
         chosen, run_folder, saved = ranks.decided_by_first(lambda: _plan(given, out, resume, held))
+        if chosen.train.algo not in algorithms.BUILT_IN:
+            own = replace(own, algorithm=algorithms.find(chosen.train.algo))
         if ranks.rank() == 0:
             unused = unused_keys(chosen, own.network is not None)
             warn_of_unused(given, chosen, unused)
         held.enter_context(using_threads(chosen.train.threads))
-        held.enter_context(
-            fitting("lower [es] population" if chosen.train.algo == "es" else _SMALLER)
-        )
+        held.enter_context(fitting(chosen.algorithm.memory_advice))
         if own.needs_seeding():
             held.enter_context(torch.random.fork_rng([]))
             torch.default_generator.manual_seed(chosen.train.seed)
@@ -121,8 +146,15 @@ def start(
             run.restore(saved)
             _warn_if_ended(run, checkpoint.config_of(saved), chosen)
         if ranks.rank() == 0:
-            prior = getattr(run.network, "object_prior", False) and chosen.train.init is None
-            announce(chosen, own.added.reward is not None, prior)
+            prior = (
+                getattr(run.algorithm.network, "object_prior", False) and chosen.train.init is None
+            )
+            announce(chosen, "reward" in own.code, prior)
+            if "transform" in own.code:
+                print(
+                    "torchgrid: with a transform, each step takes TorchRL's slower path",
+                    file=sys.stderr,
+                )
         keep = functools.partial(folder.keep_settings, run_folder, chosen, run.sources)
         run.go(lambda: ranks.decided_by_first(keep))
     return run_folder
@@ -135,18 +167,6 @@ def _warn_if_ended(run: Run, before: Config, now: Config) -> None:
             if (getattr(now.train, key) or math.inf) > (getattr(before.train, key) or math.inf):
                 why = f"the run has reached its [train] {limit}: raise that too"
                 warn_no_effect(f"raising [train] {key}", why)
-
-
-def given_settings(
-    env_id: str | Sequence[str] | None,
-    config: str | os.PathLike[str] | None,
-    settings: Mapping[str, Any] | None,
-    **of_train: Any,
-) -> ini.Layer:
-    named = {f"train.{name}": value for name, value in of_train.items()}
-    named["env.id"] = None if env_id is None else registry.imported(env_id)
-    flags = dict(settings or {}) | {name: v for name, v in named.items() if v is not None}
-    return (ini.read_file(config) if config is not None else {}) | ini.read_flags(flags)
 
 
 def _plan(
@@ -169,7 +189,7 @@ def new_config(given: ini.Layer) -> Config:
     config = planned(given)
     if config.train.init is None:
         return config
-    earlier = Config.model_validate(checkpoint.load(config.train.init)["config"]).train
+    earlier = Config.from_values(checkpoint.load(config.train.init)["config"]).train
     return planned(
         ini.read_flags({f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS}) | given
     )

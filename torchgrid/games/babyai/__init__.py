@@ -1,69 +1,16 @@
-"""BabyAI's tasks."""
+"""BabyAI's tasks. Each class loads at its first use, so that listing the ids needs no torch."""
 
-from torchgrid.games.babyai.go_to import (
-    GoTo,
-    GoToDoor,
-    GoToImpUnlock,
-    GoToLocal,
-    GoToObj,
-    GoToObjDoor,
-    GoToRedBall,
-    GoToRedBallGrey,
-    GoToRedBlueBall,
-)
-from torchgrid.games.babyai.opening import Open, OpenDoor, OpenDoorsOrder, OpenRedDoor, OpenTwoDoors
-from torchgrid.games.babyai.picking_up import (
-    ActionObjDoor,
-    FindObj,
-    OneBall,
-    Pickup,
-    PickupAbove,
-    PickupDist,
-    UnblockPickup,
-)
-from torchgrid.games.babyai.putting import MoveTwoAcross, PutNext, PutNextLocal
-from torchgrid.games.babyai.synthetic import LevelGen
-from torchgrid.games.babyai.unlocking import (
-    BlockedUnlockPickup,
-    KeyCorridor,
-    KeyInBox,
-    Unlock,
-    UnlockLocal,
-    UnlockPickup,
-    UnlockToUnlock,
-)
+import importlib
+from typing import Any
 
-__all__ = [
-    "ActionObjDoor",
-    "BlockedUnlockPickup",
-    "FindObj",
-    "GoTo",
-    "GoToDoor",
-    "GoToImpUnlock",
-    "GoToLocal",
-    "GoToObj",
-    "GoToObjDoor",
-    "GoToRedBall",
-    "GoToRedBallGrey",
-    "GoToRedBlueBall",
-    "KeyCorridor",
-    "KeyInBox",
-    "LevelGen",
-    "MoveTwoAcross",
-    "OneBall",
-    "Open",
-    "OpenDoor",
-    "OpenDoorsOrder",
-    "OpenRedDoor",
-    "OpenTwoDoors",
-    "Pickup",
-    "PickupAbove",
-    "PickupDist",
-    "PutNext",
-    "PutNextLocal",
-    "UnblockPickup",
-    "Unlock",
-    "UnlockLocal",
-    "UnlockPickup",
-    "UnlockToUnlock",
-]
+from torchgrid.games.babyai.ids import BABYAI
+
+_MODULES = ("go_to", "opening", "picking_up", "putting", "synthetic", "unlocking")
+__all__ = sorted({name for name, _ in BABYAI.values()})
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchgrid.game import Board
 from torchgrid.game.bit_rows import down, left, packed, right, up
-from torchgrid.game.tables import settled
+from torchgrid.game.tables import materialize
 
 
 def all_reached(
@@ -29,7 +29,7 @@ def all_reached(
         before = reached
         for shift, distance, run in runs:
             reached = reached | (run & shift(reached, distance))
-            reached = settled(reached) if shift in (up, down) else reached
+            reached = materialize(reached) if shift in (up, down) else reached
     near = reached | left(reached, 1) | right(reached, 1) | up(reached, 1) | down(reached, 1)
     complete = (wanted & ~near == 0).all(1)
     return complete, complete | (reached == before).all(1)

@@ -36,6 +36,8 @@ def described(things: Tensor) -> Description:
 
 
 class Rooms(RoomGrid):
+    """A `RoomGrid` in which each level may choose its own rooms and sides, as BabyAI's do."""
+
     def __init__(self, rng: Rng, room_size: int, rows: int, cols: int) -> None:
         super().__init__(rng, room_size, rows, cols)
         self._count = rows * cols
@@ -77,11 +79,9 @@ class Rooms(RoomGrid):
             self._sides()[board.each(room), board.each(side)],
             board.each(locked, torch.bool),
         )
-        colour, there = board.each(colour), board.each(True, torch.bool) if where is None else where
+        colour = board.each(colour)
         door = torch.where(locked, cell(LOCKED_DOOR, colour), cell(CLOSED_DOOR, colour))
-        board.put(door, self._doorways.gather(1, wall[:, None])[:, 0], where)
-        self._joined.append(torch.where(there, wall, -1))
-        self._locked.append(torch.where(there & locked, board.each(room), -1))
+        self._put_door(door, wall, torch.where(locked, board.each(room), -1), where)
         return door
 
     def start_in(self, room: Number) -> None:

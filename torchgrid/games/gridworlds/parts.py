@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Shape, Sight, State, Thing
 from torchgrid.game.parts import Looks, Notation, Vision
-from torchgrid.game.tables import constant, settled
+from torchgrid.game.tables import constant, materialize
 from torchgrid.games.gridworlds.cells import HEADINGS, Layer
 from torchgrid.observe.window import Axis, pose_of, window
 
@@ -43,7 +43,7 @@ class LayerVision(Vision):
             planes[rows, torch.arange(count, device=device), own] = planes.new_ones(())
             return planes.unflatten(2, (board.height, board.width))
         sight = self.sight(state, size, self.acting(state))
-        planes = ((settled(sight.cells).flatten(1)[:, None] & bits) != 0).to(torch.uint8)
+        planes = ((materialize(sight.cells).flatten(1)[:, None] & bits) != 0).to(torch.uint8)
         if count == 1:
             row, col = self._own_place(size)
             planes[:, 0, row * size[1] + col] = 1
@@ -70,7 +70,7 @@ class LayerVision(Vision):
             second = Axis(((0, 1),) * 4, columns, col)
         positions, inside = window(state.board, pose, first, second)
         own = torch.arange(pose.shape[0], device=pose.device)[:, None, None]
-        cells = settled(state.board.cells[own, positions]) * settled(inside.to(torch.uint8))
+        cells = materialize(state.board.cells[own, positions]) * materialize(inside.to(torch.uint8))
         return Sight(cells, torch.where(inside, positions, -1), inside)
 
 

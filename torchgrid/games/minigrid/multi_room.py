@@ -8,7 +8,7 @@ from torch import Tensor
 from torchgrid.errors import check_int
 from torchgrid.game import Rng, Shape
 from torchgrid.game.board import MAX_SIDE
-from torchgrid.game.tables import select, settled
+from torchgrid.game.tables import materialize, select
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, GREEN_GOAL, GREY_WALL, cell
 from torchgrid.games.minigrid.task import Layout, MiniGridTask
 
@@ -122,7 +122,7 @@ class MultiRoom(MiniGridTask):
             fits = fits & (before | after)
         first = torch.where(fits, torch.arange(_TRIES, device=rng.device), _TRIES).amin(1)
         index = first.clamp(max=_TRIES - 1)[:, None]
-        return Link(*(settled(side.gather(1, index)[:, 0]) for side in new)), first < _TRIES
+        return Link(*(materialize(side.gather(1, index)[:, 0]) for side in new)), first < _TRIES
 
     def _on_board(self, room: Link) -> Tensor:
         """As in MiniGrid, the last row stays free."""

@@ -52,13 +52,8 @@ class RoomGrid(Layout):
 
     def add_door(self, room: Room, side: int, colour: Tensor, locked: bool) -> Tensor:
         """Put a door in one wall of a room, and return its position."""
-        wall = self._wall(room, side)
-        position = select(self._doorways.unbind(1), self.board.each(wall))
-        self.board.put(cell(LOCKED_DOOR if locked else CLOSED_DOOR, colour), position)
-        self._joined.append(wall)
-        if locked:
-            self._locked.append(self._number(room))
-        return position
+        door = cell(LOCKED_DOOR if locked else CLOSED_DOOR, colour)
+        return self._put_door(door, self._wall(room, side), self._number(room) if locked else None)
 
     def before_door(self, door: Tensor, side: int) -> Tensor:
         """The cell inside the room in front of its door on `side`."""
@@ -130,6 +125,19 @@ class RoomGrid(Layout):
             colours = self._rng.integers(0, 6 - skips.long(), count)
             colours = colours + (skips & (colours >= not_colour[:, None]))
         self.board.put(cell(CLOSED_DOOR, colours), self._doorways, added)
+
+    def _put_door(
+        self, door: Number, wall: Number, locked_room: Number | None, where: Tensor | None = None
+    ) -> Tensor:
+        """Note the wall and any locked room for `connect_all`, and return the door's position."""
+        position = select(self._doorways.unbind(1), self.board.each(wall))
+        self.board.put(door, position, where)
+        self._joined.append(wall if where is None else torch.where(where, wall, -1))
+        if locked_room is not None:
+            self._locked.append(
+                locked_room if where is None else torch.where(where, locked_room, -1)
+            )
+        return position
 
     def _middle(self) -> tuple[int, int]:
         row, col = (n // 2 * self._pitch + (self._pitch + 1) // 2 for n in (self._rows, self._cols))

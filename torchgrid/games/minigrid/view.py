@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgrid.game import State
 from torchgrid.game.board import Board
 from torchgrid.game.fusing import wants_few_kernels
-from torchgrid.game.tables import settled, table
+from torchgrid.game.tables import materialize, table
 from torchgrid.games.minigrid.cells import GREY_WALL, OPAQUE
 from torchgrid.observe.window import Axis, pose_of, window
 
@@ -91,18 +91,18 @@ def _look_by_words(board: Board, pose: Tensor, held: Tensor, size: int, xray: bo
     columns = (board.cells[rows, positions].long() << (8 * x)).sum(2)
     inside = _depth_masks(device, size, board.height, board.width)[pose][:, None]
     inside = inside * across.inside(board, pose)
-    columns = settled((columns & inside) | (GREY_WALL * ones & ~inside))
+    columns = materialize((columns & inside) | (GREY_WALL * ones & ~inside))
 
     if not xray:
-        opaque = settled((((columns >> 7) & ones) << x).sum(1))  # byte y holds row y's bits
+        opaque = materialize((((columns >> 7) & ones) << x).sum(1))  # byte y holds row y's bits
         lit, seen = torch.full_like(pose, 1 << size // 2), torch.zeros_like(pose)
         for y in reversed(range(size)):
             entry = _light_table(device, size)[((opaque >> 8 * y) & 127) * 128 + lit].long()
             lit, seen = entry & 127, seen | ((entry >> 8) << 8 * y)
-        columns = columns & (((settled(seen)[:, None] >> x) & ones) * 255)
+        columns = columns & (((materialize(seen)[:, None] >> x) & ones) * 255)
 
     own = 8 * (size - 1)
     holding = (columns & ~(255 << own)) | (held.long()[:, None] << own)
     columns = torch.where(x == size // 2, holding, columns)
-    columns = columns if wants_few_kernels() else settled(columns)
+    columns = columns if wants_few_kernels() else materialize(columns)
     return (columns[:, :, None] >> (8 * x)).to(torch.uint8)

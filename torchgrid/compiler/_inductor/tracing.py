@@ -1,0 +1,103 @@
+"""The graph of a function, for every size that its fingerprint leaves free."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from torchgrid.compiler._inductor.fingerprint import TRACED_ROWS, Fingerprint, Size
+from torchgrid.compiler.job import Job
+from torchgrid.errors import InputError
+
+_LIKELY = {"rows": 4099, "length": 257, "width": 67}  # what Inductor's heuristics should expect
+
+
+class Traced(NamedTuple):
+    graph: torch.fx.GraphModule
+    """It takes each free size, the `constants`, and the inputs that the fingerprint lists."""
+    inputs: list[Any]
+    constants: list[Tensor]
+
+
+def trace(job: Job, fingerprint: Fingerprint) -> Traced:
+    """Only the batch size is symbolic while the function runs, so a game sees plain numbers. The
+    other sizes are freed afterwards, which the fingerprint shows to be safe.
+    """
+    example, tables, fakes = job.example(TRACED_ROWS), fingerprint.tables, _Fakes()
+    used = [example[index] for index in fingerprint.used]
+    sizes = fingerprint.sizes[len(tables) :]
+
+    def with_used(*given: Tensor) -> tuple[Tensor, ...]:
+        rows = {len(t): fake.shape[0] for t, fake in zip(used, given, strict=True) if t.dim()}
+        by_place = dict(zip(fingerprint.used, given, strict=True))
+        for index, t in enumerate(example):
+            if index not in by_place:  # only its shape is read
+                shape = (rows.get(len(t), len(t)), *t.shape[1:]) if t.dim() else ()
+                by_place[index] = torch.empty(shape, dtype=t.dtype)
+        return tuple(job.function(*(by_place[index] for index in range(len(example)))))
+
+    batched = [fakes.of(t, (*size[:1], *t.shape[1:])) for t, size in zip(used, sizes, strict=True)]
+    graph = make_fx(with_used, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*batched)
+    if any(t.dim() and _is_fixed(t.shape[0]) for t in batched):
+        raise InputError("the code depends on the batch size: use tensor.shape[0], not len(tensor)")
+
+    constants = _lift_constants(graph, tables)
+    # From torch 2.14 on, Inductor knows a free size only if it is an input of its own.
+    inputs = [fakes.symbol(name) for name in fingerprint.free_sizes()]
+    with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
+        for name in fingerprint.free_sizes():
+            graph.graph.placeholder(name)
+    graph.graph.set_codegen(torch.fx.CodeGen())
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    inputs += [fakes.of(t, t.shape) for t in constants]
+    inputs += map(fakes.of, [*tables, *used], fingerprint.sizes)
+    return Traced(graph, inputs, constants)
+
+
+class _Fakes:
+    """Tensors without data, whose sizes of one name are one symbol."""
+
+    def __init__(self) -> None:
+        self._shapes = ShapeEnv()
+        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._symbols: dict[str, Any] = {}
+
+    def of(self, like: Tensor, sizes: Sequence[Size]) -> Tensor:
+        shape = [size if isinstance(size, int) else self.symbol(size) for size in sizes]
+        with self._mode:
+            return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+    def symbol(self, name: str) -> Any:
+        if name not in self._symbols:
+            hint = _LIKELY[name.partition("_")[0]] + len(self._symbols)
+            symbol = self._shapes.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+            self._symbols[name] = self._shapes.create_symintnode(symbol, hint=hint)
+        return self._symbols[name]
+
+
+def _lift_constants(graph: torch.fx.GraphModule, tables: list[Tensor]) -> list[Tensor]:
+    """Make leading inputs of the graph's own constants, which this returns, and of the tables."""
+    reads = graph.graph.find_nodes(op="get_attr")
+    held = {node.target: getattr(graph, node.target) for node in reads}
+    constants = list({id(t): t for t in held.values() if all(t is not u for u in tables)}.values())
+    with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
+        inputs = {
+            id(tensor): graph.graph.placeholder(f"constant{index}")
+            for index, tensor in enumerate([*constants, *tables])
+        }
+    for node in reads:
+        node.replace_all_uses_with(inputs[id(held[node.target])])
+        graph.graph.erase_node(node)
+    for name in held:
+        delattr(graph, name)
+    return constants
+
+
+def _is_fixed(size: Any) -> bool:
+    return isinstance(size, int) or size.node.maybe_as_int() is not None

@@ -1,0 +1,87 @@
+"""CUDA graphs: a function's kernels, recorded once and then launched with one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from torchgrid.compiler.gc_pause import gc_paused
+from torchgrid.compiler.program import first_line, warn_once
+
+T = TypeVar("T")
+_WARM_UPS = 2  # calls in which libraries and tables set themselves up
+
+
+class CudaGraph(Generic[T]):
+    """A function of tensors that is replayed from a graph, if that is `wanted` and the device has
+    graphs. The next call overwrites what one returns.
+
+    A replay runs no Python. So the function must read no value on the host, must change nothing but
+    tensors, and every tensor that it uses besides its arguments must stay in place.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[..., T], device: torch.device, wanted: bool
+    ) -> None:
+        self._name, self._function, self._device = name, function, device
+        self._gpu = cast(Any, torch.get_device_module(device) if wanted else None)
+        self._usable = hasattr(self._gpu, "CUDAGraph")
+        self._stream: Any = self._gpu.Stream(device) if self._usable else None
+        self.forget()
+
+    def forget(self) -> None:
+        """Record it again, since a tensor that it uses has been replaced."""
+        self._graph: Any = None
+        self._calls = 0
+
+    def capture_now(self) -> None:
+        """For a function of no arguments that can be called to no effect."""
+        while self._usable and self._graph is None:
+            self()
+
+    def __call__(self, *arguments: Tensor) -> T:
+        if not self._usable:
+            return self._function(*arguments)
+        if self._graph is not None and _layout(arguments) == self._layout:
+            for own, given in zip(self._arguments, arguments, strict=True):
+                own.copy_(given)
+            self._graph.replay()
+            return self._results
+        if self._graph is not None:
+            self.forget()
+        self._calls += 1
+        if self._calls <= _WARM_UPS:
+            return self._aside(self._function, *arguments)
+        try:
+            self._aside(self._capture, arguments)
+        except Exception as error:  # nothing has run, since capturing only records
+            self._usable = False
+            cause = f"capturing failed with {first_line(error)}"
+            warn_once(f"runs {self._name} without a CUDA graph, which is slower", cause)
+        return self(*arguments)
+
+    def _aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """On the stream that captures. A failed capture leaves its own stream current, so this
+        block is also what restores the caller's.
+        """
+        usual = self._gpu.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        with self._gpu.device(self._device), self._gpu.stream(self._stream):
+            results = function(*arguments)
+        usual.wait_stream(self._stream)
+        return results
+
+    def _capture(self, arguments: Sequence[Tensor]) -> None:
+        with torch.inference_mode(False):
+            own = [value.detach().clone() for value in arguments]
+        graph = self._gpu.CUDAGraph()
+        # Freeing another graph would spoil the capture, and so would a logger's thread by default.
+        capture = self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        with gc_paused(), capture:
+            self._results = self._function(*own)
+        self._graph, self._arguments, self._layout = graph, own, _layout(own)
+
+
+def _layout(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]

@@ -1,0 +1,1 @@
+"""Stepping on the CPU, where the host reads which rows ended and resets only those."""

@@ -1,0 +1,1 @@
+"""Stepping on a GPU, where every row is reset under a mask so that the host never waits."""

@@ -1,0 +1,166 @@
+"""Where levels come from: a game's generator, or a stored bank. Either maps ids to states."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from torchgrid.compiler.background import BackgroundProgram
+from torchgrid.compiler.job import Job
+from torchgrid.engine.hashing import row_hashes
+from torchgrid.engine.rejection import Rounds, first_keys, first_valid
+from torchgrid.engine.setup import Setup, Stored
+from torchgrid.engine.state import EXTENT
+from torchgrid.game import Fields, Game, Rng
+from torchgrid.game.rng import mix
+from torchgrid.game.schema import schema_of
+from torchgrid.games.registry import title
+
+_CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
+_CELLS_ON_A_GPU = 2**24
+_HASHED_AT_ONCE = 2**16
+FEWEST_AT_ONCE = 1024
+
+
+class Source(ABC):
+    count: int | None = None
+    """How many levels there are, or None if every id has one."""
+    fields: list[str]
+    """The names of the game's state."""
+    extents: Fields
+    """The fields of `EXTENT`. Those of a level are at its id, modulo their length."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.complete = torch.ones((), dtype=torch.bool, device=device)
+        """Whether `at_fixed_shape` has found every level that it was asked for."""
+
+    @abstractmethod
+    def __call__(self, ids: Tensor) -> Fields:
+        """The first state of each level, in new tensors."""
+
+    def at_fixed_shape(self, ids: Tensor) -> Fields:
+        """The same for a GPU. Only the first call of each size reads a value on the host."""
+        return self(ids)
+
+    def hashes(self, ids: Tensor) -> Tensor:
+        """On the CPU, a hash of each level's content. Two ids may well give the same level."""
+        return torch.cat([row_hashes(self(part)).cpu() for part in ids.split(_HASHED_AT_ONCE)])
+
+    def extent(self, ids: Tensor) -> Fields:
+        index = ids % len(self.extents["level_limit"])
+        return {name: self.extents[name][index] for name in EXTENT}
+
+    def compile(self) -> None:  # noqa: B027 - a bank only copies rows
+        """Compile now whatever might be compiled later."""
+
+
+def source_of(setup: Setup) -> Source:
+    if setup.levels is None:
+        return Generator(setup.rules.game, setup.device, setup.compile, setup.threads)
+    return Bank(setup.rules.game, setup.levels, setup.device)
+
+
+class Bank(Source):
+    """Stored levels, whose ids are their indices.
+
+    Where a directed game's levels don't say which way the agent faces, as in a Sokoban file, each
+    counts four times: id `index + direction * len(levels)`.
+    """
+
+    def __init__(self, game: Game, stored: Stored, device: torch.device) -> None:
+        super().__init__(device)
+        levels = stored.states
+        self.extents = {name: value.to(device) for name, value in stored.extents.items()}
+        self._length = len(levels["board"])
+        self._turns = "direction" in schema_of(game).shown and "direction" not in levels
+        self.count = self._length * (4 if self._turns else 1)
+        self.fields = sorted([*levels, "direction"] if self._turns else levels)
+        self._levels = {name: value.to(device) for name, value in levels.items()}
+
+    def __call__(self, ids: Tensor) -> Fields:
+        index = ids % self._length if self._turns else ids
+        levels = {name: value.index_select(0, index) for name, value in self._levels.items()}
+        if self._turns:
+            levels["direction"] = ids // self._length
+        return {name: levels[name] for name in self.fields}
+
+
+class Generator(Source):
+    """A game's generator, with the retries that it asks for.
+
+    Most games spend a thousandth of their time here, so compiling it is deferred.
+    """
+
+    def __init__(self, game: Game, device: torch.device, compile: bool, threads: bool) -> None:
+        super().__init__(device)
+        self._game = game
+        self.fields = schema_of(game).generated
+        extent = torch.tensor([*game.shape, game.time_limit(game.shape)], device=device)
+        self.extents = {
+            name: value.clone() for name, value in zip(EXTENT, extent.split(1), strict=True)
+        }
+
+        def deferred(role: str, function: Callable[..., list[Tensor]]) -> BackgroundProgram:
+            name = f"the {role} of {title(game)}"
+            job = Job(name, functools.partial(function, game), _keys, threads, checked_rows=61)
+            return BackgroundProgram(job, device, compile and not game.generator_loops)
+
+        self._builder = deferred("generator", _generate)
+        probes = game.feasible(Rng(torch.arange(2, device=device))) is not None
+        self._prober = deferred("retries", _probe) if probes else None
+        self._stages = [*filter(None, (self._prober, self._builder))]
+        self._rounds: dict[int, list[Rounds]] = {}
+        cells = _CELLS_AT_ONCE if device.type == "cpu" else _CELLS_ON_A_GPU
+        self._at_once = max(cells // (game.shape[0] * game.shape[1]), FEWEST_AT_ONCE)
+
+    def __call__(self, ids: Tensor) -> Fields:
+        return self._joined([self._valid_levels(part) for part in ids.split(self._at_once)])
+
+    def at_fixed_shape(self, ids: Tensor) -> Fields:
+        return self._joined([self._in_rounds(part) for part in ids.split(self._at_once)])
+
+    def compile(self) -> None:
+        for program in self._stages:
+            program.compile()
+
+    def _joined(self, parts: list[list[Tensor]]) -> Fields:
+        columns = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        return dict(zip(self.fields, columns, strict=True))
+
+    def _valid_levels(self, ids: Tensor) -> list[Tensor]:
+        level_keys = first_keys(ids)
+        results = [level_keys]
+        for stage in self._stages:  # a prober's result is the keys to build from
+            results = first_valid(stage, results[0], level_keys, self._game)
+        return results
+
+    def _in_rounds(self, ids: Tensor) -> list[Tensor]:
+        count, size = len(ids), max(len(ids), FEWEST_AT_ONCE)
+        typical = torch.arange(size, device=ids.device)
+        if size not in self._rounds:
+            self._rounds[size] = [Rounds(stage, self._game) for stage in self._stages]
+            self._in_rounds(typical)
+        level_keys = first_keys(torch.cat([ids, typical[count:]]))
+        results = [level_keys]
+        for rounds in self._rounds[size]:
+            found, *results = rounds(results[0], level_keys)
+            self.complete &= found.all()
+        return [value[:count] for value in results]
+
+
+def _generate(game: Game, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+    level = game.generate(Rng(keys, level_keys))
+    fields = level.fields()
+    return [level.valid(), *(fields[name].clone().contiguous() for name in sorted(fields))]
+
+
+def _probe(game: Game, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+    feasible = game.feasible(Rng(keys, level_keys))
+    assert feasible is not None
+    return [feasible, keys.clone()]
+
+
+def _keys(rows: int) -> Iterator[list[Tensor]]:
+    yield [mix(torch.arange(rows), salt) for salt in (1, 2)]

@@ -1,0 +1,1 @@
+"""Recorded episodes, playing them again, and reading one row for a picture."""

@@ -1,0 +1,1 @@
+"""Collecting experience, for any algorithm: rollouts, exploration bonuses and level replay."""

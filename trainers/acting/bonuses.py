@@ -1,0 +1,160 @@
+"""`explore`: bonuses that follow from the observations and the episodes' starts alone."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchgrid.compiler.job import Job
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.game import Fields
+from torchgrid.game.rng import mix
+from torchgrid.game.tables import materialize, table
+from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.networks.fast.codes import CELL_VALUES, cell_values
+from torchgrid.trainers.networks.fast.repeats import Keys, is_first
+from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+
+_MOST_SLOTS_A_ROW, _MOST_SLOTS, _COUNTERS = 2**11, 2**24, 2**20
+_DOOR, _KEY, _GOAL = 4, 5, 8  # a cell's type, as MiniGrid shows it
+_HELD_BITS = 18  # a key, ball or box of each colour
+
+
+class Explorer(Protocol):
+    state: Fields
+    """What a checkpoint must hold. It is only ever changed in place."""
+
+    def __call__(self, observed: Fields, starts: Tensor, left: float) -> Tensor:
+        """The bonus `[T, N]` of each step.
+
+        `observed` is `[T + 1, N, ...]`, with what follows the last step, and `starts` says which
+        of those are the first of an episode. `left` is the share that annealing has left.
+        """
+
+
+class FirstVisit:
+    """Pays for an observation that is new in its episode. This fades sooner than the learning
+    rate, so that there is time to unlearn the wandering.
+
+    Each row keeps a hash table of what it has seen. The keys are mixed with the episode's number,
+    so the table never needs clearing. An entry that another has replaced may be paid for again.
+
+    A `Collector` makes and calls each bonus that `explore` names. In a loop of your own, call it as
+    `bonus(observed, starts, left)`: the fields and the episodes' starts are `[T + 1, N, ...]`, with
+    what follows the last step, and the result is `[T, N]`. Its `state` is a dict of tensors.
+
+    Args:
+        sim: The environments.
+        settings: Of which it reads `explore_weight`.
+    """
+
+    def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
+        rows, device = sim.num_envs, sim.device
+        slots = min(4 * sim.setup.rules.max_steps, _MOST_SLOTS_A_ROW, max(_MOST_SLOTS // rows, 64))
+        self._keys, self._weight = Keys(sim), settings.explore_weight
+        self.state = {
+            "seen": torch.zeros(rows, slots, dtype=torch.int32, device=device),
+            "episode": torch.arange(rows, device=device) << 40,  # no two rows share a number
+        }
+
+    def __call__(self, observed: Fields, starts: Tensor, left: float) -> Tensor:
+        keys = self._keys({name: value.flatten(0, 1) for name, value in observed.items()})
+        return self._weight * left**3 * self.novelty(keys.view_as(starts), starts)
+
+    def novelty(self, keys: Tensor, starts: Tensor) -> Tensor:
+        # From 0 to 1, for a hash of each observation.
+        seen, before = self.state["seen"], self.state["episode"]
+        episode = before + starts.cumsum(0)
+        own = mix(keys, episode).T.contiguous()
+        slots, marks = ((own >> 32) & (2**31 - 1)) % seen.shape[1], own.int()
+        new = is_first(own.view(-1)).view(own.shape) & (seen.gather(1, slots) != marks)
+        seen.scatter_(1, slots, marks)
+        before.copy_(episode[-1])
+        return (new.T & ~starts)[1:].float()
+
+
+class RareVisit(FirstVisit):
+    """`FirstVisit`, divided by the square root of the number of episodes that have seen the
+    observation. So the bonus moves on to what the agent has just learnt to reach.
+
+    Args:
+        sim: The environments.
+        settings: Of which it reads `explore_weight`.
+    """
+
+    def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
+        super().__init__(sim, settings)
+        self.state["counts"] = torch.zeros(_COUNTERS, device=sim.device)
+
+    def novelty(self, keys: Tensor, starts: Tensor) -> Tensor:
+        new, counts = super().novelty(keys, starts), self.state["counts"]
+        slots = (keys[1:] >> 32 & (_COUNTERS - 1)).view(-1)
+        counts.index_add_(0, slots, new.reshape(-1))
+        return new * counts.index_select(0, slots).clamp(min=1).rsqrt().view(new.shape)
+
+
+class NewObjects:
+    """Pays for a step that shows a kind of object for the first time in its episode, as the
+    novelty of width one in Lipovetzky and Geffner (2012). An open red door is another kind than a
+    locked one, and so is a key in the agent's own cell, where the view shows what it carries.
+
+    It is a prior about MiniGrid, since it knows which cells are objects.
+
+    Args:
+        sim: The environments, with MiniGrid's symbolic view.
+        settings: Of which it reads `object_weight`.
+    """
+
+    def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
+        if Inputs.of(sim).kind != "cells":
+            raise InputError("explore = new_objects needs MiniGrid's symbolic observations")
+        self._weight, self._like = settings.object_weight, sim.sample["observation"]
+        self._kinds = sim.compiled_job(Job("the kinds in view", _kinds_in_view, self._examples))
+        self.state = {"kinds": torch.zeros(sim.num_envs, dtype=torch.int64, device=sim.device)}
+
+    def __call__(self, observed: Fields, starts: Tensor, left: float) -> Tensor:
+        shown = self._kinds.run(observed["observation"].flatten(0, 1))[0].view_as(starts)
+        known, goes_on = shown.clone(), starts.long() - 1
+        before = self.state["kinds"]
+        for after, kept in zip(known.unbind(), goes_on.unbind(), strict=True):
+            before = after.bitwise_or_(before & kept)
+        self.state["kinds"].copy_(before)
+        return self._weight * _bits_set(shown[1:] & ~known[:-1] & goes_on[1:])
+
+    def _examples(self, rows: int) -> Iterator[list[Tensor]]:
+        random, shape = torch.Generator().manual_seed(0), (rows, *self._like.shape[1:3])
+        parts = [torch.randint(classes, shape, generator=random) for classes in CELL_CLASSES]
+        yield [torch.stack(parts, 3).to(self._like)]
+
+
+def _kinds_in_view(observation: Tensor) -> list[Tensor]:
+    """A bit for each kind, in int64 `[B]`."""
+    bits = materialize(_bit_of_kind(observation.device)[cell_values(observation)])
+    width, depth = observation.shape[1:3]
+    found = (bits[:, width // 2 * depth + depth - 1] & (2**_HELD_BITS - 1)) << 40
+    for cell in bits.unbind(1):
+        found = found | cell
+    return [found]
+
+
+@table
+def _bit_of_kind() -> Tensor:
+    kind, colour, state = torch.unravel_index(torch.arange(CELL_VALUES), CELL_CLASSES)
+    place = torch.where(kind == _DOOR, _HELD_BITS + 6 * state.clamp(max=2), 6 * (kind - _KEY))
+    place = torch.where(kind == _GOAL, 2 * _HELD_BITS, place + colour)
+    return ((kind >= _DOOR) & (kind <= _GOAL)).long() << place.clamp(min=0)
+
+
+def _bits_set(x: Tensor) -> Tensor:
+    x = x - (x >> 1 & 0x5555555555555555)
+    x = (x & 0x3333333333333333) + (x >> 2 & 0x3333333333333333)
+    return ((x + (x >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56
+
+
+EXPLORERS: dict[str, Callable[[Sim, RolloutSettings], Explorer]] = {
+    "first_visit": FirstVisit,
+    "rare_visit": RareVisit,
+    "new_objects": NewObjects,
+}

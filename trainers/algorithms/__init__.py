@@ -1,0 +1,1 @@
+"""The base class of an algorithm, and the built-in ones."""

@@ -1,0 +1,148 @@
+"""What a run needs from an algorithm."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchgrid.engine.sim import Sim
+from torchgrid.trainers import ranks, saving
+from torchgrid.trainers.acting.choice import Choice
+from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.settings import Settings
+from torchgrid.trainers.seeding import derived_seed
+
+_NOT_SAVED = ("sim", "network", "seed", "settings", "config", "own_code")
+
+
+class Algorithm(ABC):
+    """The base class of a learning algorithm. Give a subclass to `train` as `algo=`.
+
+    A subclass writes `update`. The run does the rest: its folder, checkpoints, curve, evaluations
+    and videos. Every attribute is saved and restored at a resume: those with a `state_dict`,
+    tensors, arrays, generators, plain values, and lists and dicts of them. Any other gets a
+    warning.
+
+    Args:
+        sim: The environments, which are reset here.
+        network: The policy, which is what gets scored, filmed and loaded.
+        seed: The run's.
+
+    Attributes:
+        name: In a subclass, its name in `[train] algo` and that of its section. By default it is
+            the class's, in lower case.
+        Settings: In a subclass, the class of its own keys: a `Settings`, or a dataclass.
+        choice: In a subclass, the `Choice` that turns its network's outputs into actions.
+        distributed: In a subclass, whether it keeps the processes of torchrun in step, as `Updater`
+            does. Otherwise torchrun is refused.
+        settings: The run's values of `Settings`. They can be read before `super().__init__`.
+        random: A generator on the CPU that the seed fixes. So is torch's global one.
+    """
+
+    name: ClassVar[str | None] = None
+    Settings: ClassVar[type] = Settings
+    choice: ClassVar[type[Choice]] = Choice
+    distributed: ClassVar[bool] = False
+    takes: ClassVar[tuple[str, ...]] = ("sampler", "transform")  # of the arguments of `train`
+    own_code: Mapping[str, Any] = {}  # what `train` was given for those
+    learnt_levels: Tensor | None = None  # the hashes of any levels that it learns from unplayed
+
+    def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
+        self.sim, self.network, self.seed = sim, network, seed
+        self.random = torch.Generator().manual_seed(derived_seed(seed, ranks.rank(), 1))
+        if not sim.started:
+            sim.reset()
+
+    @abstractmethod
+    def update(self, progress: float) -> tuple[int, dict[str, Any]]:
+        """Act and learn a little, such as one rollout and its gradient steps.
+
+        Args:
+            progress: The share of `[train] total_steps` that is done, from 0 to 1.
+
+        Returns:
+            The environment steps that it took, and by name the numbers to log.
+        """
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        """Give the algorithm's own defaults for a task. The user's file and flags overrule them.
+
+        Args:
+            config: The settings without these, as in `config.env.id`.
+
+        Returns:
+            Values by keys such as `train.recurrent`. A key with no section is one of `Settings`.
+        """
+        return {}
+
+    def left(self, progress: float) -> float:
+        """Anneal as the keys `anneal` and `anneal_steps` of `RolloutSettings` say.
+
+        With `anneal_steps` it starts anew in cycles that double (Loshchilov and Hutter, 2017), so
+        an easy task ends soon and a hard one gets longer tries. The last ends with the run.
+
+        Args:
+            progress: What `update` was given.
+
+        Returns:
+            What is left of the learning rate, from 1 down to 0.
+        """
+        if not getattr(self.settings, "anneal", True):
+            return 1.0
+        total = self.config.train.total_steps
+        steps, start = round(progress * total), 0
+        length = getattr(self.settings, "anneal_steps", None) or total
+        while start + 2 * length <= total:
+            if steps < start + length:
+                return 1 - (steps - start) / length
+            start, length = start + length, 2 * length
+        return 1 - (steps - start) / (total - start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gather the attributes for a checkpoint. The run saves `sim` and `network` itself.
+
+        Returns:
+            Tensors and plain values.
+        """
+        return saving.pack_attributes(self, _NOT_SAVED, [self.sim, self.network, self.sim.sampler])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the attributes, after `__init__` has run.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        saving.load_attributes(self, state, self.sim.device)
+
+    @functools.cached_property
+    def settings(self) -> Any:
+        return algorithms.model_from(self.Settings)()
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return Config.of({})
+
+    @classmethod
+    def of_run(
+        cls, sim: Sim, network: nn.Module, config: Config, own_code: Mapping[str, Any]
+    ) -> Self:
+        # A subclass's constructor has a fixed signature, so these are set before it runs.
+        self = cls.__new__(cls)
+        vars(self).update(config=config, settings=config.algorithm, own_code=own_code)
+        cls.__init__(self, sim, network, config.train.seed)
+        return self
+
+    @classmethod
+    def environments(cls, config: Config, make: Callable[[int], Sim]) -> Sim:
+        # The batch to train on, from a function that makes one of so many rows.
+        return make(config.env.num_envs)
+
+    @classmethod
+    def files(cls, config: Config) -> dict[str, tuple[str, str]]:
+        # By its key, the path and a digest of each file that it learns from, for the run's record.
+        return {}

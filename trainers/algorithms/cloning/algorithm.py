@@ -1,0 +1,91 @@
+"""Behaviour cloning. It also fits the value to the demonstrations' returns, for PPO to go on."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchgrid.engine.sim import Sim
+from torchgrid.solver.demo_files import demos_digest
+from torchgrid.trainers import ranks
+from torchgrid.trainers.acting.rollout import Rollout
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.algorithms.cloning.demonstrations import chosen_demos
+from torchgrid.trainers.algorithms.cloning.settings import CloningSettings
+from torchgrid.trainers.algorithms.ppo.loss import Updater
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.learning.minibatch import Minibatch, Weights
+from torchgrid.trainers.networks.network import check_logits, memory_size
+from torchgrid.trainers.seeding import derived_seed
+
+_DEFAULTS = {
+    "train.recurrent": True,
+    "train.grounding": True,
+    "train.total_steps": 1_000_000,
+    "ppo.epochs": 1,
+    "ppo.minibatches": 8,
+    "ppo.gamma": 0.98,
+}
+
+
+def cloning_loss(
+    logits: Tensor, value: Tensor, batch: Minibatch, weights: Weights
+) -> tuple[Tensor, dict[str, Tensor]]:
+    policy_loss = functional.cross_entropy(logits[None], batch.action[None])
+    value_loss = (value - batch.target).square().mean()
+    logged = {"policy_loss": policy_loss, "value_loss": value_loss}
+    return policy_loss + weights.value * value_loss, logged
+
+
+class Cloning(Algorithm):
+    """A batch is `num_envs` stretches of the data, each of `rollout_steps` steps in a row."""
+
+    Settings = CloningSettings
+    distributed = True
+    takes = ()
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return _DEFAULTS
+
+    @classmethod
+    def files(cls, config: Config) -> dict[str, tuple[str, str]]:
+        data = cast(CloningSettings, config.algorithm).data
+        return {f"{config.train.algo}.data": (data, demos_digest(Path(data)))} if data else {}
+
+    def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
+        self.demos = chosen_demos(sim, self.config, self.settings.data)
+        super().__init__(sim, network, seed)
+        check_logits(network, len(sim.game.actions), int(self.demos.data["action"].max()) + 1)
+        self.updater = Updater(sim, network, self.config.ppo, self.random, cloning_loss)
+        self.updates = 0
+
+    @property
+    def learnt_levels(self) -> Tensor | None:  # type: ignore[override]
+        return self.demos.levels
+
+    def update(self, progress: float) -> tuple[int, dict[str, Any]]:
+        sim, data, settings = self.sim, self.demos.data, self.config.ppo
+        self.random.manual_seed(
+            derived_seed(derived_seed(self.seed, ranks.rank(), 1), self.updates)
+        )
+        self.updates += 1
+        count = len(self.demos.steps)
+        firsts = torch.randint(count, [sim.num_envs], generator=self.random)
+        places = (firsts + torch.arange(settings.rollout_steps)[:, None]) % count
+        steps = self.demos.steps[places]
+
+        def taken(values: Tensor) -> Tensor:
+            return values.index_select(0, steps.view(-1)).unflatten(0, steps.shape).to(sim.device)
+
+        zero = torch.zeros(steps.shape, device=sim.device)
+        memory = zero.new_zeros(sim.num_envs, memory_size(self.network))
+        seen, starts = {name: taken(data[name]) for name in sim.sample}, taken(data["is_init"])
+        unused = zero, zero, zero, zero, zero.bool(), zero.bool()
+        rollout = Rollout(seen, memory, starts[..., 0], taken(data["action"]), *unused, {})
+        left = 1 - progress if settings.anneal else 1.0
+        logged = self.updater.update(rollout, taken(self.demos.returns), left)
+        del logged["explained_variance"]
+        return steps.numel() * ranks.count(), logged

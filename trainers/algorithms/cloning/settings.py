@@ -1,0 +1,17 @@
+"""The keys of `[bc]`."""
+
+from torchgrid.trainers.config.settings import Settings
+from torchgrid.trainers.config.values import FullPath, key
+
+_OF_PPO = "rollout_steps epochs minibatches learning_rate anneal gamma value_weight max_grad_norm"
+
+
+class CloningSettings(Settings):
+    """Its batches, learning rate and discount are those of `[ppo]`."""
+
+    also_reads = tuple(f"ppo.{name}" for name in _OF_PPO.split())
+
+    data: FullPath | None = key(None, "a folder that `torchgrid demos` wrote")
+
+    def ideas_to_try(self, section: str) -> list[str]:
+        return ["more demonstrations"]

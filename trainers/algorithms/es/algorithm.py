@@ -1,0 +1,130 @@
+"""Evolution strategies: perturb, play one episode each, and step toward the better members."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from torchgrid.engine.mixture import Mixture
+from torchgrid.engine.sim import Sim
+from torchgrid.engine.state import drawn, level_of, streams
+from torchgrid.errors import InputError
+from torchgrid.game import Fields
+from torchgrid.game.rng import mix
+from torchgrid.games import registry
+from torchgrid.trainers import ranks
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.algorithms.es.players import Players, first_sights
+from torchgrid.trainers.algorithms.es.population import Generation, Population
+from torchgrid.trainers.algorithms.es.settings import EsSettings
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.learning.minibatch import require_finite
+from torchgrid.trainers.networks.network import check_logits
+from torchgrid.trainers.seeding import derived_seed
+
+PRESETS = Path(__file__).with_name("presets")
+
+
+def centred_ranks(fitness: Tensor) -> Tensor:
+    """Ranks scaled to -0.5..0.5. Ties share their mean rank, as sparse rewards tie nearly all."""
+    ordered = fitness.flatten().sort().values
+    below, through = (torch.searchsorted(ordered, fitness, right=r) for r in (False, True))
+    return (below + through - 1) / 2 / (fitness.numel() - 1) - 0.5
+
+
+class ES(Algorithm):
+    """`sim` holds this rank's share of the population, one row for each member."""
+
+    Settings = EsSettings
+    distributed = True
+    takes = ()
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        preset = PRESETS / f"{config.env.id}.es.ini"
+        layer = ini.read_file(preset) if preset.exists() else {}
+        return {".".join(key).removeprefix("es."): setting.value for key, setting in layer.items()}
+
+    @classmethod
+    def environments(cls, config: Config, make: Callable[[int], Sim]) -> Sim:
+        rows, spare = divmod(cast(EsSettings, config.algorithm).population, ranks.count())
+        if spare or rows % 2:
+            raise InputError(f"[es] population must be a multiple of {2 * ranks.count()} here")
+        if not (tasks := registry.tasks_of(config.env.id)):
+            return make(rows)
+        # The two members of a pair lie half a batch apart, and share a task.
+        parts = [part for _ in range(2) for part in cast(Mixture, make(rows // 2)).parts]
+        return cast(Sim, Mixture(parts, [*range(len(tasks))] * 2))
+
+    def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
+        super().__init__(sim, network, seed)
+        settings = self.settings
+        self.optimizer = torch.optim.AdamW(
+            network.parameters(),
+            settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        self._pairs = settings.population // 2
+        share = sim.num_envs // 2
+        self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
+        self._population = Population(
+            network,
+            self._pairs,
+            settings.rank,
+            settings.sigma,
+            first_sights(sim, 256)["observation"],
+        )
+        self._players = Players(network, self._population, sim)
+        self.generation = 0
+        check_logits(network, len(sim.game.actions))
+
+    @torch.no_grad()
+    def update(self, progress: float) -> tuple[int, dict[str, float]]:
+        started = time.process_time()
+        # Every rank draws the whole generation from one seed, so only scores cross the network.
+        seed = derived_seed(self.seed, self.generation)
+        random = torch.Generator(self.sim.device).manual_seed(seed)
+        noise = self._population.draw(random, self._pairs)
+        last = self._play(self._population.generation(noise).of(self._own), seed)
+        played = time.process_time()
+
+        keys = "episode_reward", "success", "step_count"
+        scores = torch.stack([last[key].view(2, -1).float() for key in keys])
+        fitness, success, length = torch.cat(ranks.gathered(scores), 2)
+        plus, minus = centred_ranks(fitness)
+        scale = -1 / (self.settings.population * self.settings.sigma)
+        weights, gradients = (scale * (plus - minus)).to(torch.get_default_dtype()), []
+        for parameter, each in noise.items():
+            gradients.append(self._population.weighted_sum(parameter, each, weights))
+            parameter.grad = gradients[-1]
+        with self._population.scaled_step():
+            self.optimizer.step()
+        self.generation += 1
+        means = [
+            *(x.mean() for x in (fitness, success, length)),
+            nn.utils.get_total_norm(gradients),
+        ]
+        logged = torch.stack([length.double().sum(), *map(Tensor.double, means)]).cpu()
+        require_finite(logged, "the fitness")
+        steps, *values = logged.tolist()
+        names = "mean_return", "success_rate", "mean_length", "gradient_norm"
+        return int(steps), {
+            "episodes": fitness.numel(),
+            **dict(zip(names, values, strict=True)),
+            "acting_seconds": played - started,
+            "learning_seconds": time.process_time() - played,
+        }
+
+    def _play(self, generation: Generation, seed: int) -> Fields:
+        """One episode for each member. The two of a pair share their level and their dice."""
+        sim = self.sim
+        stream = streams(seed, self._pairs, sim.device)[self._own]
+        keys = drawn(stream, 0).repeat(2)
+        steps = self.settings.horizon or sim.setup.rules.max_steps
+        sim.start_all(level_of(keys, sim.source.count), keys)
+        return self._players.play(generation, mix(stream, -1), steps)

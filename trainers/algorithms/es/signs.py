@@ -1,0 +1,134 @@
+"""First layers over zeros and ones. Their noise is random signs packed as bits, so a member's share
+is a count of bits, and the layer itself is a few look-ups.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchgrid.game.tables import constant, materialize
+from torchgrid.trainers.networks.encoders import BitLinear, CellLinear
+from torchgrid.trainers.networks.fast.bags import bag
+from torchgrid.trainers.networks.fast.codes import CELL_VALUES, byte_members, byte_values
+from torchgrid.trainers.networks.fast.repeats import words
+from torchgrid.trainers.networks.inputs import CELL_CLASSES
+
+_MOST_HALVINGS = 6
+
+
+class Signed(ABC):
+    """The inputs fall into `groups` of `bits` each, and a group's signs are one int32."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None = None
+    groups: int
+    bits: int
+    width: int
+    scale: Tensor | float = 1.0
+    """Of the noise on each weight."""
+
+    @abstractmethod
+    def table(self) -> Tensor:
+        """A row for each group and each thing that it can hold."""
+
+    @abstractmethod
+    def read(self, observation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows `[2 * pairs, groups]` of the table, and for `signs` `[pairs, r, groups]` the
+        sums `[2, pairs, r]` of those where the input is one.
+        """
+
+    def as_weight(self, rows: Tensor) -> Tensor:
+        """From `[groups * bits, width]` to the parameter's own layout."""
+        return rows
+
+    def unpacked(self, signs: Tensor) -> Tensor:
+        """As ±1, `[pairs, r, groups * bits]`."""
+        bits = torch.arange(self.bits, dtype=signs.dtype, device=signs.device)
+        ones = (signs[..., None] >> bits).bitwise_and_(1).flatten(2)
+        return ones.to(self.weight.dtype).mul_(2).sub_(1)
+
+    def _rows(self, values: Tensor, each: int) -> Tensor:
+        first = constant(values.device, tuple(range(0, self.groups * each, each)), torch.int32)
+        return materialize(values + first).view(-1, self.groups)
+
+
+class _Cells(Signed):
+    def __init__(self, layer: CellLinear) -> None:
+        self.weight, self.bits = layer.weight, sum(CELL_CLASSES)
+        self.groups, self.width = len(layer.weight) // self.bits, layer.weight.shape[1]
+
+    def table(self) -> Tensor:
+        parts = self.weight.data.unflatten(0, (-1, self.bits)).split(list(CELL_CLASSES), 1)
+        kind, colour, state = parts
+        return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(
+            0, 3
+        )
+
+    def read(self, observation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        kinds, colours, states = CELL_CLASSES
+        # One flat loop, which the C++ compiler vectorises: the masks free it of checks.
+        kind, colour, state = (observation.reshape(-1, 3).int() & 15).unbind(1)
+        value = (kind * colours + colour) * states + state
+        codes = materialize(value << 16 | kind | colour << 4 | state << 8).view(
+            2, -1, 1, self.groups
+        )
+        a, b, c = (
+            (signs >> start >> (codes >> 4 * part & 15)) & 1
+            for part, start in enumerate((0, kinds, kinds + colours))
+        )
+        positive = (a + b + c).sum(3, dtype=torch.int32)
+        return self._rows(codes >> 16, CELL_VALUES), 2 * positive - 3 * self.groups
+
+
+class _Bits(Signed):
+    """A plane with many ones, such as the walls, would drown the noise on a plane with a single
+    one, such as the goal. So a plane's noise is divided by about the square root of its ones.
+    """
+
+    def __init__(self, layer: BitLinear, typical: Tensor) -> None:
+        dense = layer[-1]
+        assert isinstance(dense, nn.Linear)
+        self.weight, self.bias, self.width = dense.weight, dense.bias, dense.out_features  # type: ignore[assignment]
+        members = byte_members(layer.inputs, dense.in_features).to(dense.weight.device)
+        self.groups, self.bits = len(members), 8
+        self._members = members.flatten(0, 1).int()
+        self._places = members[:, -1].flatten().argsort()[: dense.in_features]
+        planes = layer[0](typical).flatten(2)
+        halvings = (
+            (planes.sum(2).mean(0).clamp(min=1).log2() / 2).round().int().clamp(max=_MOST_HALVINGS)
+        )
+        each = functional.pad(
+            halvings.repeat_interleave(planes.shape[2]), (0, 1), value=_MOST_HALVINGS
+        )
+        halvings = each[members[:, -1]].amin(1)  # a group of two planes takes the larger noise
+        self._shifts = tuple((_MOST_HALVINGS - halvings).tolist())
+        self.scale = (0.5**halvings).repeat_interleave(8)[self._places].to(self.weight.dtype)
+
+    def table(self) -> Tensor:
+        return bag(self._members, functional.pad(self.weight.data.T, (0, 0, 0, 1)))
+
+    def read(self, observation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        # Compiled code pads slowly, so it is given the words.
+        packed = observation if observation.dtype == torch.int64 else words(observation)
+        values = materialize(byte_values(packed)).view(2, -1, 1, self.groups)
+        shifts = constant(values.device, tuple(2**n for n in self._shifts), torch.int32)
+        sums = ((2 * _ones(values & signs) - _ones(values)) * shifts).sum(3, dtype=torch.int32)
+        return self._rows(values, 256), sums / 2**_MOST_HALVINGS
+
+    def as_weight(self, rows: Tensor) -> Tensor:
+        return rows[self._places].T.contiguous()
+
+
+def signed(layer: nn.Module, typical: Tensor) -> Signed | None:
+    if type(layer) is CellLinear:
+        return _Cells(layer)
+    return _Bits(layer, typical) if type(layer) is BitLinear else None
+
+
+def _ones(byte: Tensor) -> Tensor:
+    """How many of its bits are set."""
+    twos = byte - (byte >> 1 & 0x55)
+    fours = (twos & 0x33) + (twos >> 2 & 0x33)
+    return (fours + (fours >> 4)) & 15

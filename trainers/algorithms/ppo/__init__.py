@@ -1,0 +1,1 @@
+"""Proximal policy optimisation. Its public names are in `torchgrid.trainers.ppo`."""

@@ -1,0 +1,14 @@
+"""The keys of `[ppo]`."""
+
+from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.config.values import Share, key
+
+
+class PpoSettings(RolloutSettings):
+    """The keys of `[ppo]`, with their defaults, as in `Settings(epochs=4)`."""
+
+    gae_lambda: Share = key(0.95, "of generalised advantage estimation")
+    clip: float = key(0.2, "how far the probability ratio may move", gt=0)
+    entropy: float = key(0.01, "the weight of the entropy bonus", ge=0)
+    barrier: float = key(0.0, "the weight of the log barrier, which keeps rare actions tried", ge=0)
+    value_weight: float = key(0.5, "the weight of the value loss", ge=0)

@@ -1,0 +1,1 @@
+"""Faster ways to the built-in network's results, which the collector and the updater take."""

@@ -1,0 +1,73 @@
+"""Looking at a run's live policy: the points of its curve, its evaluations and its films."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.config.level_choice import LevelChoice
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.run.curve import Probe
+from torchgrid.trainers.run.log import reported
+from torchgrid.trainers.run.policy import as_policy
+from torchgrid.trainers.run.scoring import checker, evaluators, level_table, maps, shared_levels
+from torchgrid.trainers.run.stopping import advice
+from torchgrid.trainers.run_files import VIDEOS, Row
+
+_PLAINLY_LEARNT = 0.9
+
+
+class Monitor:
+    """It compiles all that it needs at the start, and changes nothing of the training."""
+
+    def __init__(
+        self, config: Config, levels: LevelChoice, algorithm: Algorithm, folder: Path
+    ) -> None:
+        self._config, self._levels, self._videos = config, levels, folder / VIDEOS
+        sim, transform = algorithm.sim, getattr(algorithm.sim, "transform", None)
+        self.policy = as_policy(algorithm.network, Inputs.of(sim), algorithm.choice)
+        self._evaluators = evaluators(config, self._videos, levels, transform=transform)
+        self._checker = checker(config, levels, transform) if config.train.stop_at else None
+        self._probe = Probe(config, levels, algorithm) if config.eval.curve_episodes else None
+        for evaluator in filter(None, (*self._evaluators.values(), self._checker)):
+            evaluator.env.sim.warm_up()
+
+    def curve_point(self, steps: int) -> Row:
+        return self._probe.point(steps) if self._probe else {}
+
+    def success_rate(self) -> float:
+        """Score the policy for `stop_at`, on other levels than the reported ones."""
+        assert self._checker is not None
+        return self._checker.score(self.policy).success_rate
+
+    def evaluate(
+        self, row: Row, last: bool, learnt_levels: Tensor | None
+    ) -> tuple[list[Path], list[list[Any]]]:
+        """Add the scores to `row`. Returns the films and maps, and for wandb each level's score."""
+        media, table, name, config = [], [], f"step-{row['step']:010d}", self._config
+        for prefix, evaluator in self._evaluators.items():
+            with reported("evaluation"):
+                report, main = evaluator.score(self.policy), prefix == "eval"
+                if main:
+                    shared = shared_levels(self._evaluators, learnt_levels)
+                    report = replace(report, shared_levels=shared)
+                means = {k: v for k, v in report.summary().items() if not isinstance(v, list)}
+                row |= {f"{prefix}/{key}": value for key, value in means.items()}
+                with reported("filming"):
+                    filmed = evaluator.film(report, name)
+                    media += filmed.videos
+                    if config.eval.maps:
+                        media += maps(
+                            self._levels, evaluator, filmed, self.policy, self._videos / name
+                        )
+                if main and config.log.wandb:
+                    table = level_table(evaluator, report)
+                unsure = main and last and report.success_rate < _PLAINLY_LEARNT
+                if unsure and (words := advice(config, report, evaluator.score())):
+                    tqdm.write(words, file=sys.stderr)
+        return media, table

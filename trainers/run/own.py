@@ -1,0 +1,127 @@
+"""The user's own code in a run. No checkpoint holds it, so it is given again to load or resume."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from torchgrid.errors import InputError, suggestion
+from torchgrid.evaluation.transforming import check_transform, own_copy
+from torchgrid.games import registry
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.config.values import as_list
+from torchgrid.trainers.run_files import Row
+
+Callback = Callable[[Row, Any], object]
+OwnNetwork = nn.Module | Callable[..., nn.Module] | str
+CODE = ("parts", "reward", "loss", "sampler", "transform")
+
+
+@dataclass(frozen=True)
+class Own:
+    network: OwnNetwork | None = None
+    algorithm: type[Algorithm] | None = None
+    code: dict[str, Any] = field(default_factory=dict)
+    """Those of `CODE` that were given."""
+    callbacks: Sequence[Callback] = ()
+
+    @classmethod
+    def of(cls, network: Any = None, algo: Any = None, callbacks: Any = (), **code: Any) -> "Own":
+        """Take the arguments of `train`, and import each `module:Name`."""
+        for name in code.keys() - {*CODE}:
+            raise TypeError(f"train() has no argument {name!r}.{suggestion(name, CODE)}")
+        code = {name: code[name] for name in CODE if code.get(name) is not None}
+        if "parts" in code and not _replaced(code["parts"]):
+            del code["parts"]
+        callbacks = [callbacks] if callable(callbacks) else callbacks
+        return cls(own_network(network), own_algorithm(algo), code, callbacks)
+
+    def by_role(self) -> dict[str, Any]:
+        """Each piece but the network, under the name that the record gives it."""
+        parts = _replaced(self.code["parts"]) if "parts" in self.code else {}
+        rest = {name: each for name, each in self.code.items() if name != "parts"}
+        algorithm = {"algo": self.algorithm} if self.algorithm else {}
+        return {f"parts {name}": part for name, part in parts.items()} | rest | algorithm
+
+    def replaced(self) -> list[str]:
+        """The same names as a checkpoint's `own_parts` has them."""
+        roles = (
+            role.removeprefix("parts ") if role != "loss" else "extra_loss"
+            for role in self.by_role()
+        )
+        return [role for role in roles if role != "algo"]
+
+    def needs_seeding(self) -> bool:
+        made = self.network is not None and not isinstance(self.network, nn.Module)
+        classes = any(isinstance(each, type) for each in self.code.values())
+        return made or classes or self.algorithm is not None or "transform" in self.code
+
+    def copy(self) -> "Own":
+        """Copy it for one seed or trial. A transform's lazy buffers can't be deep-copied."""
+        others = {name: each for name, each in self.code.items() if name != "transform"}
+        copied = copy.deepcopy(replace(self, code=others))
+        if (transform := self.code.get("transform")) is not None:
+            copied.code["transform"] = (
+                own_copy(transform) if isinstance(transform, nn.Module) else transform
+            )
+        return copied
+
+
+def own_network(network: Any) -> OwnNetwork | None:
+    return imported(network, "network") if isinstance(network, str) else network
+
+
+def own_algorithm(algo: Any) -> type[Algorithm] | None:
+    """Return the class that `algo` is or names as `module:Name`, unless it is a built-in one."""
+    if algo is None or (isinstance(algo, str) and ":" not in algo):
+        return None
+    found = imported(algo, "algo") if isinstance(algo, str) else algo
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise InputError(f"algo must be a subclass of torchgrid.trainers.Algorithm, not {found!r}")
+    if inspect.isabstract(found):
+        raise InputError(f"{found.__name__} needs a method update(self, progress)")
+    return None if algorithms.register(found) in algorithms.BUILT_IN else found
+
+
+def with_imports(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Import the module of each `module:ID` in `eval.tasks`, and leave the ids."""
+    found = dict(settings or {})
+    for name, value in found.items():
+        if name.lower() == "eval.tasks" and ":" in str(value):
+            found[name] = registry.imported(as_list(value))
+    return found
+
+
+def imported(path: str, role: str) -> Any:
+    """Only what the user passes comes here, and never what a file holds."""
+    module, _, name = path.rpartition(":")
+    if not module:
+        raise InputError(f"give --{role} as module:Name, such as my_code:Mine, not {path!r}")
+    members = vars(registry.import_module(module))
+    if name not in members:
+        raise InputError(f"{module} has no {name}.{suggestion(name, members)}")
+    return members[name]
+
+
+def called(maker: Callable[..., Any], sim: object) -> Any:
+    """Call a user's class or function, with `sim` if it needs an argument."""
+    parameters = inspect.signature(maker).parameters.values()
+    needs = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    return maker(sim) if needs else maker()
+
+
+def made_transform(transform: Any) -> Any:
+    """A function makes a new one. An instance that is in use elsewhere is cloned by TorchRL."""
+    made = (
+        transform() if callable(transform) and not isinstance(transform, nn.Module) else transform
+    )
+    check_transform(made)
+    return made
+
+
+def _replaced(parts: Any) -> dict[str, Any]:
+    return {k: part for k, part in vars(parts).items() if part is not getattr(type(parts), k)}
