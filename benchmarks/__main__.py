@@ -17,6 +17,8 @@ from benchmarks import (
     gpu,
     kernels,
     learning,
+    q_learning,
+    readme,
     reference,
     replay,
     speed,
@@ -46,7 +48,9 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "babyai.md": (babyai.babyai_speed, babyai.expert, babyai.expert_speed),
     "wfc.md": (babyai.wfc_speed,),
     "gpu.md": (gpu.gpu, kernels.kernels),
-    "training.md": (atlas.atlas, learning.door_key, catalogue.config_keys),
+    "results.md": (atlas.atlas, learning.door_key, q_learning.pqn),
+    "config.md": (catalogue.config_keys,),
+    "planning.md": (speed.planning,),
     "minigrid.md": (drop_in.drop_in,),
     "levels.md": (replay.curriculum, replay.study),
     "experiments.md": (experiments.experiments, experiments.mixtures),
@@ -55,6 +59,7 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "reference.md": (reference.reference,),
     "games.md": (catalogue.games,),
     "rendering.md": (catalogue.views,),
+    "../README.md": (readme.headlines, readme.learnt),
 }
 SUITES = {suite.__name__: (page, suite) for page, suites in PAGES.items() for suite in suites}
 
@@ -77,6 +82,8 @@ def main() -> None:
         print(f"\n{name}\n{text}", flush=True)
         if arguments.write:
             publish(page, name, text)
+            for copy in PAGES["../README.md"]:
+                publish("../README.md", copy.__name__, copy())
 
 
 if __name__ == "__main__":

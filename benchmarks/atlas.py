@@ -53,7 +53,7 @@ def written(draw: bool = True) -> str:
     plain: Runs = defaultdict(list)
     for job, result in survey.results().items():
         kind = longer if job.seconds == LONG_SECONDS else runs if job.priors else plain
-        kind[job.id].append(result)
+        kind[job.id] += [result] * (job.algo == "ppo")
     groups = {g: [i for i in torchgrid.list_envs() if group_of(i) == g] for g in SECONDS}
     if draw:
         _draw(runs, groups)

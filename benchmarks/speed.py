@@ -5,7 +5,10 @@ import itertools
 import math
 import random
 import statistics
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 import torchgrid
 from benchmarks.harness import (
@@ -14,6 +17,7 @@ from benchmarks.harness import (
     Rates,
     Run,
     by_batch,
+    in_turns,
     one_core,
     our_runs,
     peer_runs,
@@ -145,3 +149,30 @@ def gridworlds() -> str:
         ours = [_shown(results[env_id]) for env_id in forms if env_id in results]
         rows.append((name, *[*ours, ""][:2], rate(copied * 1e6), rate(unpacked * 1e6)))
     return table(("game", "torchgrid", "directed", "Julia, standard copy", "Julia, unpacked"), rows)
+
+
+@one_core()
+def planning() -> str:
+    sim = torchgrid.make(DOOR_KEY, 256, seed=0).sim
+    sim.reset()
+    rows, actions = torch.randint(256, (256,)), itertools.cycle(torch.randint(7, (64, 256)))
+    planner = torchgrid.make(DOOR_KEY, 256, seed=0).sim
+    planner.reset()
+
+    def through_a_snapshot() -> None:
+        planner.set_state(planner.get_state().apply(lambda x: x[rows] if x.dim() else x))
+
+    def timed(call: Callable[[], object]) -> Run:
+        call()
+        return lambda: steps_per_cpu_second(lambda: len([call() for _ in range(16)]))
+
+    calls = {
+        "`step`": lambda: sim.step(next(actions)),
+        "`branch`": lambda: planner.branch(rows),
+        "`branch(reseed=True)`": lambda: planner.branch(rows, reseed=True),
+        "`state_hash`": planner.state_hash,
+        "`get_state`, indexing and `set_state`": through_a_snapshot,
+    }
+    rates = in_turns({name: timed(call) for name, call in calls.items()})
+    lines = [(name, f"{1e6 / x:.0f}", f"{rates['`step`'] / x:.1f}×") for name, x in rates.items()]
+    return table(("256 rows", "µs", "÷ a step"), lines)

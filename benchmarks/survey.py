@@ -36,6 +36,7 @@ class Job(NamedTuple):
     seed: int
     seconds: int
     priors: bool = True
+    algo: str = "ppo"
 
 
 def group_of(env_id: str) -> str:
@@ -71,16 +72,16 @@ def complete() -> None:
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]
-    _run_all([*(job._replace(priors=False) for job in first["MiniGrid"]), *main, *other])
+    run_all([*(job._replace(priors=False) for job in first["MiniGrid"]), *main, *other])
     done = results()
     single = (job for job in main if "medians_of" not in done[job])
     quick = [job for job in single if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
-    _run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
+    run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
     hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
-    _run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
+    run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
 
 
-def _run_all(jobs: Iterable[Job]) -> None:
+def run_all(jobs: Iterable[Job]) -> None:
     done, spawn = results(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn) as pool:
         for ended in as_completed([pool.submit(run, job) for job in jobs if job not in done]):
@@ -90,9 +91,9 @@ def _run_all(jobs: Iterable[Job]) -> None:
 
 def run(job: Job) -> Result:
     """A run with a longer limit goes on from the shorter one."""
-    folder = FOLDER / f"{job.id}-{job.seed}{'' if job.priors else '-without-priors'}"
+    folder = FOLDER / job.algo / f"{job.id}-{job.seed}{'' if job.priors else '-without-priors'}"
     settings: dict[str, Any] = {"train.max_seconds": job.seconds, "log.progress": False}
-    settings |= {"eval.episodes": 0, "eval.curve_episodes": 0}
+    settings |= {"train.algo": job.algo, "eval.episodes": 0, "eval.curve_episodes": 0}
     settings |= {} if job.priors else WITHOUT_PRIORS
     if not job.id.startswith("GridWorlds"):
         settings |= {"train.total_steps": 511_500_000, "train.min_steps": 500_000}

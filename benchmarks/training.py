@@ -91,6 +91,13 @@ def other_paths() -> str:
     cases: dict[str, dict[str, Any]] = {
         "the default": {},
         "`[ppo] bonus`": {"ppo.bonus": 0.02},
+        "PQN in its place, with layer norm": {"train.algo": "pqn", "train.layer_norm": True},
+        "a memory": {"train.recurrent": True},
+        "PQN with a memory": {
+            "train.algo": "pqn",
+            "train.layer_norm": True,
+            "train.recurrent": True,
+        },
         "a full view": {"env.view": "full"},
         "a mission: Fetch-8x8-N3": {"env.id": "MiniGrid-Fetch-8x8-N3-v0"},
         "layers: GridWorlds DoorKeyDirected": {"env.id": "GridWorlds-DoorKeyDirected-v0"},

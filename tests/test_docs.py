@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import atlas, catalogue, drop_in, reference
+from benchmarks import atlas, catalogue, drop_in, q_learning, readme, reference
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, drawn, random_actions
 from torchgrid import cli
@@ -117,8 +117,10 @@ def test_sb3_trains_on_the_gymnasium_adapter_behind_minigrids_wrapper():
 def test_the_generated_pages_are_current():
     assert catalogue.games(draw=False) in (ROOT / "docs" / "games.md").read_text()
     assert reference.reference() in (ROOT / "docs" / "reference.md").read_text()
-    assert atlas.written(draw=False) in (ROOT / "docs" / "training.md").read_text()
-    assert catalogue.config_keys() in (ROOT / "docs" / "training.md").read_text()
+    assert atlas.written(draw=False) in (ROOT / "docs" / "results.md").read_text()
+    assert all(part() in PAGES[0].read_text() for part in (readme.headlines, readme.learnt))
+    assert q_learning.written() in (ROOT / "docs" / "results.md").read_text()
+    assert catalogue.config_keys() in (ROOT / "docs" / "config.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -139,9 +141,8 @@ def test_the_architecture_page_names_every_folder_in_the_order_of_imports():
     layers = [
         {name.strip("/").removesuffix(".py") for name in re.findall("`(.*?)`", row)} for row in rows
     ]
-    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
-        "contracts"
-    ]
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    contract = linter["contracts"][0]
     assert layers == [set(layer.split(" | ")) for layer in contract["layers"]]
 
 

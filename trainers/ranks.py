@@ -1,4 +1,4 @@
-"""The processes of a run under torchrun. Alone, a process is rank 0 of 1."""
+"""The processes of a run under torchrun. Without torchrun, a process is rank 0 of 1."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ def count() -> int:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """`tensor`, changed in place to its sum over the ranks."""
+    """Sum `tensor` over the ranks in place, and return it."""
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
@@ -58,7 +58,7 @@ def gathered(tensor: Tensor) -> list[Tensor]:
 
 
 def from_first(value: T) -> T:
-    """Rank 0's `value`."""
+    """Return rank 0's `value` on every rank."""
     box = [value]
     if count() > 1:
         dist.broadcast_object_list(box)

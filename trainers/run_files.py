@@ -16,7 +16,7 @@ key, such as `env.levels`, and code by the argument that gave it, such as `rewar
 
 
 def parsed(line: bytes) -> Row | None:
-    """None for a line that is cut off or damaged."""
+    """Parse one line of the metrics file. Return None if it is cut off or damaged."""
     try:
         row = json.loads(line)
     except ValueError:
@@ -39,7 +39,9 @@ class RecentMeans:
         self._rows: deque[dict[str, Any]] = deque()
 
     def add(self, row: dict[str, Any]) -> dict[str, Any]:
-        """`row` with those means in place of its own, or with none if too few have ended."""
+        """Return `row` with the recent means in place of its own, or with none if too few have
+        ended.
+        """
         if row["episodes"] and row.keys() >= {*SCORES}:
             self._rows.append(row)
             self._held += row["episodes"]

@@ -14,7 +14,9 @@ def derived_seed(seed: int, *purposes: int) -> int:
 
 
 def on_device(random: torch.Generator | None, device: torch.device) -> torch.Generator | None:
-    """A GPU's generator is seeded from the CPU's at each use, so a checkpoint opens on either."""
+    """Return a generator on `device`. A GPU's is seeded from the CPU's at each use, so that a
+    checkpoint opens on either.
+    """
     if random is None or random.device.type == device.type:
         return random
     return torch.Generator(device).manual_seed(int(torch.randint(2**62, (), generator=random)))

@@ -1,4 +1,4 @@
-"""Programs that seldom matter, such as generators: compiled in the background if they do."""
+"""Compiling in another process, for programs that are seldom a cost, such as generators."""
 
 import os
 import pickle

@@ -29,7 +29,7 @@ _loaded: dict[Path, tuple[Any, list[Tensor]]] = {}
 
 
 class CachedBuild:
-    """A job's place in the cache. After `load`, it is called as the job's function is."""
+    """A job's compiled code in the disk cache. After `load`, call it like the job's function."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -31,12 +31,12 @@ class CudaGraph(Generic[T]):
         self.forget()
 
     def forget(self) -> None:
-        """Record it again, since a tensor that it uses has been replaced."""
+        """Drop the graph so that it is captured again, as when a tensor in it was replaced."""
         self._graph: Any = None
         self._calls = 0
 
     def capture_now(self) -> None:
-        """For a function of no arguments that can be called to no effect."""
+        """Warm up and capture now. The function must take no arguments and change nothing."""
         while self._usable and self._graph is None:
             self()
 
@@ -62,8 +62,8 @@ class CudaGraph(Generic[T]):
         return self(*arguments)
 
     def _aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """On the stream that captures. A failed capture leaves its own stream current, so this
-        block is also what restores the caller's.
+        """Call a function on the stream that captures. A failed capture leaves its own stream
+        current, so this also restores the caller's.
         """
         usual = self._gpu.current_stream(self._device)
         self._stream.wait_stream(usual)

@@ -1,4 +1,4 @@
-"""What there is to compile, and the guard that compares the result with eager."""
+"""A function to compile, and the check that compares its compiled code with eager."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torchgrid.compiler.cache import CachedBuild
 
 Filler = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
-"""It takes the tensors for the results, and then the arguments."""
+"""A call that writes its results into given tensors. It takes those, and then the arguments."""
 
 _MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
@@ -31,7 +31,7 @@ _warned: set[str] = set()
 
 
 def should_compile(choice: bool | None, device: torch.device) -> bool:
-    """Settle the `compile` option of `make`."""
+    """Decide whether to compile, from the `compile` option of `make` and the compilers at hand."""
     if choice is False or device.type == "meta":
         return False
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
@@ -72,16 +72,18 @@ class Program:
         compile_all([self], strict)
 
     def plan(self, arguments: Sequence[Tensor]) -> "Plan | None":
-        """A cheaper way to call `run` with arguments of just these sizes, if there is one."""
+        """Return a `Plan` for arguments of exactly these sizes, or None if there can be none."""
         return self.cached.plan(arguments) if self._plans else None
 
     def sized(self, arguments: Sequence[Tensor], reused: int = 0) -> Function:
-        """`run`, through a plan if there is one. It may overwrite its first `reused` results."""
+        """Return the fastest form of `run` for arguments of these sizes. Each call of it may
+        overwrite the first `reused` results of the call before.
+        """
         plan = self.plan(arguments)
         return plan.function(reused) if plan else self.run
 
     def filler(self, arguments: Sequence[Tensor]) -> Filler:
-        """`sized`, for results that go into tensors of the caller's, which must be contiguous."""
+        """Like `sized`, but the results go into contiguous tensors that the caller gives."""
 
         def copy(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
             for result, value in zip(results, self.run(*arguments), strict=True):
@@ -104,7 +106,7 @@ class Program:
 
 
 def compile_all(programs: Sequence[Program], strict: bool) -> None:
-    """Take each by the first route that works. Unless `strict`, failures give one warning."""
+    """Compile each program by the first route that works. Unless `strict`, failures only warn."""
     causes, outcome = [], "falls back to torch.compile, which is slower"
     for program in programs:
         with _compiling():

@@ -12,7 +12,7 @@ from torchgrid.compiler.job import Function, Job
 
 
 def compile_for(job: Job, rows: int) -> Function:
-    """The job's function, compiled for a batch of `rows`. Other sizes run eager."""
+    """Compile the job's function for a batch of `rows`. Other sizes run eager."""
     print(f"torchgrid: compiling {job.name} with torch.compile", file=sys.stderr)
     graph, example = traced(job, rows)
     compiled = torch.compile(
@@ -32,7 +32,7 @@ def compile_for(job: Job, rows: int) -> Function:
 
 
 def traced(job: Job, rows: int) -> tuple[torch.fx.GraphModule, list[Tensor]]:
-    """With the arguments that it was traced on."""
+    """Trace the job at a batch of `rows`. Return its graph and the example arguments."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     example = job.example(rows)
@@ -41,7 +41,7 @@ def traced(job: Job, rows: int) -> tuple[torch.fx.GraphModule, list[Tensor]]:
 
 
 def options_for(device: torch.device) -> dict[str, Any]:
-    """docs/architecture.md gives the reasons."""
+    """Return Inductor's options for a device. docs/architecture.md gives their reasons."""
     if device.type != "cpu":
         unwanted = "assert_indirect_indexing", "pattern_matcher", "use_joint_graph_passes"
         return dict.fromkeys(unwanted, False)

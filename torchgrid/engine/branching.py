@@ -33,8 +33,10 @@ class Brancher:
 
 
 def _branch(rows: Tensor, reseed: Tensor, *fields: Tensor) -> list[Tensor]:
-    """The fields begin with `stream` and `event_key`. New keys follow from the row's own earlier
-    ones, so each call gives others, and a restored snapshot gives the same again.
+    """Copy row `rows[i]` of each field into row `i`, and with `reseed` draw new random keys.
+
+    The fields begin with `stream` and `event_key`. New keys follow from the row's own earlier ones,
+    so each call gives different keys, and a restored snapshot gives the same ones again.
     """
     place = torch.arange(rows.shape[0], device=rows.device)
     stream = mix(mix(fields[0], fields[1]), place)

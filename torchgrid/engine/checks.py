@@ -1,4 +1,4 @@
-"""Refusing what a `Sim` is given, with a message that says what to change."""
+"""Validation of a `Sim`'s arguments, with messages that say what to change."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -28,7 +28,7 @@ def check_names(game: Game) -> None:
 
 
 def row_bytes(rows: int, level: Fields, observed: Fields) -> int:
-    """The memory that each row takes, if so many fit."""
+    """Return the bytes of memory for one row, or raise an error if `rows` of them don't fit."""
     each = sum(v.nbytes for v in observed.values())
     each += (1 + MIN_DEPTH) * sum(v.nbytes for v in level.values())
     if rows * each > MAX_BYTES:
@@ -61,14 +61,14 @@ def fitting(remedy: str) -> Iterator[None]:
 
 
 def _tensor(values: Any, device: torch.device) -> Tensor:
-    """torch refuses a reversed array, and warns of one that is read-only."""
+    """Convert `values` to a tensor. Arrays are copied, as torch refuses reversed ones."""
     return torch.as_tensor(
         values.copy() if isinstance(values, np.ndarray) else values, device=device
     )
 
 
 def row_mask(name: str, mask: Any, length: int, device: torch.device) -> Tensor:
-    """`mask` as a bool `[length]`."""
+    """Validate `mask`, and return it as a bool `[length]`."""
     try:
         tensor = _tensor(mask, device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -79,7 +79,7 @@ def row_mask(name: str, mask: Any, length: int, device: torch.device) -> Tensor:
 
 
 def whole_numbers(name: str, values: Any, length: int, device: torch.device) -> Tensor:
-    """`values` as a contiguous int64 `[length]`."""
+    """Validate `values`, and return them as a contiguous int64 `[length]`."""
     try:
         tensor = _tensor(values, device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -102,7 +102,7 @@ def level_ids(
 
 
 def from_text(ids: Any) -> Any:
-    """A list, array or column of level ids may hold them as text, as a CSV file gives them."""
+    """Convert level ids that are given as text, as in a column of a CSV file, to integers."""
     if isinstance(ids, Tensor) or not isinstance(ids, Collection) or isinstance(ids, str):
         return ids
     if getattr(ids, "ndim", 1) != 1 or not any(isinstance(each, str) for each in ids):
@@ -111,7 +111,7 @@ def from_text(ids: Any) -> Any:
 
 
 def listed_levels(values: Any, device: torch.device, count: int | None) -> Tensor:
-    """A user's `level_ids`, of any length."""
+    """Validate a user's `level_ids`, of any length, and return them as a tensor."""
     single = isinstance(values, int | str) or not getattr(values, "ndim", 1)
     values = [values] if single else values
     if not hasattr(values, "__len__") or not len(values):

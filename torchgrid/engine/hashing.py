@@ -1,4 +1,4 @@
-"""Telling states apart by their content."""
+"""Hashes of states and of other content."""
 
 import hashlib
 
@@ -13,13 +13,13 @@ _ROWS_AT_ONCE = 2**14
 
 
 def row_hashes(fields: Fields) -> Tensor:
-    """An int64 `[N]` for each row's bytes in all the fields `[N, ...]`, the same in any process."""
+    """Hash each row's bytes in the fields `[N, ...]` to an int64 `[N]`, the same in any process."""
     columns = [fields[name].split(_ROWS_AT_ONCE) for name in sorted(fields)]
     return torch.cat([*map(_hashed, zip(*columns, strict=True))])
 
 
 def digest_of(*parts: object) -> str:
-    """A short name for some content: tensors by their bytes, and the rest by its `repr`."""
+    """Return a short hex digest. Tensors are hashed by their bytes, and the rest by its `repr`."""
     hashed = hashlib.blake2b(digest_size=8)
     for part in parts:
         hashed.update(

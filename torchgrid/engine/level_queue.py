@@ -14,7 +14,7 @@ _GPU_BYTES, _GPU_LEVELS, _GPU_DEPTH, _GPU_AT_ONCE = 2**31, 2**24, 64, 2**16
 
 
 class LevelQueue:
-    """`depth` levels for each row. Episode `e` of a row lies in slot `e % depth`.
+    """A ring buffer of `depth` levels for each row. Episode `e` of a row is in slot `e % depth`.
 
     The contents follow from each row's stream and episode number, so snapshots leave them out.
     """
@@ -48,7 +48,7 @@ class LevelQueue:
 
 
 class CpuLevelQueue(LevelQueue):
-    """For the CPU: it finds the missing levels, and makes just those."""
+    """The CPU's level queue, which finds the missing levels and generates only those."""
 
     def __init__(self, source: Source, batch: Batch) -> None:
         super().__init__(source, batch, _affordable_depth(batch, _CPU_BYTES, _CPU_LEVELS))
@@ -75,8 +75,8 @@ class CpuLevelQueue(LevelQueue):
 
 
 class GpuLevelQueue(LevelQueue):
-    """For a GPU: `order` notes the levels that are missing, and each `make_some` makes the next
-    `at_once` of them. No shape depends on the state.
+    """A GPU's level queue, in which no shape depends on the state. `order` notes the levels that
+    are missing, and each call of `make_some` generates the next `at_once` of them.
     """
 
     def __init__(self, source: Source, batch: Batch, least_depth: int) -> None:
@@ -89,7 +89,7 @@ class GpuLevelQueue(LevelQueue):
         self._stocked.copy_(self._own["episode"])
 
     def order(self) -> Tensor:
-        """Returns how many levels it takes to fill the ring."""
+        """Note the missing levels, and return how many there are."""
         wanted = self._own["episode"] + self.depth
         torch.cumsum(wanted - self._stocked, 0, out=self._ends)
         self._stocked.copy_(wanted)

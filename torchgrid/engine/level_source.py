@@ -38,14 +38,16 @@ class Source(ABC):
 
     @abstractmethod
     def __call__(self, ids: Tensor) -> Fields:
-        """The first state of each level, in new tensors."""
+        """Return the first state of each level, in new tensors."""
 
     def at_fixed_shape(self, ids: Tensor) -> Fields:
-        """The same for a GPU. Only the first call of each size reads a value on the host."""
+        """Return the levels' first states with no shape that depends on them, as a GPU needs. Only
+        the first call of each size reads a value on the host.
+        """
         return self(ids)
 
     def hashes(self, ids: Tensor) -> Tensor:
-        """On the CPU, a hash of each level's content. Two ids may well give the same level."""
+        """Return a hash of each level's content, on the CPU. Two ids may give the same level."""
         return torch.cat([row_hashes(self(part)).cpu() for part in ids.split(_HASHED_AT_ONCE)])
 
     def extent(self, ids: Tensor) -> Fields:
@@ -88,7 +90,7 @@ class Bank(Source):
 
 
 class Generator(Source):
-    """A game's generator, with the retries that it asks for.
+    """Levels from a game's generator, which is tried again whenever it rejects a level.
 
     Most games spend a thousandth of their time here, so compiling it is deferred.
     """

@@ -196,7 +196,7 @@ class Mixture:
         return mask if mask is None else checks.row_mask("a mask", mask, self.num_envs, self.device)
 
     def _checked(self, actions: Any) -> Tensor:
-        """Before any task steps, so that an error changes none."""
+        """Validate the actions before any task steps, so that an error changes no task."""
         actions = checks.whole_numbers("actions", actions, self.num_envs, self.device)
         if actions.is_cpu:
             low, high = map(int, actions.aminmax())

@@ -34,8 +34,10 @@ _COUNTED = (*COUNTERS, "level_id")
 
 
 class Programs:
-    """Step, restart and observe are separate, so that each is compiled only for what it depends
-    on, and a step in which nothing ends pays nothing for resets.
+    """The step, the reset and the view of one batch.
+
+    They are separate programs, so that each is compiled only for what it depends on, and a step in
+    which no episode ends pays nothing for resets.
     """
 
     def __init__(self, setup: Setup, source: Source, names: list[str], row_bytes: int) -> None:
@@ -52,7 +54,7 @@ class Programs:
         self.counters = Program(job, setup.device, setup.num_envs)
 
     def step_arguments(self, world: Fields, own: Fields) -> list[Tensor]:
-        """All but the actions."""
+        """Return the state tensors that the step program takes before the actions."""
         return [*(world[name] for name in self._names), *(own[name] for name in EPISODE)]
 
     def view_arguments(self, world: Fields, own: Fields) -> list[Tensor]:
@@ -64,7 +66,7 @@ class Programs:
     def restart_arguments(
         self, world: Fields, own: Fields, ring: Fields, queue: Fields
     ) -> list[Tensor]:
-        """All but the rows. The program returns a flag, and then their old `view_arguments`."""
+        """Return the tensors that the reset program takes before the indices of its rows."""
         words = ({name: as_words(value) for name, value in f.items()} for f in (world, ring))
         return self.queue_arguments(next(words), own, next(words), queue)
 
@@ -75,7 +77,9 @@ class Programs:
         return [*levels, *(own[k] for k in EPISODE | SEQUENCE), *(queue[k] for k in self._queue)]
 
     def restart(self) -> Program:
-        """It takes `restart_arguments` and the indices of the rows to restart."""
+        """Make the reset program. It takes `restart_arguments` and the indices of the rows to
+        reset, and returns whether the queue ran out, and those rows' old `view_arguments`.
+        """
         name, examples = f"the reset of {self._title}", self._restart_examples
         job = Job(name, self._restart, examples, checked_rows=self._checked_rows, any_width=True)
         return Program(job, self._setup.device)
@@ -91,7 +95,7 @@ class Programs:
         return self._program("masked step", self._whole_step, examples)
 
     def restart_where(self, arguments: list[Tensor], flags: Tensor) -> None:
-        """The masked restart alone, from `queue_arguments`."""
+        """Reset the rows whose flag is set, with no step. It takes `queue_arguments`."""
         world, ring, own, queue = self._named(arguments)
         restart_where(world, own, ring, queue, flags)
 
@@ -184,14 +188,14 @@ class Programs:
 
 
 def _counters(*flat: Tensor) -> list[Tensor]:
-    """`PROGRESS`, and `is_init` now and right after a step."""
+    """Return the fields of `PROGRESS`, the current `is_init`, and an `is_init` of all false."""
     (episode,) = named(flat, _COUNTED)
     is_init = episode["step_count"][:, None] == 0
     return [*progress(episode), is_init, torch.zeros_like(is_init)]
 
 
 def named(flat: Iterable[Tensor], *groups: Iterable[str]) -> list[Fields]:
-    """Name leading runs of the arguments."""
+    """Split a flat list of tensors into one dict for each group of names, in order."""
     rest = iter(flat)
     return [{name: next(rest) for name in group} for group in groups]
 
@@ -200,7 +204,9 @@ _LEVELS, _STEPS = 31, 8
 
 
 class Examples:
-    """Random play, so every state is one that the game can reach."""
+    """Example states for tracing and checking programs. They come from random play, so the game can
+    reach every one.
+    """
 
     def __init__(self, rules: Rules, source: Source, device: torch.device) -> None:
         self._rules, self._source, self._device = rules, source, device

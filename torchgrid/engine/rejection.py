@@ -14,7 +14,9 @@ _LEVEL_KEY = 0x6C6576656C  # keeps a level's numbers apart from those of its ste
 _MAX_TRIES = 20_000
 
 Attempt = Callable[[Tensor, Tensor], Sequence[Tensor]]
-"""From the key of each try and that of its level to whether it is valid, and its results."""
+"""A generator's try. It takes the key of each try and that of its level, and returns whether each
+is valid, followed by the results.
+"""
 
 
 def first_keys(ids: Tensor) -> Tensor:
@@ -23,7 +25,7 @@ def first_keys(ids: Tensor) -> Tensor:
 
 
 def first_valid(attempt: Attempt, keys: Tensor, level_keys: Tensor, game: object) -> list[Tensor]:
-    """The host finds the levels that failed, and only those are tried again."""
+    """Return each level's first valid try. The host finds the failures, and retries only those."""
     valid, *levels = attempt(keys, level_keys)
     if keys.is_meta:
         return levels
@@ -44,7 +46,7 @@ def first_valid(attempt: Attempt, keys: Tensor, level_keys: Tensor, game: object
 
 
 class Rounds:
-    """The same at a fixed shape, with no read on the host after the first call.
+    """`first_valid` at a fixed shape, with no read on the host after the first call.
 
     Each round shares as many tries as there are keys among the levels that still fail, so the last
     few get hundreds each. The first call finds how many rounds it takes, and later ones make more.
@@ -55,7 +57,7 @@ class Rounds:
         self._rounds: int | None = None
 
     def __call__(self, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
-        """Whether each level was found, and its results."""
+        """Return whether each level was found, followed by its results."""
         found, tried = list(self._attempt(keys, level_keys)), keys.new_ones(())
         if self._rounds is not None or keys.is_meta:
             for _ in range(self._rounds or 0):

@@ -29,7 +29,7 @@ class Ended(NamedTuple):
 
 
 class Resets(ABC):
-    """A way to give rows their next level."""
+    """The base class of the ways to give rows their next level."""
 
     programs: Sequence[Program] = ()
 

@@ -38,8 +38,8 @@ def replace_where(flags: Tensor, fields: Fields, new: Fields) -> None:
 
 
 def as_words(rows: Tensor) -> Tensor:
-    """The same memory in the widest integers that fill a row. Compiled code copies a row one
-    element at a time.
+    """View each row of bytes as the widest integers that fill it. Compiled code copies one element
+    at a time, so this makes a copy up to eight times as fast.
     """
     if rows.dtype == torch.uint8 and rows.dim() == 2:
         for word in (torch.int64, torch.int32, torch.int16):

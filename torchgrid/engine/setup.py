@@ -22,7 +22,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Setup:
-    """All of it is already checked."""
+    """The validated options of a `Sim`."""
 
     rules: Rules
     observer: Observer
@@ -39,7 +39,7 @@ class Setup:
 
     @property
     def queued(self) -> bool:
-        """Whether the host runs ahead of the device, so that reading a value would stop both."""
+        """Whether steps are queued on a device, so that reading a value makes the host wait."""
         return self.masked or self.device.type != "cpu"
 
     @property

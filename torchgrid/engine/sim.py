@@ -1,4 +1,4 @@
-"""The engine's public face: a batch of episodes that steps and restarts itself."""
+"""`Sim`, the engine's public class: a batch of environments that steps and resets itself."""
 
 import functools
 import secrets
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Sim:
-    """CpuSteps a batch of games with none of TorchRL's bookkeeping. Get one from `env.sim`.
+    """Steps a batch of games with none of TorchRL's bookkeeping. Get one from `env.sim`.
 
     Results are plain dicts of new tensors, which the engine never changes afterwards.
 
@@ -272,7 +272,7 @@ class Sim:
         self._resets.forget()
 
     def state_hash(self) -> Tensor:
-        """Tell states apart, as a search needs to.
+        """Hash each row's state, so that a search can recognise states that it has seen.
 
         Returns:
             Int64 `[N]`: a hash of the game's fields and of how the episode has ended, if it has. It
@@ -383,7 +383,7 @@ class Sim:
 
     @torch.inference_mode(False)
     def _wire(self) -> None:
-        """Make the programs, and choose how rows restart."""
+        """Make the programs, and choose how rows are reset."""
         setup, batch = self.setup, self._batch
         self._programs = programs = Programs(setup, self.source, [*batch.world], self._row_bytes)
         with self._fitting():

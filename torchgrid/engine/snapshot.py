@@ -21,7 +21,7 @@ _NEW_IN_2 = ("event_key", "chosen_episodes", "level_height", "level_width", "lev
 
 
 def game_signature(game: Game) -> int:
-    """A number that stands for a game and its parameters, the same in every process.
+    """Hash a game's class name and parameters to a number that is the same in every process.
 
     Parameters at their defaults are left out, so a game may gain one and keep its signature.
     """
@@ -69,7 +69,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> TensorDict:
 
 
 def checked(snapshot: TensorDict, batch: Batch, rules: Rules) -> Fields:
-    """The snapshot's fields as `batch.state` holds them, if all of them fit."""
+    """Validate a snapshot against a batch, and return its fields as `batch.state` holds them."""
     game, shape = rules.game, rules.shape
     if not hasattr(snapshot, "keys") or not {"game", "version"} <= set(snapshot.keys()):
         raise InputError("this is not a snapshot: pass what get_state() returned")
@@ -113,7 +113,7 @@ def check_values(world: Fields, own: Fields, rules: Rules, what: str) -> None:
 
 
 def _from_version_1(stored: Fields, rules: Rules) -> Fields:
-    """Then a level filled its board, and its id was the key of its random events."""
+    """Upgrade a snapshot of version 1, whose level filled its board and had its id as event key."""
     ids = stored["level_id"]
     constants = (0, *rules.shape, rules.game.time_limit(rules.shape))
     added = [ids, *(torch.full_like(ids, value) for value in constants)]

@@ -1,4 +1,4 @@
-"""The tensors of a batch: the game's fields, and apart from them the engine's own."""
+"""The state tensors of a batch: the game's fields and the engine's own."""
 
 import torch
 from tensordict import TensorDict
@@ -12,11 +12,11 @@ TERMINATED, TRUNCATED, SUCCESS, PAUSED = 1, 2, 4, 8
 """The bits of a row's `ending`. A row with any of them ignores steps."""
 
 COUNTERS = {"step_count": torch.int64, "episode_reward": torch.float32, "ending": torch.uint8}
-"""What a step changes, and a new episode clears."""
+"""The engine's fields that a step changes and a reset clears."""
 EXTENT = ("level_height", "level_width", "level_limit")
 """A level's own size, which is smaller than a padded board, and its own time limit."""
 EPISODE = COUNTERS | dict.fromkeys(("level_id", "event_key", *EXTENT), torch.int64)
-"""With the game's fields, all that decides the rest of an episode."""
+"""The engine's fields that, with the game's, decide the rest of an episode."""
 SEQUENCE = dict.fromkeys(("stream", "episode", "chosen_episodes"), torch.int64)
 """What decides a row's later episodes: its key, how many levels it has drawn with that, and how
 many have been chosen for it instead.
@@ -25,7 +25,7 @@ _TAKEN = {*EPISODE, *SEQUENCE, "game", "version"}  # the last two are a snapshot
 
 
 class Batch:
-    """Its tensors are made once, and only ever changed in place."""
+    """The state of all rows. Its tensors are allocated once, and only ever changed in place."""
 
     def __init__(self, level: Fields, rows: int) -> None:
         # In an order that no name decides, so that games with like fields share a reset's build.
@@ -41,7 +41,7 @@ class Batch:
             self.own[name][rows] = value
 
     def next_event_keys(self, rows: Tensor) -> Tensor:
-        """New keys for `rows` `[M]`, whose levels are chosen and not drawn."""
+        """Draw new event keys for `rows` `[M]`, whose levels a user or a sampler has chosen."""
         count = self.own["chosen_episodes"][rows]
         self.own["chosen_episodes"][rows] = count + 1
         return _chosen_key(self.own["stream"][rows], count)
@@ -54,7 +54,9 @@ class Batch:
             self.own[name][rows] = new
 
     def load_where(self, flags: Tensor, levels: Fields, extent: Fields, ids: Tensor) -> None:
-        """`load` with `next_event_keys`, at a fixed shape: all else has an entry for each row."""
+        """Start the rows whose flag is set on the given levels, with new event keys. Every argument
+        has an entry for each row, so no shape depends on the flags.
+        """
         count = self.own["chosen_episodes"]
         begun = first_fields(extent, ids, _chosen_key(self.own["stream"], count))
         replace_where(flags, self.world, levels)

@@ -115,7 +115,7 @@ class Rules:
 
 
 def progress(episode: Fields) -> list[Tensor]:
-    """`PROGRESS`, in new tensors."""
+    """Return the fields of `PROGRESS`, in new tensors."""
     ending = episode["ending"][:, None]
     flags = [(ending & bits) != 0 for bits in (_ANY, TERMINATED, TRUNCATED, SUCCESS)]
     counts = [episode[name][:, None].clone() for name in ("step_count", "episode_reward")]
@@ -142,7 +142,7 @@ def restart(
 
 
 def restart_where(world: Fields, own: Fields, ring: Fields, queue: Fields, flags: Tensor) -> None:
-    """The same for the rows that have their flag `[N]` set, at a fixed shape."""
+    """Start the next episode in the rows whose flag `[N]` is set, at a fixed shape."""
     episode, depth = own["episode"], queue["depth"]
     rows = torch.arange(flags.shape[0], device=flags.device)
     # The other rows all read one slot, which stays in the cache.

@@ -41,7 +41,9 @@ def solve_optimally(env: GridEnv, max_states: int = 2_000_000) -> Solution:
 
 
 class _Rewards(Search):
-    """It goes on past the wins. One cost for every step is the only harmless reward on the way."""
+    """A search that continues after the first win, and notes the rewards on the way. Only an equal
+    cost for every step leaves the shortest solution the best.
+    """
 
     beaten = False
 

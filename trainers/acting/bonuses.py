@@ -24,7 +24,7 @@ _HELD_BITS = 18  # a key, ball or box of each colour
 
 class Explorer(Protocol):
     state: Fields
-    """What a checkpoint must hold. It is only ever changed in place."""
+    """The tensors that a checkpoint must hold. They are only ever changed in place."""
 
     def __call__(self, observed: Fields, starts: Tensor, left: float) -> Tensor:
         """The bonus `[T, N]` of each step.
@@ -130,7 +130,7 @@ class NewObjects:
 
 
 def _kinds_in_view(observation: Tensor) -> list[Tensor]:
-    """A bit for each kind, in int64 `[B]`."""
+    """Return a bit mask of the kinds of object in each observation, as int64 `[B]`."""
     bits = materialize(_bit_of_kind(observation.device)[cell_values(observation)])
     width, depth = observation.shape[1:3]
     found = (bits[:, width // 2 * depth + depth - 1] & (2**_HELD_BITS - 1)) << 40

@@ -189,7 +189,7 @@ class Collector:
         return first_memory, at_limit.written_into(values)
 
     def state_dict(self) -> dict[str, Any]:
-        """Say where the episodes stand, for a checkpoint.
+        """Return the state of the episodes, the memory and the bonuses, for a checkpoint.
 
         Returns:
             Tensors and plain values.

@@ -30,14 +30,16 @@ _MOST_STATES = 20_000  # of the search for one level's best return
 
 
 class LevelBuffer:
-    """It is the sampler of `sim`, a batch like `origin` that plays from the bank."""
+    """A buffer of the levels worth replaying. It is the sampler of its `sim`, which is a batch like
+    `origin` that plays levels from the buffer.
+    """
 
     def __init__(self, origin: Sim, settings: RolloutSettings, seed: int) -> None:
         self._source, self._settings = origin.source, settings
         self._random = torch.Generator().manual_seed(seed)
         rows, device = origin.num_envs, origin.device
         self.replaying = round(rows * settings.replay_share)
-        """How many of the rows, from the first."""
+        """The number of rows that replay kept levels. They are the first rows."""
         if not 0 < self.replaying < rows:
             raise InputError("replay_share must leave both replay and new levels some rows")
         self._names = parts_of(origin.game).notation.names()
@@ -133,7 +135,7 @@ class LevelBuffer:
         state["waiting"], state["tried"] = slots, torch.zeros_like(state["tried"])
 
     def _edited(self, levels: Fields) -> Fields:
-        """Each edit turns a cell inside the level from floor to wall, or back."""
+        """Return edited copies. An edit turns an inner cell from floor to wall, or back."""
         board, wall, floor = levels["board"], self._names["wall"], self._names["empty"]
         agents = levels["agent"].view(len(board), -1)
         for _ in range(self._settings.replay_edits):

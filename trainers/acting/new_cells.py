@@ -10,7 +10,7 @@ from torchgrid.trainers.networks.fast.repeats import is_first
 
 
 class NewCells:
-    """It notes where the agents stand during a rollout, and finds the first visits afterwards.
+    """Records the agents' positions during a rollout, and finds the first visits afterwards.
 
     Attributes:
         visited: Bool `[N, cells]`: where each row's latest episode has been.
@@ -23,11 +23,11 @@ class NewCells:
         self.visited = torch.zeros(rows, cells, dtype=torch.bool, device=sim.device)
 
     def note(self, step: int) -> None:
-        """Before each step, and after the last."""
+        """Record the positions. Call it before each step, and after the last."""
         self._positions[step] = self._vision.acting(self._state)
 
     def entered(self, starts: Tensor) -> Tensor:
-        """Bool `[T, N]`, from the `starts` `[T + 1, N]` of episodes."""
+        """Return whether each step `[T, N]` entered a new cell, given the `starts` `[T + 1, N]`."""
         positions, (rows, cells) = self._positions, self.visited.shape
         episode = starts.cumsum(0)
         row = torch.arange(rows, device=starts.device).expand_as(episode)

@@ -1,4 +1,4 @@
-"""The value of an episode's last observation where its time ran out, which a reset has replaced."""
+"""Bootstrapping at the time limit: the value of a last observation that a reset replaced."""
 
 import torch
 from torch import Tensor
@@ -11,20 +11,20 @@ from torchgrid.trainers.networks.fast.first_layers import rows_of
 
 
 class AtLimit:
-    """It keeps the few such observations of a rollout, and the network reads them at the end."""
+    """Keeps the last observations of truncated episodes, and evaluates them after the rollout."""
 
     def __init__(self, sim: Sim, actor: Actor) -> None:
         self._sim, self._actor = sim, actor
         self._kept: list[Fields] = []
 
     def note(self, step: int, truncated: Tensor, memory: Tensor) -> None:
-        """After each step in which a row restarted."""
+        """Keep the truncated rows' last observations. Call it after each step that reset a row."""
         if len(cut := true_rows(truncated)):
             last = rows_of(self._sim.last_observation() | {"memory": memory}, cut)
             self._kept.append(last | {"place": cut + step * len(truncated)})
 
     def written_into(self, values: Tensor) -> Tensor:
-        """`values` is `[T, N]`."""
+        """Write the values of the kept observations into `values` `[T, N]`, and return that."""
         if self._kept:
             last = {name: torch.cat([each[name] for each in self._kept]) for name in self._kept[0]}
             places, memory = last.pop("place"), last.pop("memory")
@@ -37,7 +37,7 @@ class AtLimit:
 
 
 class AtEveryStep(AtLimit):
-    """For a GPU, which would have to wait to find those rows: the network reads all."""
+    """Evaluates every row's last observation, as a GPU would have to wait to find the few."""
 
     def note(self, step: int, truncated: Tensor, memory: Tensor) -> None:
         value = self._value(self._sim.last_observation(), memory)

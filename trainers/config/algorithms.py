@@ -68,7 +68,9 @@ def checked_name(name: Any) -> str:
 
 
 def model_from(declared: Any) -> type[Settings]:
-    """A user's settings may also be a dataclass, or any other class with annotated defaults."""
+    """Turn a user's settings class into a `Settings` model. It may be a dataclass, or any other
+    class with annotated defaults.
+    """
     model, title = declared, declared.__qualname__
     try:
         if not issubclass(declared, pydantic.BaseModel):

@@ -24,7 +24,7 @@ _UNUSED_BY = {
 
 
 def without_effect(config: Config, own_network: bool = False) -> dict[Key, str]:
-    """Each such key, with the reason. This does not need the game."""
+    """Return each key that has no effect, with the reason. This does not load the game."""
     return _reasons(_rules(config, own_network), config.train.algo)
 
 
@@ -49,8 +49,8 @@ def unused_keys(
 
 
 def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> None:
-    """A file may list every key, as a run's own does, so there a default or the recipe's value
-    passes without a word.
+    """Warn of each given key that has no effect. A file may list every key, as a run's own does, so
+    a default or the recipe's value in a file gets no warning.
     """
     from torchgrid.trainers.config.recipe import planned
 
@@ -70,7 +70,7 @@ def keys_in(names: str, section: str = "") -> list[Key]:
 
 
 def _reasons(rules: Iterator[Rule], section: str) -> dict[Key, str]:
-    """The first rule that names a key gives its reason."""
+    """Return the reason for each key, from the first rule that applies and names it."""
     found: dict[Key, str] = {}
     for applies, names, why in rules:
         found = dict.fromkeys(keys_in(names, section) if applies else (), why) | found

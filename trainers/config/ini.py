@@ -103,7 +103,7 @@ def from_config(config: Config) -> Layer:
 
 
 def unremarked(layer: Layer) -> Layer:
-    """The same settings, for a run that need not repeat the warnings about them."""
+    """Mark settings as stored, so that a run does not repeat the warnings about them."""
     return {key: Setting(value, STORED) for key, (value, _) in layer.items()}
 
 

@@ -15,7 +15,7 @@ GENERATED_BANK = 20_000
 
 
 class LevelChoice:
-    """Each bank is read or generated once and split once, however many parts of a run use it."""
+    """The levels of a run. Each bank is read or generated once, and split once."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -36,7 +36,9 @@ class LevelChoice:
         return self._config.game_options() | {"levels": levels}
 
     def evaluation(self) -> dict[str, dict[str, Any]]:
-        """By the prefix of their metrics: the evaluation levels, and other training ones if any."""
+        """Return the options of `make` for each set of levels to score, by the prefix of its
+        metrics.
+        """
         env, settings = self._config.env, self._config.eval
         path, split = settings.levels, settings.split
         if path is None and split is None:

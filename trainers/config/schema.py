@@ -155,7 +155,7 @@ CORE: dict[str, type[Section]] = {"env": Env, "train": Train, "eval": Eval, "log
 
 @dataclass(frozen=True)
 class Config:
-    """Each section is an attribute, as in `config.env.id` and `config.ppo.clip`."""
+    """All settings of a run. Each section is an attribute, as in `config.env.id`."""
 
     env: Env
     train: Train

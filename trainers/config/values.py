@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 def as_whole(value: Any) -> Any:
-    """People write 1e6 and 1_000_000 for whole numbers."""
+    """Read a whole number as people type it, such as 1e6 or 1_000_000."""
     if isinstance(value, str):
         with contextlib.suppress(InvalidOperation):
             number = Decimal(value)

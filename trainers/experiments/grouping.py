@@ -13,7 +13,7 @@ _INIT, _ALGO = "train.init", "train.algo"
 
 
 def grouped(results: list[Result], notes: list[str]) -> Groups:
-    """A group's runs differ only in seed and task. Its label has what sets it apart."""
+    """Group the runs that differ only in seed and task. A label says what sets a group apart."""
     facts = [dict(result.settings) for result in results]
     for add in (_add_parameters, _add_sources, _join_namesakes):
         add(results, facts)
@@ -39,7 +39,9 @@ def _collected(pairs: Iterable[tuple[object, str]]) -> dict:
 
 
 def _add_parameters(results: list[Result], facts: list[Facts]) -> None:
-    """A parameter is "default" only if all runs of its task that left it out had the same value."""
+    """Add each run's game parameters to its facts. One counts as "default" only if all runs of its
+    task that left it out had the same value.
+    """
     defaults = _collected(
         ((result.task, name), value)
         for result in results
@@ -55,7 +57,7 @@ def _add_parameters(results: list[Result], facts: list[Facts]) -> None:
 
 
 def _add_sources(results: list[Result], facts: list[Facts]) -> None:
-    """Files and code go by their names, and by their digests too where a name has several.
+    """Add each run's files and code to its facts: by name, and by digest where a name has several.
 
     A `[train] label` vouches that code of one name is the same.
     """
@@ -81,7 +83,7 @@ def _pair(source: dict[str, str]) -> tuple[str, str]:
 
 
 def _join_namesakes(results: list[Result], facts: list[Facts]) -> None:
-    """Seeds that each start from their own seed's run in one folder go by that folder.
+    """Label seeds by one `init` folder if each starts from its own seed's run in that folder.
 
     The seed whose namesake all the others start from could be either kind, and goes with the runs
     beside it.

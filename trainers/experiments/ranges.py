@@ -1,4 +1,4 @@
-"""The lines under `[sweep]`."""
+"""Reading the ranges under `[sweep]`."""
 
 import itertools
 import re
@@ -34,7 +34,7 @@ class Range(NamedTuple):
 
 
 def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:
-    """By names such as `ppo.gamma`. Every end and choice is checked against the config's keys."""
+    """Return the ranges by names such as `ppo.gamma`, with every end and choice validated."""
     ranges = {}
     for (_, name), (text, origin) in lines.items():
         where = f"{origin}: [sweep] {name}"
@@ -92,7 +92,9 @@ def _holds_lists(name: str) -> bool:
 
 
 def _choices(text: str, where: str, of_lists: bool) -> list[str]:
-    """A choice that is itself a list stands in brackets or quotes, or between bars."""
+    """Split a line into choices. One that is itself a list is in brackets or quotes, or between
+    bars.
+    """
     if "|" in text:
         whole = re.fullmatch(_GROUP, text)
         return [part.strip() for part in (text[1:-1] if whole else text).split("|")]

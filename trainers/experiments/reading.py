@@ -39,20 +39,20 @@ _NO_MATTER = {
 
 @dataclass(frozen=True)
 class Result:
-    """Of one run on one task."""
+    """The result of one run on one task."""
 
     folder: Path
     task: str
     seed: int
     settings: dict[str, str]
-    """The keys that had an effect on it."""
+    """The settings that had an effect on the run."""
     parameters: dict[str, str]
-    """The game's, of which the config named those that are `given`."""
+    """The game's parameters. The config named those that are in `given`."""
     given: set[str]
     sources: Sources
     final: dict[str, float]
     curve: dict[str, np.ndarray]
-    """The `step`, the `cpu_seconds` and each score of its points."""
+    """The `step`, the `cpu_seconds` and the scores of each point of the run's curve."""
 
 
 def read_runs(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
@@ -79,7 +79,7 @@ def read_runs(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
 
 
 def _runs_in(folder: Path, notes: list[str]) -> Iterator[Path]:
-    """Links are followed, to each folder once."""
+    """Yield the run folders in and below `folder`. Links are followed, to each folder once."""
 
     def unreadable(error: OSError) -> None:
         notes.append(f"{error.filename} is left out: {error.strerror}")
@@ -99,7 +99,7 @@ def _runs_in(folder: Path, notes: list[str]) -> Iterator[Path]:
 
 
 def _record(run: Path, notes: list[str]) -> dict[str, Any]:
-    """Without `record.json`, the checkpoint has the parameters and which code was replaced."""
+    """Read a run's `record.json`, or without one, what its checkpoint records."""
     if (run / RECORD).exists():
         record = json.loads((run / RECORD).read_bytes())
         if record["version"] > 1:
@@ -121,7 +121,7 @@ def _record(run: Path, notes: list[str]) -> dict[str, Any]:
 
 
 def _config(run: Path) -> Config:
-    """Without the game, which may be one of the user's."""
+    """Read a run's config without loading its game, which may be the user's own."""
     values: dict[str, dict[str, Any]] = {}
     for (section, key), (value, _) in ini.read_file(run / CONFIG).items():
         field = model_of(section).model_fields.get(key)

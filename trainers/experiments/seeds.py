@@ -1,4 +1,4 @@
-"""One run for each seed, side by side."""
+"""Training one run for each seed, in parallel."""
 
 import functools
 import itertools
@@ -103,7 +103,8 @@ def run_seeds(
 
 
 def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Path | None]:
-    """The settings for new seeds beside those `started`, and a run with the code and data to have.
+    """Return the settings for new seeds beside those `started`, and a run whose code and data the
+    new ones must match.
 
     One of them may have been extended alone, so the commonest length is followed.
     """

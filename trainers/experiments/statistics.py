@@ -17,7 +17,7 @@ from scipy import special, stats
 from torchgrid.intervals import TAIL, mean_interval
 
 Scores = Mapping[str, Mapping[int, float]]
-"""Of one group of runs, by task and then by seed."""
+"""The scores of one group of runs, by task and then by seed."""
 
 _MANY_SEEDS = 50  # on each side; from here on the t-test holds for all-or-nothing scores too
 
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
 
 def estimate(scores: Scores) -> Estimate:
-    """There is no interval if a task has only one seed."""
+    """Return the mean over the tasks and its interval, which needs two seeds on every task."""
     blocks = _blocks(scores)
     total = np.sum([w * np.array([x.mean(), *mean_interval(x)]) for w, (x,) in blocks], 0)
     return Estimate(*map(float, total)) if np.isfinite(total).all() else Estimate(float(total[0]))
@@ -68,7 +68,9 @@ def against_best(groups: Mapping[str, Scores]) -> list[tuple[str, str, Compariso
 
 
 def compare(first: Scores, second: Scores, tail: float = TAIL) -> Comparison:
-    """On the tasks that both have. Equal groups differ with a chance of twice `tail` at most."""
+    """Compare two groups on the tasks that both have. Equal groups are said to differ with a chance
+    of at most twice `tail`.
+    """
     if not (blocks := _blocks(first, second)):
         return Comparison(Estimate(math.nan), False, "they have no task in common")
     gap = float(sum(weight * (x.mean() - y.mean()) for weight, (x, y) in blocks))

@@ -27,7 +27,9 @@ def open_study(root: Path, seed: int) -> Any:
 
 
 def require_whole(root: Path) -> None:
-    """SQLite would take a missing or emptied file for a new study, and reads a cut one in part."""
+    """Refuse a database that is missing, empty or cut off. SQLite would take the first two for a
+    new study, and read the last in part.
+    """
     path = root / STUDY
     if not (root / TRIALS).exists():
         return
@@ -40,7 +42,7 @@ def require_whole(root: Path) -> None:
 
 @contextlib.contextmanager
 def plain_errors(root: Path) -> Iterator[None]:
-    """Optuna and SQLAlchemy each wrap SQLite's error in their own."""
+    """Turn the database errors that Optuna and SQLAlchemy wrap into plain messages."""
     try:
         yield
     except Exception as error:

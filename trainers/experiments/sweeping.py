@@ -168,8 +168,8 @@ def _search(
 
 
 def _fail_running(study: Any, causes: dict[int, str]) -> None:
-    """Those that a full disk, a crash or a kill has left. That says nothing of their settings, so
-    they have a `cause` but no `error`, and other trials take their place in the next call.
+    """Mark as failed the trials that a full disk, a crash or a kill left running. That says nothing
+    of their settings, so they get a `cause` but no `error`, and other trials replace them.
     """
     optuna = import_extra("optuna", "sweep")
     for left in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
@@ -196,7 +196,7 @@ def _run_trial(
     run = root / TRIALS / str(trial.number)
 
     def watch(row: Row, policy: Any) -> None:
-        """Curves are compared twice in each doubling of the steps, after the first stretch."""
+        """Report to the pruner, twice in each doubling of the steps after the first few."""
         if row.get("curve/step", 0) < warm_up:
             return
         if (turn := int(2 * math.log2(row["step"]))) not in turns:

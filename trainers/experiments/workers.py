@@ -1,4 +1,4 @@
-"""Jobs side by side, each core with a process that takes one after another.
+"""A pool of worker processes, one for each core, that run jobs in parallel.
 
 Unlike those of `multiprocessing`, a worker never imports the user's script, one that crashes fails
 only its own job, and all save and end when their parent does, however it ends.
@@ -25,7 +25,7 @@ Job = Callable[[], object]
 
 
 def run_all(jobs: Sequence[Job], processes: int | None) -> list[str | None]:
-    """For each job why it failed, or None. With one process, they run in this one."""
+    """Run the jobs, and return why each failed, or None. With one process, they run in this one."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     processes = cores if processes is None else check_int("jobs", processes, 1, 4096)
     if min(processes, len(jobs)) <= 1:

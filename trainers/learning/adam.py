@@ -20,7 +20,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FlatAdam:
-    """The trained parameters and their gradients become views of flat tensors, one for each dtype.
+    """Adam, with the parameters and their gradients as views of one flat tensor for each dtype.
 
     The `state_dict` has moments for each parameter, as that of torch's Adam does.
     """
@@ -52,7 +52,9 @@ class FlatAdam:
         self._descend = sim.compiled_job(job).sized(self._arguments)
 
     def attach(self) -> None:
-        """Make the views again, with no gradient: `zero_grad` and another optimiser undo them."""
+        """Make the parameters and gradients views of the flat tensors again, and zero the
+        gradients. `zero_grad` or another optimiser may have replaced them.
+        """
         for parameter, weight, gradient in self._views:
             if parameter.data_ptr() != weight.data_ptr():
                 parameter.data = weight.copy_(parameter.detach())
@@ -61,8 +63,8 @@ class FlatAdam:
             gradient.zero_()
 
     def schedule(self, count: int, learning_rate: float, max_norm: float) -> Tensor:
-        """The numbers `[count, 3]` for the next so many steps. As a tensor, a graph can take new
-        ones at each replay.
+        """Return the rate, epsilon and norm limit `[count, 3]` of the next `count` steps. They are
+        a tensor so that a CUDA graph can take new ones at each replay.
         """
         like, taken = self._numbers, self._steps
         self._steps += count
@@ -94,7 +96,9 @@ class FlatAdam:
 
 
 def _descend(numbers: Tensor, *buffers: Tensor) -> list[Tensor]:
-    """The rate and epsilon include Adam's corrections for its first steps."""
+    """Clip the gradients, take one step of Adam, and return their norm. The rate and epsilon
+    include Adam's bias corrections.
+    """
     rate, epsilon, max_norm = numbers[0].unbind()
     norm = sum(
         (g.square().sum().to(rate.dtype) for g in buffers[1::4]), torch.zeros_like(rate)

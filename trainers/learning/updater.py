@@ -137,7 +137,9 @@ class Updater:
     def _descend(
         self, schedule: Tensor, orders: Tensor, memory: Tensor, starts: Tensor, *flat: Tensor
     ) -> Tensor:
-        """`orders` has the order of the samples, or of the sequences, in each epoch."""
+        """Take every gradient step of an update, and return the means to log. `orders` has the
+        order of the samples, or of the sequences, in each epoch.
+        """
         fields, weights, observed = named(flat, Minibatch._fields, Weights._fields, self._observed)
         whole, numbers, logged, norms = Minibatch(**fields), iter(schedule), [], []
         self._gradients.prepare(observed, whole, Weights(**weights))

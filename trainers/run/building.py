@@ -1,4 +1,4 @@
-"""From a config to an algorithm, with its network and environments."""
+"""Making a run's algorithm, network and environments from its config."""
 
 from typing import Any, cast
 

@@ -27,7 +27,7 @@ def save(folder: Path, contents: dict[str, Any]) -> None:
 
 
 def load(run: str | os.PathLike[str]) -> dict[str, Any]:
-    """From a run's folder, or from the file itself."""
+    """Load a checkpoint from a run's folder, or from the path of the file itself."""
     run = Path(run).expanduser()
     path = run if run.is_file() else run / NAME
     if not path.exists():
@@ -38,7 +38,7 @@ def load(run: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def config_of(contents: dict[str, Any]) -> Config:
-    """A parameter whose default has changed since the run keeps the value that it had."""
+    """Return a checkpoint's config. A parameter whose default has changed keeps its old value."""
     layer = ini.from_config(Config.from_values(contents["config"]))
     for task, recorded in contents["parameters"].items():
         now = registry.parameters(registry.find(task))

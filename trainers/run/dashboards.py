@@ -36,7 +36,7 @@ class TensorBoard:
 
 
 class Wandb:
-    """It has a wandb run of its own, and leaves alone one that the user has open."""
+    """Logs to a wandb run of its own, and leaves alone any that the user has open."""
 
     def __init__(self, folder: Path, config: Config, run_id: str) -> None:
         self._wandb, self._views = import_extra("wandb", "wandb"), config.eval.views
@@ -55,7 +55,7 @@ class Wandb:
         self._run.define_metric("curve/*", step_metric="curve/step")
 
     def log(self, row: Row, media: Sequence[Path], levels: Sequence[Sequence[Any]] = ()) -> None:
-        """`levels` is a table, with its header."""
+        """Log a row of metrics, the films and maps, and the table `levels` with its header."""
         wandb, views, row = self._wandb, self._views, dict(row)
         for i, path in enumerate(path for path in media if path.suffix == ".mp4"):
             name = f"videos/{views[i % len(views)]}/{i // len(views)}"

@@ -174,7 +174,9 @@ def _behind(contents: dict[str, Any], transform: Any, config: Config) -> Any:
 def _for_scoring(
     contents: dict[str, Any], env_id: Any, settings: Mapping[str, Any] | None, command: str
 ) -> Config:
-    """The run may have trained on a GPU, or with evaluation or filming off."""
+    """Return the config to score a run with. It may have trained on a GPU, or with evaluation or
+    filming off.
+    """
     trained, given = checkpoint.config_of(contents), ini.read_flags(with_imports(settings))
     layer = ini.from_config(trained)
     flags = {"env.device": "cpu", "eval.episodes": trained.eval.episodes or 256, "log.wandb": False}
@@ -190,7 +192,9 @@ def _for_scoring(
 
 
 def _on_another_task(layer: ini.Layer, trained: Config, env_id: str, given: ini.Layer) -> ini.Layer:
-    """The time limit stays. A task that is new to the run has its own parameters and levels."""
+    """Adapt the settings to another task. The time limit stays, and a task that is new to the run
+    gets its own parameters and levels.
+    """
     old, new = ({*(registry.tasks_of(i) or [i])} for i in (trained.env.id, env_id))
     parameters = [("env", name) for name in trained.env.model_extra or {}]
     dropped = [] if new <= old else [*parameters, *keys_in(_OF_THE_TASK)]

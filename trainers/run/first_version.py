@@ -1,4 +1,4 @@
-"""A checkpoint of version 1 does not say what its network reads, so that is worked out."""
+"""Inferring what the network of a version 1 checkpoint reads, which that version left out."""
 
 from dataclasses import replace
 from itertools import product
@@ -14,7 +14,8 @@ from torchgrid.trainers.networks.inputs import Inputs
 
 
 def inferred_inputs(config: Config, contents: dict[str, Any]) -> tuple[Inputs, Config]:
-    """From the game without its level file, which may have moved, and a config that fits them.
+    """Return the inputs and a config that fits them. The level file is not read, as it may have
+    moved.
 
     That leaves open the size of a full view. Any size that gives the same layers will do.
     """

@@ -40,7 +40,9 @@ def unused(config: Config, kind: str = "") -> Path:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system holds the lock, so it ends with the process. Over NFS it needs a writable file."""
+    """Hold an exclusive lock on a file. The system releases it when the process ends. Over NFS the
+    file must be writable.
+    """
     with path.open("ab") as file:
         try:
             import fcntl
@@ -57,7 +59,7 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claimed(out: Path | None, config: Config) -> Iterator[Path]:
-    """A folder for a new run. If the run never writes its config, nothing is left behind."""
+    """Make and lock a folder for a new run. It is removed if the run never writes its config."""
     wanted = (out or Path("runs")).absolute()
     made = [*itertools.takewhile(lambda path: not path.exists(), (wanted, *wanted.parents))]
     nearest = made[-1].parent if made else wanted
@@ -94,7 +96,7 @@ def _require_no_run(folder: Path) -> None:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    """With the record as comments, so that the file still serves as the config of another id."""
+    """Write `config.ini`. The record is in comments, so that the file also serves another id."""
     record = game_record(config)
     comments = [", ".join(f"{name} {version}" for name, version in record["versions"].items())]
     for task, parameters in record["parameters"].items():
@@ -103,7 +105,7 @@ def write_config(folder: Path, config: Config) -> None:
 
 
 def keep_settings(folder: Path, config: Config, sources: Sources) -> None:
-    """A config that already says the same keeps the user's comments."""
+    """Write the config and the record. An unchanged config keeps the user's comments."""
     text = json.dumps({"version": 1, **game_record(config), "sources": sources}, indent=1)
     if not (folder / RECORD).exists() or (folder / RECORD).read_bytes() != text.encode():
         write_text(folder / RECORD, text)
@@ -113,7 +115,7 @@ def keep_settings(folder: Path, config: Config, sources: Sources) -> None:
 
 @contextlib.contextmanager
 def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, Any] | None]]:
-    """The settings, and the checkpoint unless the run was killed before its first."""
+    """Lock a run's folder. Yield its config, and its checkpoint unless it was killed before any."""
     saves = (folder / checkpoint.NAME).exists()
     if not saves and _has_rows(folder):
         raise InputError(
@@ -140,7 +142,7 @@ def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, 
 
 
 def with_namesake(given: ini.Layer, seed: int) -> ini.Layer:
-    """Where `init` is a folder of seeds, a run starts from the one of its own seed."""
+    """If `init` is a folder of seeds, point it at the run in there that has this seed."""
     value, origin = given.get(INIT, (None, ""))
     root = Path(str(value)).expanduser()
     if value is None or (root / checkpoint.NAME).exists() or not any(root.glob("seed-*")):
@@ -153,9 +155,10 @@ def with_namesake(given: ini.Layer, seed: int) -> ini.Layer:
 def resumed_config(
     stored: Config, written: ini.Layer, given: ini.Layer, steps: int
 ) -> tuple[Config, list[str]]:
-    """The run's own settings, with those of its file and those given, if they leave the learning
-    as it was. A run that was to stop when it had learnt takes all of a new number of steps.
-    With them comes a line for each change.
+    """Merge a run's stored settings with its file and the flags, and refuse a change that would
+    alter the learning. Return the config, and a line that describes each change.
+
+    A new `total_steps` lifts `stop_at`, unless that is given again.
     """
     wanted = written | given
     for_game = wanted.get(("env", "id"))

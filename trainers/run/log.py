@@ -42,7 +42,7 @@ def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
 
 
 class Log:
-    """On a resume, rows past the first `kept_bytes` are dropped: the run will repeat them."""
+    """Writes a run's metrics. A resume drops the rows past `kept_bytes`, as it will repeat them."""
 
     def __init__(
         self, folder: Path, config: Config, run_id: str, steps: int, kept_bytes: int
@@ -93,7 +93,7 @@ class Log:
         self._bar.update(min(row["step"], self._config.train.total_steps) - self._bar.n)
 
     def synced_bytes(self) -> int:
-        """The length of the metrics file, once it is safely on disk."""
+        """Flush the metrics file to the disk, and return its length."""
         with writing(self._path):
             os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size

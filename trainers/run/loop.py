@@ -46,7 +46,9 @@ class _Progress:
 
 
 class Run:
-    """Under torchrun each process has one, and only the first evaluates, logs and writes."""
+    """The training loop. Under torchrun each process has one, and only the first evaluates, logs
+    and writes.
+    """
 
     def __init__(
         self, config: Config, run_folder: Path, own: Own | None = None, init: str | None = None

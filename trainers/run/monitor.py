@@ -23,7 +23,7 @@ _PLAINLY_LEARNT = 0.9
 
 
 class Monitor:
-    """It compiles all that it needs at the start, and changes nothing of the training."""
+    """Scores and films the live policy without affecting the training. It compiles at the start."""
 
     def __init__(
         self, config: Config, levels: LevelChoice, algorithm: Algorithm, folder: Path

@@ -26,7 +26,7 @@ class Own:
     network: OwnNetwork | None = None
     algorithm: type[Algorithm] | None = None
     code: dict[str, Any] = field(default_factory=dict)
-    """Those of `CODE` that were given."""
+    """The arguments named in `CODE` that the user gave."""
     callbacks: Sequence[Callback] = ()
 
     @classmethod
@@ -41,14 +41,14 @@ class Own:
         return cls(own_network(network), own_algorithm(algo), code, callbacks)
 
     def by_role(self) -> dict[str, Any]:
-        """Each piece but the network, under the name that the record gives it."""
+        """Return each piece of code but the network, by the name that the record gives it."""
         parts = _replaced(self.code["parts"]) if "parts" in self.code else {}
         rest = {name: each for name, each in self.code.items() if name != "parts"}
         algorithm = {"algo": self.algorithm} if self.algorithm else {}
         return {f"parts {name}": part for name, part in parts.items()} | rest | algorithm
 
     def replaced(self) -> list[str]:
-        """The same names as a checkpoint's `own_parts` has them."""
+        """Return the names of the replaced parts, as a checkpoint's `own_parts` lists them."""
         roles = (
             role.removeprefix("parts ") if role != "loss" else "extra_loss"
             for role in self.by_role()
@@ -97,7 +97,7 @@ def with_imports(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def imported(path: str, role: str) -> Any:
-    """Only what the user passes comes here, and never what a file holds."""
+    """Import `module:Name`. This is called only on a user's arguments, never on a file's text."""
     module, _, name = path.rpartition(":")
     if not module:
         raise InputError(f"give --{role} as module:Name, such as my_code:Mine, not {path!r}")
@@ -115,7 +115,7 @@ def called(maker: Callable[..., Any], sim: object) -> Any:
 
 
 def made_transform(transform: Any) -> Any:
-    """A function makes a new one. An instance that is in use elsewhere is cloned by TorchRL."""
+    """Return the transform, which is called first if it is a function that makes one."""
     made = (
         transform() if callable(transform) and not isinstance(transform, nn.Module) else transform
     )

@@ -36,7 +36,7 @@ class _Chooser(nn.Module):
         self._names, self._dimensions = names, dimensions
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """One step, from the observed fields and then any `memory` and `is_init`."""
+        """Choose actions from the observed fields, and then any `memory` and `is_init`."""
         data = dict(zip([*self._names, "memory", "is_init"], inputs, strict=False))
         with torch.no_grad():
             logits, _, memory = self.outputs(data, data.get("memory"))
@@ -72,7 +72,7 @@ class _Chooser(nn.Module):
 
 
 class _Policy(TensorDictModule):
-    """It acts as its `Choice` does, unless TorchRL's exploration type is deterministic.
+    """A TorchRL policy that acts as its `Choice` does, unless exploration is deterministic.
 
     A recurrent one keeps its state under `memory`, which TorchRL carries from step to step. So a
     rollout has the state after each step there, and the one before it under `earlier_memory`.
@@ -99,11 +99,11 @@ class _Policy(TensorDictModule):
         return data
 
     def get_dist(self, data: TensorDictBase) -> torch.distributions.Categorical:
-        """What TorchRL's losses ask an actor for."""
+        """Return the distribution of the actions, which TorchRL's losses ask an actor for."""
         return torch.distributions.Categorical(logits=self.logits_and_value(data)[0])
 
     def logits_and_value(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """Of steps that were taken before. A memory runs along a rollout's time dimension."""
+        """Return the logits and values of stored steps. A memory runs along the time dimension."""
         memory = data.get("earlier_memory", None)
         if not memory_size(self.module.network) or data.names[-1:] != ["time"]:
             return self.module.outputs(data, memory)[:2]
@@ -135,7 +135,7 @@ def new_network(config: Config, inputs: Inputs) -> nn.Module:
 
 
 def built(network: OwnNetwork, sim: Sim | Inputs) -> nn.Module:
-    """A class or function is called, with `sim` if it needs an argument."""
+    """Return the user's network. A class or function is called, with `sim` if it needs one."""
     if isinstance(network, nn.Module):
         return network
     if not callable(network):
@@ -193,7 +193,7 @@ def behind_transform(contents: dict[str, Any], transform: Any, config: Config | 
 def policy_from(
     contents: dict[str, Any], own: Own | None = None, sim: Sim | None = None
 ) -> TensorDictModule:
-    """`sim` is where the policy will play, if not where it trained."""
+    """Make the policy of a checkpoint. `sim` is where it will play, if not where it trained."""
     own, config = own or Own(), checkpoint.config_of(contents)
     network = own.network
     if network is None and contents["own_network"]:
@@ -236,6 +236,8 @@ def _like_training(config: Config) -> Sim:
 
 
 def require_fit(contents: dict[str, Any], inputs: Inputs, what: str) -> None:
-    """A network of the user's may take any size, and version 1 does not say what its own took."""
+    """Refuse inputs that the checkpoint's built-in network does not fit. A user's network may take
+    any size, and version 1 did not record the inputs, so neither is checked.
+    """
     if contents["inputs"] is not None and not contents["own_network"]:
         Inputs(**contents["inputs"]).require_same(inputs, what)

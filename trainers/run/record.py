@@ -23,7 +23,7 @@ _DEPTH = 4
 
 
 def game_record(config: Config) -> dict[str, Any]:
-    """The versions, and every parameter of each task that is a plain value."""
+    """Return the versions of torchgrid and torch, and each task's plain parameters."""
     given = {k: v for k, v in (config.env.model_extra or {}).items() if registry.is_plain(v)}
     tasks = map(str, registry.tasks_of(config.env.id) or [config.env.id])
     parameters = {task: registry.plain_parameters(registry.find(task)) | given for task in tasks}
@@ -32,7 +32,7 @@ def game_record(config: Config) -> dict[str, Any]:
 
 
 def of_code(code: Mapping[str, Any]) -> Sources:
-    """By the argument of `train` that gave it, each function, class or object."""
+    """Return a name and a digest for each function, class or object, by its argument of `train`."""
     return {
         role: {"name": name_of(each), "digest": digest_of(_essence(each))}
         for role, each in code.items()
@@ -44,7 +44,9 @@ def of_levels(levels: LevelChoice) -> Sources:
 
 
 def of_files(config: Config, levels: LevelChoice, earlier: dict[str, Any] | None) -> Sources:
-    """The level files, the demonstrations, and the checkpoint `earlier` that `init` names."""
+    """Return a name and a digest for the level files, the demonstrations, and the checkpoint
+    `earlier` that `init` names.
+    """
     found = of_levels(levels)
     for key, (path, digest) in algorithms.find(config.train.algo).files(config).items():
         found[key] = {"name": path, "digest": digest}
@@ -55,8 +57,8 @@ def of_files(config: Config, levels: LevelChoice, earlier: dict[str, Any] | None
 
 
 def require_same(before: Sources, now: Sources, doing: str) -> None:
-    """Refuse a file that has changed, and code of another name. Code that was edited may only have
-    been mended, so that gets a warning.
+    """Refuse a file that has changed, and code of another name. Edited code only gets a warning,
+    since the edit may be a bug fix.
     """
     for role in before.keys() & now.keys():
         (name, digest), new = (before[role][key] for key in ("name", "digest")), now[role]
@@ -75,7 +77,7 @@ def require_same(before: Sources, now: Sources, doing: str) -> None:
 
 
 def name_of(code: Any) -> str:
-    """Without its module, since a script's code often moves into one."""
+    """Return the name of some code without its module, as a script's code often moves."""
     code = code.func if isinstance(code, functools.partial) else code
     return str(getattr(code, "__name__", type(code).__name__))
 

@@ -19,7 +19,9 @@ _CHECKING = 2**62  # added to the seed, which is below that
 
 
 def checker(config: Config, levels: LevelChoice, transform: Any) -> Evaluator:
-    """For `stop_at`. It draws other levels than `eval`, whose score a lucky stop would flatter."""
+    """Make the evaluator for `stop_at`. It has other levels than `eval`, whose score would be
+    flattered by stopping when lucky on them.
+    """
     episodes, seed = config.eval.episodes or 256, config.train.seed + _CHECKING
     options = levels.evaluation()["eval"] | {"transform": transform}
     return Evaluator(config.env.id, episodes, seed=seed, greedy=config.eval.greedy, **options)
@@ -70,7 +72,7 @@ def evaluators(
 
 
 def level_table(evaluator: Evaluator, report: Report) -> list[list[Any]]:
-    """A header, and a row for each episode."""
+    """Return a table of the scores: a header, and a row for each episode."""
     scores = report.per_episode
     tasks = (
         [report.tasks[i] for i in scores["task"]]

@@ -24,8 +24,8 @@ class StopRule:
     def note(
         self, row: dict[str, float], stop_at: float, enough: int, check: Callable[[], float]
     ) -> None:
-        """`row` is an update's metrics. It judges whenever `enough` more episodes have ended, or
-        by the steps alone if the algorithm plays none.
+        """Take an update's metrics. The rule is judged whenever `enough` more episodes have ended,
+        or by the steps alone if the algorithm plays none.
         """
         self.episodes += row.get("episodes", 0)
         self.successes += row.get("episodes", 0) * row.get("success_rate", 0)
@@ -37,7 +37,7 @@ class StopRule:
 
 
 def advice(config: Config, trained: Report, at_random: Report) -> str | None:
-    """What to try, if the policy is not clearly better than random play."""
+    """Return advice on what to try, if the policy is not clearly better than random play."""
     if trained.interval("return")[0] > at_random.interval("return")[1]:
         return None
     train, ideas = config.train, ["more --train.total-steps"]

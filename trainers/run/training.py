@@ -124,7 +124,7 @@ def start(
     resume: bool,
     like: Path | None = None,
 ) -> Path:
-    """`like` is the run of another seed, whose code and data this one must have."""
+    """Start or resume a run. `like` is another seed's run, whose code and data it must match."""
     if own.algorithm is not None:  # this may be another process than the caller's
         algorithms.register(own.algorithm)
     with ranks.joined(), contextlib.ExitStack() as held:
@@ -161,7 +161,7 @@ def start(
 
 
 def _warn_if_ended(run: Run, before: Config, now: Config) -> None:
-    """One limit may have been raised, while another still ends the run."""
+    """Warn if one limit of a resumed run was raised while another still ends it."""
     if ranks.rank() == 0 and (limit := run.limit_reached()):
         for key in {"total_steps", "max_seconds", "stop_at"} - {limit}:
             if (getattr(now.train, key) or math.inf) > (getattr(before.train, key) or math.inf):
@@ -172,7 +172,7 @@ def _warn_if_ended(run: Run, before: Config, now: Config) -> None:
 def _plan(
     given: ini.Layer, out: str | os.PathLike[str] | None, resume: bool, held: contextlib.ExitStack
 ) -> tuple[Config, Path, dict[str, Any] | None]:
-    """The settings, the folder, which is then `held`, and the checkpoint to go on from."""
+    """Return the config, the folder, which `held` keeps locked, and any checkpoint to resume."""
     run = None if out is None else Path(out).expanduser()
     if not resume:
         config = new_config(given)

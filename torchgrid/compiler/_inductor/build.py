@@ -28,7 +28,7 @@ Build = dict[str, Any]
 
 
 def cache_folder() -> Path:
-    """Beside Inductor's own files, since a build is useless without them."""
+    """Return the folder of our builds. It is inside Inductor's cache, whose files they need."""
     return Path(cache_dir(), "torchgrid")
 
 
@@ -61,7 +61,7 @@ def flags() -> list[str]:
 
 
 def everything_set(job: Job) -> str:
-    """All that decides a build apart from the function, the user's own settings included."""
+    """Describe every setting and version that affects a build, for its key in the cache."""
     with config.patch(settings(job)):
         chosen = sorted(config.save_config_portable().items())
     compilers = [os.path.realpath(shutil.which(name) or name) for name in config.cpp.cxx if name]
@@ -92,7 +92,7 @@ def build(traced: "Traced", job: Job) -> Build:
 
 
 def load(entry: Build, job: Job) -> Any:
-    """The generated function, which takes a list of its inputs."""
+    """Load a build, and return its generated function, which takes a list of inputs."""
     with configured(job):
         key, path = PyCodeCache.write(entry["source"])
         return PyCodeCache.load_by_key_path(key, path, attrs=entry["globals"]).call

@@ -1,4 +1,4 @@
-"""What one eager call of a function does, in a form that decides which build can serve it."""
+"""A fingerprint of the operations in one eager call, which is a build's key in the cache."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ Size = int | str
 
 
 class Fingerprint(NamedTuple):
-    """A build takes the `tables` that the function reads and then the `used` of its arguments.
+    """Identifies a computation, and lists the inputs of its build: the constant `tables` that the
+    function reads, and then the arguments that are `used`.
 
     The `digest` covers every operation and constant. Unlike a hash of source files, it changes
     exactly when the computation does, in a user's own game too. It leaves out what the build is
@@ -33,7 +34,7 @@ class Fingerprint(NamedTuple):
     tables: list[Tensor]
     used: list[int]
     sizes: list[tuple[Size, ...]]
-    """Of each of those."""
+    """The sizes of each table and used argument."""
 
     def free_sizes(self) -> dict[str, tuple[int, int]]:
         """For each free size, an input and a dimension that have it."""

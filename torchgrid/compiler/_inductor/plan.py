@@ -22,8 +22,8 @@ _BOOKKEEPING = {"clear", "size", "torch", "empty_strided_cpu", "reinterpret_tens
 
 
 class Plan:
-    """Kernels take bare pointers, so a plan only has to know where each of them comes from: a
-    result, an argument, or the temporaries and constants that it keeps.
+    """A direct call of a compiled kernel. Kernels take bare pointers, so a plan only has to know
+    where each comes from: a result, an argument, or a temporary or constant that it keeps.
     """
 
     def __init__(
@@ -59,7 +59,9 @@ class Plan:
         self._kernel(*self._pick(values))
 
     def function(self, reused: int = 0) -> Function:
-        """It returns new tensors, except that each call overwrites the first `reused`."""
+        """Return a function that allocates its results, but for the first `reused`, which each call
+        overwrites.
+        """
         old, layouts = [*starmap(_allocate, self._layouts[:reused])], self._layouts[reused:]
         kernel, pick, kept, offsets = self._kernel, self._pick, self._kept, self._offsets
 

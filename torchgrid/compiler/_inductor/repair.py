@@ -1,4 +1,4 @@
-"""Repairing Inductor's cache, where it trusts even a file that a full disk left cut off."""
+"""Repairing Inductor's cache, which would trust even a file that a full disk has cut off."""
 
 import os
 import struct
@@ -13,7 +13,7 @@ from torch.utils._filelock import FileLock
 def checked_write(
     write: Callable[..., tuple[str, str]], content: str | bytes, *arguments: Any, **options: Any
 ) -> tuple[str, str]:
-    """Inductor's `write`, which also has a damaged source, library or header made again."""
+    """Call Inductor's `write`, and rewrite or remove a damaged source, library or header."""
     key, name = write(content, *arguments, **options)
     path, wanted = Path(name), content.encode() if isinstance(content, str) else content
     if path.stat().st_size < len(wanted.strip()):
@@ -42,7 +42,9 @@ def remove_headers(error: Exception) -> bool:
 
 
 def _is_whole(library: Path) -> bool:
-    """Loading a cut-off library kills the process. An ELF file ends with its table of sections."""
+    """Check that a library is not cut off, as loading one that is kills the process. An ELF file
+    ends with its table of sections.
+    """
     with library.open("rb") as file:
         header = file.read(64)
     if len(header) < 64 or not header.startswith(b"\x7fELF\x02"):

@@ -1,4 +1,4 @@
-"""The graph of a function, for every size that its fingerprint leaves free."""
+"""Tracing a function into a graph that holds for every size that its fingerprint leaves free."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,14 +19,14 @@ _LIKELY = {"rows": 4099, "length": 257, "width": 67}  # what Inductor's heuristi
 
 class Traced(NamedTuple):
     graph: torch.fx.GraphModule
-    """It takes each free size, the `constants`, and the inputs that the fingerprint lists."""
+    """Its inputs are the free sizes, the `constants`, and those that the fingerprint lists."""
     inputs: list[Any]
     constants: list[Tensor]
 
 
 def trace(job: Job, fingerprint: Fingerprint) -> Traced:
-    """Only the batch size is symbolic while the function runs, so a game sees plain numbers. The
-    other sizes are freed afterwards, which the fingerprint shows to be safe.
+    """Trace the job. Only the batch size is symbolic while the function runs, so a game sees plain
+    numbers. The other sizes are freed afterwards, which the fingerprint shows to be safe.
     """
     example, tables, fakes = job.example(TRACED_ROWS), fingerprint.tables, _Fakes()
     used = [example[index] for index in fingerprint.used]
@@ -61,7 +61,7 @@ def trace(job: Job, fingerprint: Fingerprint) -> Traced:
 
 
 class _Fakes:
-    """Tensors without data, whose sizes of one name are one symbol."""
+    """Makes fake tensors, in which sizes of the same name share one symbol."""
 
     def __init__(self) -> None:
         self._shapes = ShapeEnv()

@@ -29,7 +29,7 @@ def keep_freed_memory(device: torch.device, batch_bytes: int) -> None:
 def observing(
     program: Program, arguments: Sequence[Tensor], sample: Sequence[Tensor]
 ) -> tuple[Function, Function]:
-    """The cheapest ways to run a view: on the whole batch of `arguments`, and on any other rows."""
+    """Return two functions that run the view program: on the whole batch, and on some rows."""
     at_once = REUSED_BYTES // sample[0].nbytes
     if arguments[0].is_cpu and len(arguments[0]) > at_once:
         piece = max(1, at_once // 8)
@@ -38,7 +38,7 @@ def observing(
 
 
 class Blocks:
-    """Memory for tensors of one large size, lent again once nothing refers to it."""
+    """A pool of memory blocks of one large size. A block is reused once no tensor refers to it."""
 
     def __init__(self, row: Tensor) -> None:
         self._shape, self._dtype = row.shape[1:], row.numpy().dtype
@@ -55,7 +55,7 @@ class Blocks:
 
 
 class InPieces:
-    """A program of independent rows, run `rows` at a time so that its temporaries stay small.
+    """Runs a program on `rows` rows at a time, so that its temporary tensors stay small.
 
     `sample` is what it returns for one row.
     """

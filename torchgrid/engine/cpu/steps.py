@@ -1,4 +1,4 @@
-"""A step from the host's side: which programs it calls, and what it keeps of the last one."""
+"""Stepping on the CPU: the calls of the step, reset and view programs, in their order."""
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -20,7 +20,7 @@ _COUNTERS = (*PROGRESS, "is_init")
 
 
 class CpuSteps:
-    """The host reads how many rows ended, and restarts just those. The methods are `Sim`'s.
+    """Implements `Sim`'s stepping methods. It reads how many rows ended, and resets only those.
 
     Attributes:
         last: What the latest step observed, and what its restart replaced.
@@ -44,7 +44,7 @@ class CpuSteps:
         return [programs.advance, programs.observe, programs.counters, *self.resets.programs]
 
     def choose_calls(self) -> None:
-        """The cheapest way to run each stage at this batch size."""
+        """Choose the fastest way to call each program at this batch size."""
         programs = self._programs
         self._fillers: tuple[Tensor, Filler, Filler] | None = None
         action = self._batch.own["step_count"]  # any int64 `[N]` does for a plan
@@ -84,7 +84,7 @@ class CpuSteps:
         self.last = observed, ended
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Fields]:
-        """With the step's status, for `check_status`."""
+        """Step without resetting. Return the step's status, for `check_status`, and its results."""
         status, *results = self._advance(*self._step_arguments, actions)
         return status, dict(zip(RESULTS, results))  # noqa: B905
 

@@ -1,4 +1,4 @@
-"""Reading a device's numbers without stopping it."""
+"""Reading a tensor from a device without waiting for the device."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class AsyncRead:
-    """A copy of a small tensor that travels to the host while the device goes on.
+    """An asynchronous copy of a small tensor to the host.
 
     An ordinary read waits until the device has nothing left to do. This one waits only for the work
     that was queued before it was made.

@@ -1,4 +1,4 @@
-"""How rows restart on a GPU: all go through the restart with a flag, so no step waits."""
+"""Resets on a GPU. Every row goes through the reset under a mask, so the host never waits."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -22,8 +22,11 @@ _MAX_TABLE_BYTES = 2**30
 
 
 class MaskedReset(Resets):
-    """Once in each period the host asks for a report, and acts on that of the period before. By
-    then the device has a period's steps queued, so it never stands idle.
+    """The base class of resets under a mask.
+
+    Steps are grouped into periods. Once in each, the host starts to read the device's error flags,
+    and acts on those of the period before. The device has a period of steps queued by then, so it
+    is never idle.
 
     Attributes:
         refused: Bool `[N]`: the rows that have been given an action out of range.
@@ -39,7 +42,7 @@ class MaskedReset(Resets):
 
     @abstractmethod
     def step(self, actions: Tensor) -> Sequence[Tensor]:
-        """As `Programs.whole_step`. It only queues work, so a graph can hold it."""
+        """Run `Programs.whole_step`. This only queues work, so a CUDA graph can capture it."""
 
     def start(self, rows: Tensor) -> Ended:
         self.reserve(1)
@@ -71,7 +74,7 @@ class MaskedReset(Resets):
             self._report = AsyncRead(torch.stack([wanted, *self._faults()]))
 
     def _restock(self, missing: int) -> Tensor:
-        """Make the levels that the last report had `missing`, and count those missing now."""
+        """Generate the levels that were `missing` at the last read, and count those missing now."""
         return self.refused.new_zeros((), dtype=torch.int64)
 
     def _faults(self) -> list[Tensor]:
@@ -92,8 +95,8 @@ class MaskedReset(Resets):
 
 
 class QueueReset(MaskedReset):
-    """Each row plays its own sequence of levels. A ring holds two periods of them, which is enough
-    for a row that ends at every step.
+    """Resets each row to the next level of its own sequence. A ring buffer holds two periods of
+    levels, which is enough for a row that ends at every step.
     """
 
     def __init__(self, batch: Batch, source: Source, programs: Programs, setup: Setup) -> None:
@@ -140,7 +143,7 @@ class QueueReset(MaskedReset):
 
 
 class TableReset(MaskedReset):
-    """A built-in sampler chooses from a table of all its levels."""
+    """Resets each row to a level that a built-in sampler picks from a table of all levels."""
 
     def __init__(
         self, batch: Batch, source: Source, programs: Programs, sampler: DeviceSampler

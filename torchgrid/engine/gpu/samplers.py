@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 class DeviceSampler(ABC):
-    """Each level follows from its row and from how many were drawn before it. So the same levels
-    can be drawn for a list of rows, or at a fixed shape for the rows that a mask names.
+    """The base class of samplers whose draw is a function of the row and its number of earlier
+    draws. So it gives the same levels for a list of rows as for a mask over all rows.
 
     Its tensors are only ever changed in place, since a CUDA graph may be reading them.
     """
@@ -21,11 +21,11 @@ class DeviceSampler(ABC):
 
     @abstractmethod
     def ids_below(self, rows: int) -> int:
-        """One more than the highest id that it gives, in a batch of so many rows."""
+        """Return one more than the highest id that it can give in a batch of `rows`."""
 
     @abstractmethod
     def _levels(self, rows: Tensor, turns: Tensor) -> Tensor:
-        """For each row, the level that it gets after `turns` earlier draws."""
+        """Return the level that each row gets after `turns` earlier draws."""
 
     def sample(self, rows: Tensor) -> Tensor:
         rows = rows.to(self._drawn.device)
@@ -34,7 +34,7 @@ class DeviceSampler(ABC):
         return ids
 
     def sample_where(self, flags: Tensor) -> Tensor:
-        """An id for every row, of which only those with their flag `[N]` set count as drawn."""
+        """Return an id for every row. Only rows whose flag `[N]` is set count as having drawn."""
         earlier = flags.cumsum(0) - flags.long()
         ids = self._levels(torch.arange(len(flags), device=flags.device), self._drawn + earlier)
         self._drawn += flags.sum()

@@ -56,5 +56,5 @@ class GpuSteps(CpuSteps):
 
 
 def _copies(fields: Fields) -> Fields:
-    """The next replay overwrites the graph's own."""
+    """Clone a CUDA graph's results, which its next replay would overwrite."""
     return {name: value.clone() for name, value in fields.items()}

@@ -150,7 +150,7 @@ class Episode:
 
 
 def _checksum(whole: dict[str, Any]) -> int:
-    """Of the values, so that the file's layout may change."""
+    """Compute a checksum of the values, which the file's spacing and order do not affect."""
     return zlib.crc32(json.dumps(whole, sort_keys=True).encode())
 
 

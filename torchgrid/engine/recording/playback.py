@@ -1,4 +1,4 @@
-"""A batch of one that stands at the first state of a recorded episode."""
+"""Setting up one environment at the first state of a recorded episode."""
 
 from dataclasses import replace
 

@@ -20,7 +20,9 @@ from torchgrid.games.registry import title
 
 
 def sight_program(setup: Setup, names: Sequence[str]) -> BackgroundProgram:
-    """From an agent's position, the fields `names` and those of `EPISODE` to its window."""
+    """Make the program that finds an agent's field of view, from its position, the game's fields
+    `names` and those of `EPISODE`.
+    """
     name = f"the field of view of {title(setup.rules.game)}"
     function = functools.partial(_sight, setup, names)
     job = Job(name, function, functools.partial(_sight_examples, setup, names), checked_rows=31)
@@ -28,7 +30,7 @@ def sight_program(setup: Setup, names: Sequence[str]) -> BackgroundProgram:
 
 
 class RowView:
-    """It holds views of the state, so it stays current."""
+    """Read access to one row of a batch. It holds views of the state, so it stays current."""
 
     def __init__(self, batch: Batch, sight: BackgroundProgram, row: int) -> None:
         self._world, self._own = (
@@ -41,11 +43,11 @@ class RowView:
         self._sight = sight
 
     def values(self) -> Row:
-        """Every field of the game but the board."""
+        """Return every field of the game but the board."""
         return {name: value.tolist() for name, value in self._world.items()}
 
     def own(self, name: str) -> Any:
-        """One of the engine's fields."""
+        """Return one of the engine's fields."""
         return self._own[name].item()
 
     def sight(self, agent: int) -> Sequence[Tensor]:

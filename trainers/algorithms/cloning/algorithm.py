@@ -40,7 +40,7 @@ def cloning_loss(
 
 
 class Cloning(Algorithm):
-    """A batch is `num_envs` stretches of the data, each of `rollout_steps` steps in a row."""
+    """Behaviour cloning. A batch is `num_envs` sequences of `rollout_steps` steps from the data."""
 
     Settings = CloningSettings
     distributed = True

@@ -34,7 +34,9 @@ class Chosen:
 
 
 def chosen_demos(sim: Sim, config: Config, folder: str | None) -> Chosen:
-    """A run with stored levels, a split or a `level_count` learns from those levels alone."""
+    """Load the demonstrations. A run with stored levels, a split or a `level_count` gets those of
+    its own levels alone.
+    """
     if folder is None:
         raise InputError("--algo bc needs --bc.data, a folder that `torchgrid demos` wrote")
     demos = load_demos(Path(folder))
@@ -72,7 +74,7 @@ def chosen_demos(sim: Sim, config: Config, folder: str | None) -> Chosen:
 
 
 def _task_of(demos: Demos, sim: Sim, config: Config) -> Sim:
-    """The batch of the task that they are of, which in a mixture is one part."""
+    """Return the `Sim` of the demonstrations' task, which in a mixture is one of its parts."""
     data, tasks = demos.steps, registry.tasks_of(config.env.id) or [config.env.id]
     for name, sample in sim.sample.items():
         found = [*data[name].shape[1:]] if name in data else "absent"
@@ -104,7 +106,7 @@ def _task_of(demos: Demos, sim: Sim, config: Config) -> Sim:
 
 
 def _guessed_levels(demos: Demos, sim: Sim, config: Config, folder: str) -> Tensor | None:
-    """For a folder that has only level ids: the levels whose first observations it holds."""
+    """Find the levels of a folder that has only level ids, by their first observations."""
     firsts = demos.steps["is_init"].view(-1).nonzero().view(-1)
     ids = demos.steps["level_id"][firsts].view(-1).to(sim.device)
     few = firsts[:_CHECKED_EPISODES]

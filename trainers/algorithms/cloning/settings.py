@@ -7,7 +7,7 @@ _OF_PPO = "rollout_steps epochs minibatches learning_rate anneal gamma value_wei
 
 
 class CloningSettings(Settings):
-    """Its batches, learning rate and discount are those of `[ppo]`."""
+    """The keys of `[bc]`. Cloning reads its batch size, learning rate and discount from `[ppo]`."""
 
     also_reads = tuple(f"ppo.{name}" for name in _OF_PPO.split())
 

@@ -37,7 +37,7 @@ def centred_ranks(fitness: Tensor) -> Tensor:
 
 
 class ES(Algorithm):
-    """`sim` holds this rank's share of the population, one row for each member."""
+    """Evolution strategies. `sim` has a row for each member of this rank's population."""
 
     Settings = EsSettings
     distributed = True
@@ -121,7 +121,7 @@ class ES(Algorithm):
         }
 
     def _play(self, generation: Generation, seed: int) -> Fields:
-        """One episode for each member. The two of a pair share their level and their dice."""
+        """Play one episode for each member. A pair shares its level and its random numbers."""
         sim = self.sim
         stream = streams(seed, self._pairs, sim.device)[self._own]
         keys = drawn(stream, 0).repeat(2)

@@ -1,4 +1,4 @@
-"""An episode for every member of an ES population."""
+"""Playing one episode for every member of an ES population."""
 
 from collections.abc import Iterator
 
@@ -26,8 +26,9 @@ _DICE = 2**24  # sides; a float32 holds each exactly
 
 
 class Players:
-    """A move is one compiled program for the built-in network, whose few dozen small ops would
-    otherwise be most of a step. Other networks may keep state, so they stay eager.
+    """Plays a generation. With the built-in network, choosing the actions is one compiled program,
+    as its small ops would otherwise be most of a step. Other networks may keep state, so they stay
+    eager.
     """
 
     def __init__(self, network: nn.Module, population: Population, sim: Sim) -> None:
@@ -116,7 +117,7 @@ class Players:
 
 
 def first_sights(sim: Sim, count: int) -> Fields:
-    """The first observations of some levels, which are the same for every seed and rank."""
+    """Return the first observations of some levels, which are the same for every seed and rank."""
     levels = sim.source(level_of(torch.arange(count, device=sim.device), sim.source.count))
     return sim.setup.observer(State.of(levels, sim.shape))
 
@@ -126,7 +127,7 @@ def _chosen(values: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def _in_twos(rows: Tensor) -> Tensor:
-    """The same memory, with a length that tells a `Program` the number of pairs."""
+    """View `rows` in pairs, so that its length tells a `Program` the number of pairs."""
     return rows.view(len(rows) // 2, 2, *rows.shape[1:])
 
 

@@ -39,25 +39,30 @@ class Noise(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """Every tensor that a perturbed pass reads. The dicts go by the network's parameters."""
+    """The tensors that a perturbed forward pass reads. The dicts are keyed by parameter."""
 
     sigma: Tensor
-    """`[σ, -σ]`"""
+    """The noise's scale for the two members of a pair, `[σ, -σ]`."""
     centre: dict[nn.Parameter, Tensor]
-    """The weights, in the form that their layer reads fastest."""
+    """The unperturbed weights, in the form that their layer reads fastest."""
     noise: dict[nn.Parameter, Noise]
 
     def of(self, pairs: slice | Tensor) -> "Generation":
         return self._replace(noise={key: drawn.of(pairs) for key, drawn in self.noise.items()})
 
     def moved(self, output: Tensor, change: Tensor) -> Tensor:
-        """The shared output plus the change for the first of a pair, and minus for the second."""
+        """Add `change` to the shared output for the first of each pair, and subtract it for the
+        second.
+        """
         sigma = self.sigma[:, None, None, None]
         return materialize(output.reshape(change.shape).addcmul(sigma, change)).view(output.shape)
 
 
 class Population:
-    """Only parameters that require gradients are perturbed. `typical` holds some observations."""
+    """Runs many perturbed copies of a network at once.
+
+    Only parameters that require gradients are perturbed. `typical` holds example observations.
+    """
 
     def __init__(
         self, network: nn.Module, pairs: int, rank: int, sigma: float, typical: Tensor
@@ -83,7 +88,7 @@ class Population:
             )
 
     def draw(self, random: torch.Generator, pairs: int) -> dict[nn.Parameter, Noise]:
-        """Noise of unit variance. The same seed gives the same on every rank."""
+        """Draw noise of unit variance. The same seed gives the same noise on every rank."""
         noise, device = {}, random.device
         for parameter, (first, *second) in self._shapes.items():
             if parameter in self._signed:
@@ -115,7 +120,7 @@ class Population:
 
     @contextlib.contextmanager
     def perturbed(self, generation: Generation) -> Iterator[None]:
-        """Within this, each row of the network's batch is another member."""
+        """Within this context, each row of the network's batch has another member's weights."""
         with contextlib.ExitStack() as undo:
             for layer, forward in self._forwards.items():
                 layer.forward = functools.partial(forward, generation)
@@ -124,7 +129,9 @@ class Population:
 
     @contextlib.contextmanager
     def scaled_step(self) -> Iterator[None]:
-        """Around the optimiser's step. Adam moves all weights alike, whatever their noise."""
+        """Within this context, the optimiser's step on each weight is scaled as its noise is. Adam
+        alone would move all weights alike.
+        """
         before = {weight: weight.clone() for weight in self._signed}
         yield
         for weight, layer in self._signed.items():
@@ -192,7 +199,7 @@ def _linear(layer: Any, generation: Generation, inputs: Tensor) -> Tensor:
 
 
 def _one_by_one(layer: Any, generation: Generation, *inputs: Tensor) -> Tensor:
-    """Any other layer runs under `vmap`, with each member's weights built in full."""
+    """Run a layer that has no faster form under `vmap`, with each member's weights in full."""
     noise, sigmas = generation.noise, generation.sigma
     members = {
         name: parameter + torch.cat([noise[parameter].left * sigma for sigma in sigmas])

@@ -19,7 +19,9 @@ _MOST_HALVINGS = 6
 
 
 class Signed(ABC):
-    """The inputs fall into `groups` of `bits` each, and a group's signs are one int32."""
+    """A first layer whose noise is random signs. The inputs fall into `groups` of `bits` each, and
+    a group's signs are one int32.
+    """
 
     weight: nn.Parameter
     bias: nn.Parameter | None = None
@@ -27,11 +29,11 @@ class Signed(ABC):
     bits: int
     width: int
     scale: Tensor | float = 1.0
-    """Of the noise on each weight."""
+    """The scale of the noise on each weight."""
 
     @abstractmethod
     def table(self) -> Tensor:
-        """A row for each group and each thing that it can hold."""
+        """Return the look-up table, with a row for each group and each value that it can hold."""
 
     @abstractmethod
     def read(self, observation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,11 +42,11 @@ class Signed(ABC):
         """
 
     def as_weight(self, rows: Tensor) -> Tensor:
-        """From `[groups * bits, width]` to the parameter's own layout."""
+        """Rearrange rows `[groups * bits, width]` into the parameter's own layout."""
         return rows
 
     def unpacked(self, signs: Tensor) -> Tensor:
-        """As ±1, `[pairs, r, groups * bits]`."""
+        """Unpack the signs to ±1, `[pairs, r, groups * bits]`."""
         bits = torch.arange(self.bits, dtype=signs.dtype, device=signs.device)
         ones = (signs[..., None] >> bits).bitwise_and_(1).flatten(2)
         return ones.to(self.weight.dtype).mul_(2).sub_(1)
@@ -83,8 +85,10 @@ class _Cells(Signed):
 
 
 class _Bits(Signed):
-    """A plane with many ones, such as the walls, would drown the noise on a plane with a single
-    one, such as the goal. So a plane's noise is divided by about the square root of its ones.
+    """Sign noise for planes of zeros and ones.
+
+    A plane with many ones, such as the walls, would drown the noise on a plane with a single one,
+    such as the goal. So a plane's noise is divided by about the square root of its ones.
     """
 
     def __init__(self, layer: BitLinear, typical: Tensor) -> None:
@@ -128,7 +132,7 @@ def signed(layer: nn.Module, typical: Tensor) -> Signed | None:
 
 
 def _ones(byte: Tensor) -> Tensor:
-    """How many of its bits are set."""
+    """Count the bits that are set in each byte."""
     twos = byte - (byte >> 1 & 0x55)
     fours = (twos & 0x33) + (twos >> 2 & 0x33)
     return (fours + (fours >> 4)) & 15

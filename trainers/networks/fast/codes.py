@@ -34,25 +34,27 @@ def cell_values(observation: Tensor) -> Tensor:
 
 
 def cell_members() -> Tensor:
-    """For each such number, the three channels `[values, 3]` that are one."""
+    """Return the three channels `[values, 3]` that are one for each number of `cell_values`."""
     ends = itertools.pairwise(itertools.accumulate(CELL_CLASSES, initial=0))
     return torch.cartesian_prod(*(torch.arange(start, end) for start, end in ends))
 
 
 @table
 def one_hot_cells(dtype: torch.dtype) -> Tensor:
-    """The same as zeros and ones, `[values, channels]`."""
+    """The one-hot form `[values, channels]` of each number that `cell_values` gives."""
     return torch.zeros(CELL_VALUES, sum(CELL_CLASSES), dtype=dtype).scatter_(1, cell_members(), 1.0)
 
 
 def byte_values(packed: Tensor) -> Tensor:
-    """The byte that each word of `packed` spells with its eight zeros and ones."""
+    """Pack each int64 of eight bytes, which are zeros and ones, into the bits of one byte."""
     return ((packed * _GATHER_BITS) >> 56).int() & 255
 
 
 class Codes:
-    """Inputs are numbered: the observation's, those of the `facts`, one for the bias, and one that
-    stands for none and fills up the codes with fewer members.
+    """Turns observations into codes.
+
+    The layer's inputs are numbered in this order: the observation's, those of the `facts`, one for
+    the bias, and one that is always zero and pads the codes that have fewer members.
 
     Attributes:
         members: Int32 `[codes, most members]`.
@@ -77,7 +79,7 @@ class Codes:
         self._sim, self._read = sim, read
 
     def __call__(self, observed: Fields) -> Tensor:
-        """Int32 `[B, groups]`."""
+        """Return the codes of each observation, as int32 `[B, groups]`."""
         return self.program.run(*self.arguments(observed))[0]
 
     @functools.cached_property
@@ -107,7 +109,7 @@ class Codes:
 
 
 def _of_cells(inputs: Inputs) -> Tensor:
-    """The members `[groups, values, 3]`."""
+    """Return the inputs `[cells, values, 3]` that are one, for each cell and each value of it."""
     firsts = torch.arange(inputs.rows * inputs.columns) * inputs.channels
     return firsts[:, None, None] + cell_members()
 

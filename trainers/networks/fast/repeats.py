@@ -28,7 +28,7 @@ class Keys:
         self._program = sim.compiled_job(Job("the search for repeats", _hashed, examples))
 
     def __call__(self, observed: Fields) -> Tensor:
-        """Int64 `[B]`."""
+        """Return the hash of each observation, as int64 `[B]`."""
         pieces = zip(*(value.split(self._at_once) for value in observed.values()), strict=True)
         return torch.cat([self._program.run(*map(words, piece))[0] for piece in pieces])
 
@@ -41,7 +41,9 @@ def words(values: Tensor) -> Tensor:
 
 
 def first_alike(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each distinct key of `keys` `[B]` first stands, and for each key which that is."""
+    """Return the index of the first of each distinct key of `keys` `[B]`, and for every key its
+    place in that list.
+    """
     found, group = keys.unique(sorted=False, return_inverse=True)
     places = torch.arange(len(keys), device=keys.device)
     return found.scatter_reduce_(0, group, places, "amin", include_self=False), group
