@@ -66,7 +66,7 @@ def experiments() -> str:
         ("a report on 200 such runs, in ten groups", f"{many:.1f} s"),
         ("100,000 demonstrations of GoToLocal", f"{seconds:.0f} s, {memory:.0f} MB at most"),
         (
-            "cloning them: success on 1,024 unseen levels",
+            "cloning them: success on 1,024 evaluation levels",
             f"{clone['eval/success_rate']:.3f}, after {clone['cpu_seconds']:.0f} CPU-seconds",
         ),
     ]

@@ -34,6 +34,7 @@ def test_train_on_a_drawn_map_then_eval(tmp_path, capsys):
         "config.ini",
         "checkpoint.pt",
         "metrics.jsonl",
+        "record.json",
         "curve.png",
         "videos",
     }
@@ -70,7 +71,7 @@ def test_bench_measures_every_layer(env_id, batches, tmp_path, capsys):
         ("train", "name a game"),
         (f"train {DOOR_KEY} --config nowhere.ini", "nowhere.ini"),
         (f"train {DOOR_KEY} --ppo.gama 1", "--ppo.gama: [ppo] has no key 'gama'"),
-        (f"train {DOOR_KEY} --algo dqn", "'es' or 'bc'"),
+        (f"train {DOOR_KEY} --algo dqn", "Did you mean pqn"),
         (f"train {DOOR_KEY} --env.size 2", "size must be"),
         (f"train {DOOR_KEY} --env.device tpu", "not available"),
         (f"train {DOOR_KEY} --algo bc", "needs --bc.data"),

@@ -66,7 +66,7 @@ def test_a_file_as_people_type_it_gives_the_same_config(typed, tmp_path):
         ("[ppo]\nepochs = 2.5", r"\[ppo\] epochs = 2.5"),
         ("[es]\npopulation = 7", "multiple of 2"),
         ("[eval]\nviews = side", "no view 'side'"),
-        ("[DEFAULT]\nseed = 1", r"no section \[DEFAULT\]"),
+        ("[DEFAULT]\nseed = 1", r"no section \[default\]"),
         ("just words", "just words"),
     ],
 )

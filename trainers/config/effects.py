@@ -54,7 +54,7 @@ def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> 
     """
     from torchgrid.trainers.config.recipe import planned
 
-    recipe = planned(ini.read_flags({"env.id": config.env.id}))
+    recipe = planned(ini.read_flags({"env.id": config.env.id, "train.algo": config.train.algo}))
     now, usual = ini.from_config(config), (ini.from_config(recipe), ini.defaults_of(config))
     for key, (_, origin) in given.items():
         if key in unused and origin.startswith("--"):

@@ -73,7 +73,8 @@ def never_used(
 ) -> dict[Key, str]:
     """The keys that have no effect in any trial. It is an error if one of them is searched."""
     combinations = itertools.product(*(each.values for each in ranges.values()))
-    singly = ({name: value} for name, each in ranges.items() for value in each.values)
+    first = {name: each.values[0] for name, each in ranges.items()}
+    singly = (first | {name: value} for name, each in ranges.items() for value in each.values)
     together = (dict(zip(ranges, values, strict=True)) for values in combinations)
     unused = None
     for chosen in itertools.chain(singly, itertools.islice(together, _MOST_COMBINATIONS)):

@@ -16,7 +16,7 @@ from torch import nn
 
 from torchgrid.errors import InputError, Stopped
 from torchgrid.trainers import ranks, saving
-from torchgrid.trainers.acting.choice import name_of
+from torchgrid.trainers.acting.choice import Choice, name_of
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.learning.minibatch import require_finite
@@ -161,7 +161,9 @@ class Run:
         if train.stop_at:
             rule, rows = self._stop_rule, self.algorithm.sim.num_envs * ranks.count()
             rule.next_check = max(rule.next_check, train.min_steps)
-            rule.note(row, train.stop_at, rows, monitor.success_rate)
+            # With another choice, such as ε-greedy, training plays worse than the scored policy.
+            promising = train.stop_at if self.algorithm.choice is Choice else train.stop_at / 2
+            rule.note(row, promising, rows, monitor.success_rate)
         row.setdefault("episodes", 0)
         if progress.steps >= progress.next_point or self.is_finished():
             row |= first or monitor.curve_point(progress.steps)

@@ -22,16 +22,16 @@ class StopRule:
     """The success rate of the latest check."""
 
     def note(
-        self, row: dict[str, float], stop_at: float, enough: int, check: Callable[[], float]
+        self, row: dict[str, float], promising: float, enough: int, check: Callable[[], float]
     ) -> None:
-        """Take an update's metrics. The rule is judged whenever `enough` more episodes have ended,
-        or by the steps alone if the algorithm plays none.
+        """Take an update's metrics. Whenever `enough` more episodes have ended, the policy is
+        scored if their success rate is `promising`. If the algorithm plays none, the steps decide.
         """
         self.episodes += row.get("episodes", 0)
         self.successes += row.get("episodes", 0) * row.get("success_rate", 0)
         if "episodes" in row and self.episodes < enough:
             return
-        if self.successes >= stop_at * self.episodes and row["step"] >= self.next_check:
+        if self.successes >= promising * self.episodes and row["step"] >= self.next_check:
             self.checked, self.next_check = check(), row["step"] * _WAIT
         self.episodes = self.successes = 0
 
