@@ -101,7 +101,7 @@ class BuiltInActor(Actor):
 
 
 class FusedActor(BuiltInActor):
-    """The policy, the sampling and the storing are one program."""
+    """Runs the built-in network, chooses the actions and stores them in one compiled program."""
 
     _first: Lookups
 

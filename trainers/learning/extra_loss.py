@@ -1,4 +1,4 @@
-"""A loss of the user's that is added to PPO's, and what it is given."""
+"""A loss of the user's that is added to the algorithm's, and what it is given."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +23,10 @@ class Samples(NamedTuple):
         observed: By name, what each step acted on.
         next_observed: What followed it. Where `done`, it is the next episode's first.
         action: The action taken.
-        reward: With any bonus.
+        reward: The reward, with any bonus.
         done: Whether the episode ended.
-        logits: The network's, with their gradient.
-        value: The same.
+        logits: The network's logits, with their gradient.
+        value: The network's value, with its gradient.
         features: The built-in network's last hidden layer, or None for a network of your own.
     """
 

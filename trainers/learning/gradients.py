@@ -1,4 +1,4 @@
-"""How an updater gets the gradients of a loss. Each way gives what the plainest does."""
+"""Three ways to compute the gradients of a loss. They differ in speed and give the same result."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -32,19 +32,19 @@ class Chosen(NamedTuple):
 
 
 class Gradients:
-    """For any network. It might have dropout or batch statistics, so it sees every sample."""
+    """Runs any network on every sample, since it might have dropout or batch statistics."""
 
     def __init__(self, network: nn.Module, loss: Loss) -> None:
         self._network, self._loss = network, loss
         self.names: list[str] = []
-        """Of the numbers to log."""
+        """The names of the numbers to log."""
 
     def prepare(self, observed: Fields, rollout: Minibatch, weights: Weights) -> None:
         """Take a whole rollout, each field `[T * N, ...]`."""
         self._observed, self._rollout, self._weights = observed, rollout, weights
 
     def each(self, minibatches: Sequence[Chosen]) -> Iterator[Tensor]:
-        """For each in turn, fill the cleared `grad`s and yield the numbers to log."""
+        """For each minibatch, fill the cleared `grad`s and yield the numbers to log."""
         for samples, memory, starts in minibatches:
             observed = rows_of(self._observed, samples)
             yield self._backward(outputs_of(self._network, observed, memory, starts)[0], samples)
@@ -62,7 +62,7 @@ class Gradients:
 
 
 class SharedGradients(Gradients):
-    """For the built-in network, which reads each distinct observation of a minibatch once."""
+    """Runs the built-in network once for each distinct observation of a minibatch."""
 
     _network: Network
 
@@ -93,7 +93,7 @@ class SharedGradients(Gradients):
 
 
 class FusedGradients(Gradients):
-    """The same as one program: the look-ups, the layers, the loss and autograd's backward pass."""
+    """Does the work of `SharedGradients` in one compiled program, the backward pass included."""
 
     _network: Network
 
@@ -121,7 +121,9 @@ class FusedGradients(Gradients):
             yield self.program.run(*sequences, rows, *self._fixed)[0]
 
     def _gradient(self, samples: Tensor, spread: Tensor, *flat: Tensor) -> list[Tensor]:
-        """A program's free size is the first, so sequences come as `[N, T]`."""
+        """Fill the gradients' buffers, and return the numbers to log. Sequences come as `[N, T]`,
+        since only a program's first dimension may vary.
+        """
         network, rest = self._network, iter(flat)
         samples, spread = (materialize(x.T).view(-1) for x in (samples, spread))
         memory, starts = (next(rest), next(rest).T) if network.memory_size else (None, None)
@@ -149,7 +151,9 @@ class FusedGradients(Gradients):
         return [logged]
 
     def _examples(self, count: int) -> Iterator[list[Tensor]]:
-        """Every kind of row has a length of its own, and indices often repeat."""
+        """Yield arguments to trace and check with. Sizes that are independent in real use differ
+        here, so that the compiler does not take them to be equal.
+        """
         network, random = self._network, torch.Generator().manual_seed(0)
         shape, codes = (count, self._steps), self._first.codes
         total, actions = (count + 4) * self._steps, network.inputs.actions

@@ -28,14 +28,14 @@ class Grounding(nn.Module):
         self.merge = linear(_FILTERS * cells + _READ_WIDTH, width, gain=0.5)
 
     def forward(self, observation: Tensor, mission: Tensor) -> Tensor:
-        """What to add to the first hidden layer."""
+        """Return the features `[B, width]` to add to the first hidden layer."""
         meaning, filters = self._understood(mission)
         matches = (filters @ self._cells(observation, meaning.dtype).mT).relu()
         return self.merge(torch.cat([matches.flatten(1), meaning], 1))
 
     def traced(self, observation: Tensor, mission: Tensor) -> Tensor:
-        """The same for compiled code and MiniGrid's cells. Products of such small matrices are
-        slow, so it chooses among the filters' entries, with the batch last to fill the vectors.
+        """Compute `forward` for MiniGrid's cells, in a form that compiles well. Products of such
+        small matrices are slow, so it sums the filters' entries that match each cell.
         """
         meaning, filters = self._understood(mission)
         entries = iter(materialize(filters.permute(2, 1, 0))[:, :, None].unbind())
@@ -53,13 +53,13 @@ class Grounding(nn.Module):
         return self.merge(torch.cat([matches.relu().flatten(0, 1), meaning.T]).T)
 
     def _understood(self, mission: Tensor) -> tuple[Tensor, Tensor]:
-        """The mission's features, and its filters `[B, filters, channels]`."""
+        """Return the mission's features, and its filters `[B, filters, channels]`."""
         words = mission.int()[:, :, None] == torch.arange(self._words, device=mission.device).int()
         meaning = self.read(words.flatten(1).to(self.read.weight.dtype)).tanh()
         return meaning, self.filters(meaning).unflatten(1, (_FILTERS, -1))
 
     def _cells(self, observation: Tensor, dtype: torch.dtype) -> Tensor:
-        """`[B, cells, channels]`. A picture's cell is its mean colour."""
+        """Return the cells `[B, cells, channels]`. A picture's cell is its tile's mean colour."""
         inputs = self._inputs
         if inputs.kind == "cells":
             return functional.embedding(

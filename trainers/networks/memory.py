@@ -22,7 +22,7 @@ class Gru(nn.Module):
         return [self.from_input(inputs)]
 
     def forward(self, read: Sequence[Tensor], memory: Tensor, starts: Tensor) -> Tensor:
-        """The memory `[T, N, width]` after each step."""
+        """Return the memory `[T, N, width]` after each step."""
         width, outputs = memory.shape[1], []
         steps = read[0].unflatten(0, starts.shape)
         for given, goes_on in zip(steps, (~starts[:, :, None]).to(memory.dtype), strict=True):
@@ -52,7 +52,7 @@ class MinGru(nn.Module):
         return keep, (1 - keep) * self.new(inputs)
 
     def forward(self, read: Sequence[Tensor], memory: Tensor, starts: Tensor) -> Tensor:
-        """The memory `[T, N, width]` after each step."""
+        """Return the memory `[T, N, width]` after each step."""
         keep, add = (part.unflatten(0, starts.shape) for part in read)
         keep, outputs = keep * (~starts[:, :, None]).to(keep.dtype), []
         for kept, added in zip(keep.unbind(), add.unbind(), strict=True):
@@ -66,5 +66,7 @@ CELLS: dict[str, type[Gru | MinGru]] = {"gru": Gru, "min_gru": MinGru}
 
 @torch.no_grad()
 def _start_out_keeping(bias: Tensor) -> None:
-    """With the gates at a half, a cue would fade before any reward could teach it."""
+    """Bias the gates towards keeping the memory. With gates of 0.5, an observation would be
+    forgotten long before the reward that depends on it.
+    """
     bias.copy_(torch.linspace(0, 4, len(bias)))

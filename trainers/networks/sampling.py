@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 def sample(logits: Tensor, uniform: Tensor) -> Tensor:
-    """The actions `[B]` that the numbers `uniform` `[B]` pick from the logits `[B, actions]`."""
+    """Sample actions `[B]` from logits `[B, actions]`, with the random numbers `uniform` `[B]`."""
     # With the batch last, each op runs along whole vectors instead of rows of a few actions.
     below = logits.T.contiguous().softmax(0)[:-1].cumsum(0)
     return (below <= uniform).sum(0)
 
 
 def draw(rows: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """`sample` for compiled code, from logits `[actions, B]`, with the log-probabilities.
+    """Sample as `sample` does, from logits `[actions, B]`, and return the log-probabilities too.
 
     The running sum is spelt out, since Inductor has none of its own on the CPU.
     """

@@ -16,7 +16,7 @@ LookUp = Callable[[Tensor, Tensor], Tensor]
 
 
 class Bags:
-    """`embedding_bag` for tables of one width. Its own backward pass is slow."""
+    """`embedding_bag` for tables of one width, with a faster backward pass than torch's."""
 
     def __init__(self, sim: Sim, size: int, width: int) -> None:
         examples = functools.partial(_examples, size, width, sim.device)
@@ -30,12 +30,12 @@ class Bags:
 
 
 def traced_bag(rows: Tensor, table: Tensor) -> Tensor:
-    """The same within a compiled program. Its backward pass is slow when eager."""
+    """Sum a table's rows inside a compiled program. Its backward pass is slow when eager."""
     return _Bag.apply(rows, table, _add_rows)
 
 
 def bag(rows: Tensor, table: Tensor) -> Tensor:
-    """The same where no gradient is needed."""
+    """Sum a table's rows where no gradient is needed."""
     if rows.shape[1] == 1:
         return table.index_select(0, rows.view(-1))
     return functional.embedding_bag(rows, table, mode="sum")
@@ -62,7 +62,9 @@ def _add_rows(total: Tensor, rows: Tensor, gradient: Tensor) -> list[Tensor]:
 
 
 def _add_by_sorting(total: Tensor, rows: Tensor, gradient: Tensor) -> list[Tensor]:
-    """The same sums without a compiler: each row of the table has a bag of its readers."""
+    """Do what `_add_rows` does, fast without a compiler: sort the gradients by the row that they
+    belong to, and sum each run of them.
+    """
     read, places = rows.view(-1).sort(stable=True)
     starts = torch.searchsorted(
         read, torch.arange(len(total), dtype=read.dtype, device=read.device)

@@ -1,4 +1,4 @@
-"""Cheaper ways to the same result as `Network.encode`, from the network's own weights."""
+"""Faster ways to compute `Network.encode` from the network's own weights."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,21 +20,21 @@ _WORTH_A_SEARCH = 32  # rows
 
 
 class FirstLayer:
-    """The network's own way. It is costly, so acting too skips repeated observations."""
+    """Calls `Network.encode`. That is costly, so even acting skips repeated observations."""
 
     def __init__(self, sim: Sim, network: Network) -> None:
         self._sim, self._network, self.keys = sim, network, Keys(sim)
 
     def frozen(self) -> Callable[[Fields], Tensor]:
-        """From observations to features, without gradients, until the weights next change."""
+        """Return an encoder without gradients, which is valid until the weights next change."""
         return functools.partial(self._once_each, self._network.encode)
 
     def over(self, observed: Fields) -> Callable[[Tensor], Tensor]:
-        """From indices into these observations to their features, with gradients."""
+        """Return a function from indices into these observations to features with gradients."""
         return lambda rows: self._network.encode(rows_of(observed, rows))
 
     def compile(self, gradients: bool) -> None:
-        """Compile now what `frozen` needs, or `over`."""
+        """Compile the programs of `frozen`, and with `gradients` those of `over` too."""
 
     def _once_each(self, encode: Callable[[Fields], Tensor], observed: Fields) -> Tensor:
         if self._sim.setup.queued or len(observed["observation"]) < _WORTH_A_SEARCH:
@@ -72,7 +72,7 @@ class Lookups(FirstLayer):
         self._bags = [Bags(self._sim, size, self._network.width) for size in sizes]
 
     def table(self) -> Tensor:
-        """`[codes, width]`, without gradients."""
+        """Return the summed weights `[codes, width]` of each code, without gradients."""
         return bag(self.codes.members, self.weights().detach())
 
     def look_up(self, table: Tensor, observed: Fields) -> Tensor:
@@ -88,12 +88,14 @@ class Lookups(FirstLayer):
         return features + (grounding.traced if traced else grounding)(*read)
 
     def in_use(self, observed: Fields) -> tuple[Tensor, Tensor]:
-        """The members of the few codes that occur, and each observation's places among those."""
+        """Return the members of the codes that occur, and the observations' codes renumbered as
+        indices into that shorter list.
+        """
         used, codes = distinct(self.codes(observed), len(self.codes.members))
         return self.codes.members.index_select(0, used), codes
 
     def weights(self) -> Tensor:
-        """A row for each input, as `Codes` numbers them."""
+        """Return the weights with a row for each input, in the order that `Codes` uses."""
         encoder, context = self._network.encoder, self._network.context
         dense: list[Any] = [] if context is None else [context]
         if isinstance(encoder, nn.Sequential):
@@ -159,6 +161,6 @@ def rows_of(fields: Fields, rows: Tensor) -> Fields:
 
 
 def _rounded_up(rows: Tensor) -> Tensor:
-    """With a few more at the end. A convolution is prepared anew for each batch size."""
+    """Pad the indices to one of a few lengths, since each new batch size slows a convolution."""
     step = 1 << max(0, len(rows).bit_length() - 5)
     return nn.functional.pad(rows, (0, -len(rows) % step))

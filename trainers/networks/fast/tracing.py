@@ -13,12 +13,12 @@ T = TypeVar("T")
 
 
 def is_fusable(first: FirstLayer, network: Network) -> TypeGuard[Lookups]:
-    """Whether its passes are many small ops, so that compiling them pays."""
+    """Whether the network's passes are many small ops, so that compiling them pays."""
     return isinstance(first, Lookups) and len(network.layers) <= 4
 
 
 def as_arguments(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A program leaves each first dimension free, so tensors of fixed shape gain one."""
+    """Add a first dimension of size 1, since a program fixes every size but the first."""
     return [tensor.detach()[None] for tensor in tensors]
 
 
