@@ -64,7 +64,7 @@ def test_the_hash_is_of_the_state_and_not_of_the_time():
     env = eager(SMALL_DOOR_KEY)
     hashes = [int(env.sim.state_hash())]
     for _ in range(4):
-        play(env, "left")
+        play(env, "turn left")
         hashes.append(int(env.sim.state_hash()))
     assert len({*hashes}) == 4 and hashes[0] == hashes[4]
 
@@ -79,7 +79,7 @@ def test_bad_rows_are_refused_and_change_nothing(rows):
 
 
 def test_a_mixture_branches_within_each_task():
-    sim = torchgrid.make([DOOR_KEY, OBSTACLES], 4, seed=0, compile=False).sim
+    sim = torchgrid.make([DOOR_KEY, SMALL_DOOR_KEY], 4, seed=0, compile=False).sim
     sim.reset()
     before = sim.state_hash()
     with pytest.raises(InputError, match="its own task"):
@@ -89,7 +89,7 @@ def test_a_mixture_branches_within_each_task():
 
 
 def test_a_mixture_has_every_documented_method_of_a_sim():
-    mixture = type(torchgrid.make([DOOR_KEY, OBSTACLES], 2, compile=False).sim)
+    mixture = type(torchgrid.make([DOOR_KEY, SMALL_DOOR_KEY], 2, compile=False).sim)
     documented = [k for k, v in vars(Sim).items() if k[0] != "_" and v.__doc__]
     assert "branch" in documented
     for name in documented:

@@ -1,7 +1,6 @@
 """What a notebook shows of an environment, a report and an episode."""
 
 import base64
-import dataclasses
 import io
 import re
 
@@ -9,6 +8,7 @@ from PIL import Image
 
 import torchgrid
 from tests.helpers import DOOR_KEY, SMALL_DOOR_KEY, eager
+from torchgrid.files import figure_html
 
 
 def picture(page):
@@ -30,5 +30,4 @@ def test_a_report_shows_its_means():
 def test_an_episode_shows_a_film_and_its_name_stays_text():
     episode = torchgrid.solve(eager(SMALL_DOOR_KEY)).episode(0)
     assert picture(episode._repr_html_()).n_frames == len(episode.actions) + 1
-    with_markup = dataclasses.replace(episode, level_id="<b>")
-    assert "<b>" not in with_markup._repr_html_()
+    assert "<b>" not in figure_html("<b>", b"", "gif")

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def interrupted(out, settings, steps=128, env_id=ROOM, **code):
     """Train to the end in two goes, and in one."""
     with pytest.raises(KeyboardInterrupt):
         train(env_id, out, settings=settings, callbacks=[stop_after(steps)], **code)
-    assert "finished" not in read_metrics(out)[-1]
+    assert "finished" not in read_metrics(Path(out))[-1]
     return train(out=out, resume=True, **code), train(
         env_id, f"{out}-whole", settings=settings, **code
     )

@@ -3,13 +3,15 @@
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torchrl.envs import CatFrames, RewardScaling, VecNormV2
+from torchrl.envs import CatFrames, Compose, DTypeCastTransform, RewardScaling, VecNormV2
 
+import torchgrid
 from tests.helpers import DOOR_KEY, SMALL_DOOR_KEY
 from tests.trainers.test_own_algorithm import EMPTY, SMALL, interrupted
 from tests.trainers.test_runs import untimed, weights
 from torchgrid import InputError
-from torchgrid.trainers import evaluate, train
+from torchgrid.trainers import Collector, Network, RolloutSettings, evaluate, train
+from torchgrid.trainers.acting.transformed import TransformedSim
 from torchgrid.trainers.run_files import read_metrics
 
 SHORT = SMALL | {"ppo.rollout_steps": 4, "ppo.minibatches": 2}
@@ -42,7 +44,10 @@ def test_a_sampler_chooses_the_training_levels_and_resumes(tmp_path):
     "transform",
     [
         lambda: CatFrames(N=3, dim=-1, in_keys=["observation"]),
-        lambda: VecNormV2(in_keys=["observation"], reduce_batch_dims=True),
+        lambda: Compose(
+            DTypeCastTransform(torch.uint8, torch.float32, in_keys=["observation"]),
+            VecNormV2(in_keys=["observation"], reduce_batch_dims=True),
+        ),
     ],
     ids=["CatFrames", "VecNormV2"],
 )
@@ -54,6 +59,19 @@ def test_a_run_behind_a_transform_resumes_and_is_scored_again(transform, tmp_pat
         evaluate(whole)
     again = evaluate(whole, transform=transform)["eval"].summary()
     assert again["mean_length"] == read_metrics(whole)[-1]["eval/mean_length"]
+
+
+def test_a_transform_does_not_change_the_bonuses():
+    settings, paid = RolloutSettings(explore=("first_visit", "new_objects")), []
+    frames = CatFrames(N=2, dim=-1, in_keys=["observation"])
+    for behind in (lambda sim: sim, lambda sim: TransformedSim(sim, frames)):
+        sim = behind(torchgrid.make(SMALL_DOOR_KEY, 8, seed=0, compile=False, max_steps=9).sim)
+        sim.reset()
+        network = Network(sim)
+        network.head.weight.data.zero_()  # so that both play alike
+        paid.append(Collector(sim, network, settings, torch.Generator()).collect().bonuses)
+    for name in settings.explore:
+        assert paid[0][name].any() and torch.equal(paid[0][name], paid[1][name])
 
 
 def test_a_transforms_rewards_are_learnt_from_but_not_scored(tmp_path):

@@ -59,15 +59,16 @@ class Collector:
         check_logits(network, len(sim.game.actions))
         self._actor = actor_for(sim, network, choice)
         self._cells = NewCells(sim, steps) if settings.bonus else None
-        self._explorers = {name: EXPLORERS[name](sim, settings) for name in settings.explore}
+        self._plain = plain = getattr(sim, "inner", sim)  # without any transform
+        self._explorers = {name: EXPLORERS[name](plain, settings) for name in settings.explore}
         self._scale = torch.ones((), device=device) if settings.scale_rewards else None
         self._memory = torch.zeros(rows, memory_size(network), device=device)
 
         # Each is `[T, N, ...]`, or has one more step for what follows the last.
-        self._observed = {
-            name: value.new_zeros((steps + 1, rows, *value.shape[1:]))
-            for name, value in sim.sample.items()
-        }
+        self._observed = _buffers_for(sim, steps + 1)
+        # Bonuses read the game's own observations: a transform may make every one look new.
+        apart = plain is not sim and self._explorers
+        self._untransformed = _buffers_for(plain, steps + 1) if apart else {}
         self._starts = torch.ones(steps + 1, rows, dtype=torch.bool, device=device)
         like = sim.counters() | {"reward": sim.state["episode_reward"]}
         self._results = {name: like[name].new_zeros(steps, rows) for name in RESULTS}
@@ -114,9 +115,8 @@ class Collector:
             largest = torch.stack(ranks.gathered(reward.abs().max()[None])).max()
             reward = reward / self._scale.clamp_(min=largest)
         bonuses = {"new_cells": self._bonus * left * cells.entered(self._starts)} if cells else {}
-        bonuses |= {
-            k: pay(self._observed, self._starts, left) for k, pay in self._explorers.items()
-        }
+        shown = self._untransformed or self._observed
+        bonuses |= {name: pay(shown, self._starts, left) for name, pay in self._explorers.items()}
         reward = sum(bonuses.values(), reward)
         rollout = Rollout(
             {name: value[:-1] for name, value in self._observed.items()},
@@ -174,6 +174,7 @@ class Collector:
         for t, (starts, uniform, chosen, results) in enumerate(self._steps):
             if cells:
                 cells.note(t)
+            self._note_untransformed(t)
             memory = actor.act(seen[t], memory, starts, uniform, chosen)
             sim.step_into(chosen[0], [*results.values()], [*seen[t + 1].values()])
             for name, value in sim.last_observation().items() if self._last else ():
@@ -184,6 +185,7 @@ class Collector:
         self._memory.copy_(memory)
         if cells:
             cells.note(-1)
+        self._note_untransformed(-1)
         final = actor.values(seen[-1], memory, self._starts[-1:])
         values = torch.cat([self._value[1:], final[None]]).masked_fill_(self._results["done"], 0)
         return first_memory, at_limit.written_into(values)
@@ -220,8 +222,16 @@ class Collector:
         for name, value in self._explored().items():
             value.copy_(state["explored"][name])
 
+    def _note_untransformed(self, step: int) -> None:
+        for name, value in self._plain.observe().items() if self._untransformed else ():
+            self._untransformed[name][step] = value
+
     def _explored(self) -> Fields:
         return {f"{n}.{k}": v for n, each in self._explorers.items() for k, v in each.state.items()}
+
+
+def _buffers_for(sim: Sim, steps: int) -> Fields:
+    return {k: v.new_zeros((steps, sim.num_envs, *v.shape[1:])) for k, v in sim.sample.items()}
 
 
 def _by_step(fields: Fields) -> list[Fields]:

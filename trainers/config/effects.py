@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchgrid.errors import warn_no_effect
 from torchgrid.games import registry
-from torchgrid.trainers.config import ini
+from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config, model_of
 from torchgrid.trainers.config.settings import Rule
 
@@ -54,8 +54,10 @@ def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> 
     """
     from torchgrid.trainers.config.recipe import planned
 
-    recipe = planned(ini.read_flags({"env.id": config.env.id, "train.algo": config.train.algo}))
-    now, usual = ini.from_config(config), (ini.from_config(recipe), ini.defaults_of(config))
+    now, usual = ini.from_config(config), [ini.defaults_of(config)]
+    if config.train.algo in algorithms.names():  # a run can be scored without its algorithm's code
+        bare = ini.read_flags({"env.id": config.env.id, "train.algo": config.train.algo})
+        usual.append(ini.from_config(planned(bare)))
     for key, (_, origin) in given.items():
         if key in unused and origin.startswith("--"):
             warn_no_effect(origin, unused[key])
