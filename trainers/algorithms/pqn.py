@@ -40,17 +40,18 @@ class PQN(Algorithm):
 
     class Settings(RolloutSettings):
         q_lambda: float = Field(
-            0.8, ge=0, le=1, description="0: one-step Q-learning; 1: whole returns"
+            0.9, ge=0, le=1, description="0: one-step Q-learning; 1: whole returns"
         )
         epsilon_start: float = Field(
             1.0, ge=0, le=1, description="the chance of a random action at first"
         )
-        epsilon_end: float = Field(0.05, ge=0, le=1, description="the same, once it has fallen")
+        epsilon_end: float = Field(0.1, ge=0, le=1, description="the same, once it has fallen")
         epsilon_steps: int = Field(200_000, ge=1, description="the steps over which it falls")
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
-        return recipe(config) | {"train.layer_norm": True, "learning_rate": 2e-3}
+        own = {"learning_rate": 1e-3, "gamma": 0.95, "minibatches": min(8, config.env.num_envs)}
+        return recipe(config) | own | {"train.layer_norm": True}
 
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
         settings = self.settings
