@@ -213,6 +213,20 @@ def test_a_changed_built_in_network_is_run_as_it_is(change):
     assert len(calls) == (2 if change == "hook" else 0)
 
 
+def test_a_forward_that_is_replaced_on_the_built_in_network_is_used():
+    sim = eager(ROOM, 16).sim
+    network = Network(sim, (8,))
+    usual = network.forward
+
+    def masked(observed):
+        logits, value = usual(observed)
+        return logits + torch.tensor([0, -1e9, 0, -1e9]), value
+
+    network.forward = masked
+    rollout = ppo.Collector(sim, network, ppo.Settings(rollout_steps=8)).collect()
+    assert rollout.action.unique().tolist() == [0, 2]
+
+
 def test_a_loop_of_ones_own_may_clear_gradients_and_reset():
     (plain, _), (busy, sim) = (learner_for(DOOR_KEY, **{"train.recurrent": True}) for _ in range(2))
     for _ in range(2):

@@ -166,9 +166,10 @@ def is_built_in(network: nn.Module) -> TypeGuard[Network]:
 
 
 def _layout(network: nn.Module) -> list[object]:
-    """What differs once a layer has been replaced, or given a hook."""
+    """Return what differs once a layer or a method has been replaced, or a hook added."""
     hooks = (bool(m._forward_hooks or m._forward_pre_hooks) for m in network.modules())
-    return [repr(network), *hooks]
+    methods = (k for m in network.modules() for k in vars(m) if callable(getattr(type(m), k, None)))
+    return [repr(network), *hooks, *methods]
 
 
 def check_logits(network: nn.Module, actions: int, taken: int = 1) -> None:
