@@ -34,7 +34,7 @@ FAMILIES = (
     "ObstructedMaze-Full-v1 Playground-v0"
 )
 
-_GOOD_BATCHES = {"envpool": (64, 512), "xland": (512, 2048), "navix": (512, 4096)}
+_GOOD_BATCHES = {"envpool": (64, 512, 4096), "xland": (64, 512, 2048), "navix": (512, 4096)}
 """They include each peer's best on DoorKey."""
 
 JULIA = {
