@@ -31,7 +31,7 @@ def inferred_inputs(config: Config, contents: dict[str, Any]) -> tuple[Inputs, C
     if not convolutions:
         size = dense.shape[0 if inputs.kind == "cells" else 1] // inputs.channels
         train = config.train.model_copy(update={"encoder": "mlp"})
-        return replace(inputs, rows=1, columns=size), config.model_copy(update={"train": train})
+        return replace(inputs, rows=1, columns=size), replace(config, train=train)
 
     playing = contents["ranks"][0]["learner"].get("environments")  # which ES does not keep
     sides, fitting = range(1, MAX_SIDE + 1), {}
