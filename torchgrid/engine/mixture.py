@@ -1,5 +1,6 @@
 """Several tasks as one batch. Each has a block of rows, which a `Sim` of its own steps."""
 
+import functools
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.engine import checks
+from torchgrid.engine.mixture_steps import BlockSteps
 from torchgrid.engine.sim import MAX_SEED, Sim
 from torchgrid.engine.state import EPISODE, level_of
 from torchgrid.engine.step import RESULTS
@@ -20,6 +22,7 @@ from torchgrid.game import Fields
 from torchgrid.game.rng import mix
 
 T = TypeVar("T")
+_SMALL_BYTES = 2**18
 NO_SAMPLER = "a mixture takes no sampler: its tasks have levels of their own"
 
 
@@ -59,7 +62,9 @@ class Mixture:
                 ("event keys", event_keys),
             )
         )
-        return self._tagged(p.reset(*own) for p, *own in self._split(self._mask(mask), *given))
+        parts = self._split(self._mask(mask), *given)
+        self.warm_up()
+        return self._tagged(part.reset(*own) for part, *own in parts)
 
     def start_all(self, ids: Tensor, keys: Tensor) -> None:
         for part, own in self._split(keys):
@@ -70,9 +75,11 @@ class Mixture:
         if self._like is None or not self.waits:
             self._like = _joined(part.step(own) for part, own in self._split(actions))
             return self._like | {"task": self.task.clone()}
-        # Joining the results would copy every observation, so each task writes into its rows.
-        results = [*map(torch.empty_like, self._like.values())]
-        self.step_into(actions, results[: len(RESULTS)], results[len(RESULTS) :])
+        if self._small:
+            results = self._small.step(actions)
+        else:  # joining the results would copy every observation, so each task writes its rows
+            results = [*map(torch.empty_like, self._like.values())]
+            self.step_into(actions, results[: len(RESULTS)], results[len(RESULTS) :])
         return dict(zip(self._like, results, strict=True), task=self.task.clone())
 
     def advance(self, actions: Any, mask: Any = None) -> Fields:
@@ -90,6 +97,8 @@ class Mixture:
     def step_into(
         self, actions: Tensor, results: Sequence[Tensor], observed: Sequence[Tensor]
     ) -> None:
+        if self._small and self.waits:
+            return self._small.step_into(actions, [*results, *observed])
         for part, rows in zip(self.parts, self._blocks, strict=True):
             part.step_into(actions[rows], [x[rows] for x in results], [x[rows] for x in observed])
 
@@ -140,6 +149,7 @@ class Mixture:
     def warm_up(self) -> None:
         for part in self.parts:
             part.warm_up()
+        self._small  # noqa: B018 - reading it compiles it
 
     def reserve(self, steps: int) -> None:
         for part in self.parts:
@@ -168,6 +178,10 @@ class Mixture:
             raise InputError(NO_SAMPLER)
 
     @property
+    def examples(self) -> Fields:
+        return self.parts[0].examples
+
+    @property
     def started(self) -> bool:
         return self.parts[0].started
 
@@ -183,6 +197,14 @@ class Mixture:
     def restarted(self) -> bool:
         return any(part.restarted for part in self.parts)
 
+    @functools.cached_property
+    def _small(self) -> BlockSteps | None:
+        small = self.num_envs * self.sample["observation"].nbytes <= _SMALL_BYTES
+        return BlockSteps(self.parts, self._blocks) if small and self.device.type == "cpu" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_small"}
+
     def _split(self, *values: Tensor | None) -> list[Any]:
         return [
             (part, *(None if value is None else value[rows] for value in values))
@@ -197,10 +219,12 @@ class Mixture:
 
     def _checked(self, actions: Any) -> Tensor:
         """Validate the actions before any task steps, so that an error changes no task."""
-        actions = checks.whole_numbers("actions", actions, self.num_envs, self.device)
+        usual = type(actions) is Tensor and actions.dtype is torch.int64 and actions.is_cpu
+        if not (usual and self._small and actions.shape == self.task.shape):
+            actions = checks.whole_numbers("actions", actions, self.num_envs, self.device)
         if actions.is_cpu:
-            low, high = map(int, actions.aminmax())
-            if low < 0 or high >= len(self.game.actions):
+            values = actions.numpy().view("uint64")  # so that a negative action is a large one
+            if values[values.argmax()] >= len(self.game.actions):
                 raise checks.out_of_range(actions, len(self.game.actions))
         return actions
 
