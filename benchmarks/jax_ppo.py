@@ -7,7 +7,7 @@ many updates instead, and prints the mean return of the last, which shows that i
 The batch shape, layer sizes and loss are torchgrid's defaults. The arguments are the choices that
 decide its speed:
 
-- MEMORY: none, gru or min_gru.
+- MEMORY: none, gru, lstm or min_gru.
 - FIRST_LAYER: `product` multiplies one-hot cells by the weights; `lookup` sums a row for each cell.
 - EPOCHS: passes over each rollout. torchgrid's defaults make 2, and its recipe 1.
 
@@ -29,6 +29,7 @@ from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 STEPS, MINIBATCHES, WIDTH = 32, 4, 64
 GAMMA, LAMBDA, CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.97, 0.95, 0.2, 0.5, 0.01
 CLASSES = NUM_TILES + NUM_COLORS
+GATES = {"min_gru": 2, "gru": 3, "lstm": 4}
 Tree = Any
 
 
@@ -53,10 +54,10 @@ class Trainer:
             "head": linear(WIDTH, env.num_actions(parameters) + 1, 0.01),
         }
         if self.memory != "none":
-            weights["input"] = linear(WIDTH, (3 if self.memory == "gru" else 2) * WIDTH, 1)
-        if self.memory == "gru":
-            weights["memory"] = linear(WIDTH, 3 * WIDTH, 1)
-        memory = jnp.zeros((rows, 0 if self.memory == "none" else WIDTH))
+            weights["input"] = linear(WIDTH, GATES[self.memory] * WIDTH, 1)
+        if self.memory in ("gru", "lstm"):
+            weights["memory"] = linear(WIDTH, GATES[self.memory] * WIDTH, 1)
+        memory = jnp.zeros((rows, {"none": 0, "lstm": 2}.get(self.memory, 1) * WIDTH))
         playing = self._reset(next(keys), rows), memory, jnp.ones(rows, bool)
         return (weights, self._optimizer.init(weights)), playing, next(keys)
 
@@ -105,6 +106,12 @@ class Trainer:
         def remember(memory: Any, step: Tree) -> Tree:
             given, start = step
             memory = jnp.where(start[:, None], 0, memory)
+            if self.memory == "lstm":
+                gates = given + memory[:, :WIDTH] @ weights["memory"][0]
+                write, keep, show = jnp.split(jax.nn.sigmoid(gates[:, WIDTH:]), 3, 1)
+                cell = keep * memory[:, WIDTH:] + write * jnp.tanh(gates[:, :WIDTH])
+                output = show * jnp.tanh(cell)
+                return jnp.concatenate([output, cell], 1), output
             if self.memory == "gru":
                 own = _linear(weights["memory"], memory)
                 reset, keep = jnp.split(jax.nn.sigmoid((given + own)[:, : 2 * WIDTH]), 2, 1)

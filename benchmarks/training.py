@@ -24,6 +24,7 @@ from torchgrid.cli.bench import rate
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.run import loop, training
+from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run_files import read_metrics
 
 _ROWS, _BATCHES, _SECONDS = 256, (256, 1024), 0.5
@@ -32,12 +33,15 @@ _NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain defaults: no memory": ("none", {}),
     "with the minimal GRU": ("min_gru", {"train.recurrent": True}),
     "with the GRU": ("gru", {"train.recurrent": True, "train.memory": "gru"}),
+    "with the LSTM": ("lstm", {"train.recurrent": True, "train.memory": "lstm"}),
 }
 """The JAX PPO's memory, and our settings."""
 
 
 @contextlib.contextmanager
-def _ppo(settings: dict[str, Any], by_clock: bool = False, recipe: bool = False) -> Iterator[Run]:
+def ppo_run(
+    settings: dict[str, Any], by_clock: bool = False, recipe: bool = False, own: Own | None = None
+) -> Iterator[Run]:
     """A real run with the defaults or the recipe, which logs but is not evaluated. Its policy
     learns while it is timed.
     """
@@ -57,7 +61,7 @@ def _ppo(settings: dict[str, Any], by_clock: bool = False, recipe: bool = False)
 
     with tempfile.TemporaryDirectory() as folder:
         with training.using_threads(config.train.threads):
-            run = loop.Run(config, Path(folder))
+            run = loop.Run(config, Path(folder), own)
         with run.logging():
             timed()
             yield timed
@@ -70,7 +74,7 @@ def against_jax() -> str:
         for name, (memory, settings) in _NETWORKS.items():
             recipe = name.startswith("the recipe")
             systems[f"ours {name}"] = {
-                rows: stack.enter_context(_ppo(settings | {"env.num_envs": rows}, recipe=recipe))
+                rows: stack.enter_context(ppo_run(settings | {"env.num_envs": rows}, recipe=recipe))
                 for rows in _BATCHES
             }
             runs = peer_runs("jax_ppo.py", (memory, "lookup", "1" if recipe else "2"), _BATCHES)
@@ -102,11 +106,13 @@ def other_paths() -> str:
         "a mission: Fetch-8x8-N3": {"env.id": "MiniGrid-Fetch-8x8-N3-v0"},
         "layers: GridWorlds DoorKeyDirected": {"env.id": "GridWorlds-DoorKeyDirected-v0"},
         "convolutions": {"train.encoder": "conv"},
+        "a sentence: BabyAI GoToLocal": {"env.id": "BabyAI-GoToLocal-v0"},
+        "a mixture with Unlock": {"env.id": f"{DOOR_KEY},MiniGrid-Unlock-v0"},
         "1,024 environments": {"env.num_envs": 1024},
         "1,024 environments, two threads": {"env.num_envs": 1024, "train.threads": 2},
     }
     with contextlib.ExitStack() as stack:
-        runs = {name: stack.enter_context(_ppo(case, True)) for name, case in cases.items()}
+        runs = {name: stack.enter_context(ppo_run(case, True)) for name, case in cases.items()}
         rates = in_turns(runs, rounds=9)
     return table(("PPO with", "steps a second"), ((name, rate(x)) for name, x in rates.items()))
 

@@ -41,12 +41,14 @@ def warn_no_effect(what: str, why: str) -> None:
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """A setting that has no effect gets one line, without Python's file and line number."""
+    """Each of torchgrid's warnings gets one line, without Python's file and line number."""
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
         if category is NoEffect:
             print(f"torchgrid: warning: {message}", file=sys.stderr)
+        elif str(message).startswith("torchgrid "):
+            print(message, file=sys.stderr)
         else:
             usual(message, category, *rest, **more)
 

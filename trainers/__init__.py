@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from torchgrid.trainers.experiments.sweeping import sweep
     from torchgrid.trainers.learning.minibatch import Minibatch
     from torchgrid.trainers.learning.updater import Updater
+    from torchgrid.trainers.networks.grounding import Grounding
+    from torchgrid.trainers.networks.memory import GRU, LSTM, Memory, MinGRU
     from torchgrid.trainers.networks.network import Network
+    from torchgrid.trainers.networks.observation import ObservationEncoder
     from torchgrid.trainers.run.evaluating import evaluate, film_runs
     from torchgrid.trainers.run.policy import load_policy
     from torchgrid.trainers.run.training import train
@@ -39,6 +42,12 @@ _HOMES = {
     "advantages": "acting.rollout",
     "recipe": "config.recipe",
     "Network": "networks.network",
+    "GRU": "networks.memory",
+    "LSTM": "networks.memory",
+    "Memory": "networks.memory",
+    "MinGRU": "networks.memory",
+    "Grounding": "networks.grounding",
+    "ObservationEncoder": "networks.observation",
     "evaluate": "run.evaluating",
     "film_runs": "run.evaluating",
     "load_policy": "run.policy",
@@ -49,15 +58,21 @@ _HOMES = {
 }
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "Algorithm",
     "Choice",
     "Collector",
     "Curriculum",
     "EpsilonGreedy",
     "FirstVisit",
+    "Grounding",
+    "Memory",
+    "MinGRU",
     "Minibatch",
     "Network",
     "NewObjects",
+    "ObservationEncoder",
     "RareVisit",
     "Rollout",
     "RolloutSettings",

@@ -5,8 +5,8 @@ from torchgrid.trainers.acting.rollout import Rollout, advantages
 from torchgrid.trainers.algorithms.ppo.algorithm import PPO, Parts
 from torchgrid.trainers.algorithms.ppo.loss import Updater, ppo_loss
 from torchgrid.trainers.algorithms.ppo.settings import PpoSettings as Settings
-from torchgrid.trainers.learning.extra_loss import Samples
 from torchgrid.trainers.learning.minibatch import Minibatch, Weights
+from torchgrid.trainers.learning.objective import Samples
 
 __all__ = [
     "PPO",

@@ -41,3 +41,19 @@ def test_a_compiled_step_uses_plans():
     sim = eager(compile=True).sim
     assert sim._steps._advance is not sim._programs.advance.run
     assert sim._steps._observe_all is not sim._programs.observe.run
+
+
+def test_a_plan_holds_products_and_bags_of_its_arguments():
+    def function(rows, table, weight):
+        sums = torch.nn.functional.embedding_bag(rows, table[0], mode="sum")
+        return [(sums.relu() @ weight[0].T).tanh()]
+
+    def example(count):
+        return [torch.randint(5, (count, 3)), torch.randn(1, 5, 4), torch.randn(1, 6, 4)]
+
+    job = Job("a test", function, lambda count: [example(count)], free=[0], floats=True)
+    program = Program(job, torch.device("cpu"))
+    program.compile(strict=True)
+    plan = program.plan(example(9)).function()
+    for arguments in (example(9), example(9)):
+        torch.testing.assert_close(plan(*arguments), function(*arguments))

@@ -68,7 +68,10 @@ def test_the_width_of_vectors_does_not_depend_on_what_was_built_before():
     for floats in (False, True, False, True):
         with build.configured(adding(floats=floats).job):
             widths.append(cpu_vec_isa.pick_vec_isa().bit_width())
-    assert widths == [0, 256 if platform.machine() == "x86_64" else 0] * 2
+    assert (
+        widths
+        == [0, {"AVX2": 256, "AVX512": 512}.get(torch.backends.cpu.get_cpu_capability(), 0)] * 2
+    )
 
 
 def test_every_setting_is_in_the_key(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.gpu import stand_in
-from torchgrid.compiler import program, torch_compile
+from torchgrid.compiler import program, torch_compile, trial
 
 
 @pytest.fixture
@@ -21,6 +21,8 @@ def gpu(pytestconfig, monkeypatch):
         monkeypatch.setattr(
             torch_compile, "compile_for", lambda job, _: functools.partial(job.function)
         )
+        # A real device's kernels are no Python, which a trial would take for the user's.
+        monkeypatch.setattr(trial, "_UNSEEN", (*trial._UNSEEN, stand_in.__file__))
         return stand_in.NAME
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU: `make test-stand-in` runs this on a stand-in")

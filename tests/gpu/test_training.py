@@ -6,7 +6,7 @@ import torch
 import torchgrid
 from tests.gpu import stand_in
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN, cases
-from tests.trainers.helpers import learner_for, weights
+from tests.trainers.helpers import Tempered, learner_for, weights
 from torchgrid.engine import level_queue
 from torchgrid.trainers.acting.rollout import advantages
 from torchgrid.trainers.run import checkpoint, loop, training
@@ -20,6 +20,7 @@ WAYS = {
     "words": ("BabyAI-GoToLocal-v0", {}),
     "planes": (ROOM, {"train.recurrent": True, "ppo.scale_rewards": True}),
     "gru": (DOOR_KEY, {"train.recurrent": True, "train.memory": "gru"}),
+    "lstm": (DOOR_KEY, {"train.recurrent": True, "train.memory": "lstm", "train.previous": True}),
     "centred": ("GridWorlds-MazeDirected-v0", {"train.encoder": "centred"}),
     "conv": (DOOR_KEY, {"train.encoder": "conv"}),
     "pixels": (DOOR_KEY, {"env.encoding": "rgb", "env.tile_size": 2}),
@@ -57,6 +58,27 @@ def test_a_rollout_and_an_update_are_one_replay_each(standing_in, monkeypatch):
     with stand_in.watched() as log:
         learner.update(0)
     assert (log.replays, len(log.waits), log.late_reads) == (3, 1, [])  # and one for the levels
+
+
+def test_a_network_of_ones_own_is_captured_until_it_changes(standing_in):
+    learners = []
+    for compile in (True, False):
+        torch.manual_seed(0)
+        own = {"network": Tempered, "loss": lambda samples: samples.value.square().mean()}
+        learners.append(on(standing_in, "plain", own=own, **{"env.compile": compile})[0])
+
+    def replays():
+        learners[1].update(0)
+        with stand_in.watched() as log:
+            learners[0].update(0)
+        torch.testing.assert_close(*(weights(x.network) for x in learners), rtol=0, atol=1e-4)
+        return log.replays
+
+    before = [replays() for _ in range(4)][-1]
+    for learner in learners:
+        learner.network.temperature = 0.01
+    with pytest.warns(UserWarning, match="network.temperature has changed"):
+        assert replays() <= before - 2
 
 
 @pytest.mark.parametrize("way", CASES)

@@ -1,11 +1,13 @@
 import torch
 
 from tests.helpers import quick_options
+from torchgrid.trainers import ObservationEncoder
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.run.building import new_algorithm
+from torchgrid.trainers.run.own import Own
 
 
-def learner_for(env_id, **settings):
+def learner_for(env_id, own=None, **settings):
     flags = {
         "env.id": env_id,
         "env.compile": False,
@@ -16,9 +18,27 @@ def learner_for(env_id, **settings):
     flags |= {"ppo.rollout_steps": 12, "ppo.minibatches": 2, "ppo.epochs": 1, "es.population": 8}
     flags |= {"pqn.rollout_steps": 5, "pqn.minibatches": 2}
     flags |= {f"env.{name}": value for name, value in quick_options(env_id).items()}
-    learner = new_algorithm(ini.resolve(ini.read_flags(flags | settings)))
+    learner = new_algorithm(ini.resolve(ini.read_flags(flags | settings)), Own.of(**own or {}))
     return learner, learner.sim
 
 
 def weights(network):
     return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+
+
+def is_compiled(collector, updater):
+    """Whether the latest rollout ran compiled, and the latest update."""
+    return collector._actor._policy is not None, updater._gradients is not updater._eager
+
+
+class Tempered(torch.nn.Module):
+    """A network of the user's, with an attribute that decides its logits."""
+
+    def __init__(self, sim, *layers):
+        super().__init__()
+        self.body = torch.nn.Sequential(ObservationEncoder(sim, 8), *layers, torch.nn.Tanh())
+        self.head, self.temperature = torch.nn.Linear(8, len(sim.game.actions) + 1), 1.0
+
+    def forward(self, observed):
+        output = self.head(self.body(observed))
+        return output[:, :-1] / self.temperature, output[:, -1]

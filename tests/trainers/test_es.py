@@ -87,7 +87,7 @@ def test_the_compiled_population_plays_and_learns_as_the_eager_one(env_id, setti
     (slow, slow_sim), (fast, fast_sim) = (
         learner_for(env_id, **settings, **{"env.compile": choice}) for choice in (False, True)
     )
-    assert fast._players._program.compiled
+    assert fast._players._guard.built
     before = weights(slow.network)
     for _ in range(2):
         (steps, ours), (same, theirs) = fast.update(0), slow.update(0)

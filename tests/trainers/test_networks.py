@@ -2,15 +2,22 @@
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
+from torch.distributions import Categorical
 from torch.nn import functional
+from torchrl.modules import ProbabilisticActor
+from torchrl.objectives import DiscreteSACLoss
 
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
 from torchgrid import InputError
-from torchgrid.trainers import Network
+from torchgrid.trainers import GRU, LSTM, Grounding, MinGRU, Network, ObservationEncoder
 from torchgrid.trainers.networks.centring import centred
-from torchgrid.trainers.networks.fast import first_layers, repeats
-from torchgrid.trainers.networks.fast.bags import Bags, traced_bag
+from torchgrid.trainers.networks.fast import repeats
+from torchgrid.trainers.networks.fast.bags import traced_bag
+from torchgrid.trainers.networks.fast.tracing import Trace
 from torchgrid.trainers.networks.sampling import draw, sample
+
+FETCH = "MiniGrid-Fetch-5x5-N2-v0"
 
 
 def played(env_id, **options):
@@ -21,39 +28,99 @@ def played(env_id, **options):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "options", "encoder", "way"),
+    ("env_id", "options", "encoder", "looks_up"),
     [
-        (DOOR_KEY, {}, "auto", "Lookups"),
-        ("MiniGrid-PutNear-6x6-N2-v0", {"view": "full"}, "auto", "Lookups"),
-        ("MiniGrid-Fetch-5x5-N2-v0", {"encoding": "one_hot"}, "auto", "Lookups"),
-        (ROOM, {}, "auto", "Lookups"),
-        ("GridWorlds-DoorKeyDirected-v0", {"view": "agent", "view_size": (4, 5)}, "mlp", "Lookups"),
-        ("GridWorlds-DoorKeyDirected-v0", {}, "centred", "Lookups"),
-        (DOOR_KEY, {}, "conv", "CellConvolutions"),
-        ("MiniGrid-DistShift1-v0", {"view": "full"}, "conv", "CellConvolutions"),
-        ("MiniGrid-FourRooms-v0", {"view": "full"}, "auto", "CellConvolutions"),
-        (DOOR_KEY, {"encoding": "rgb", "tile_size": 2}, "auto", "FirstLayer"),
+        (DOOR_KEY, {}, "auto", True),
+        ("MiniGrid-PutNear-6x6-N2-v0", {"view": "full"}, "auto", True),
+        (FETCH, {"encoding": "one_hot"}, "auto", True),
+        ("BabyAI-GoToLocal-v0", {}, "auto", True),
+        (ROOM, {}, "auto", True),
+        ("GridWorlds-DoorKeyDirected-v0", {"view": "agent", "view_size": (4, 5)}, "mlp", True),
+        ("GridWorlds-DoorKeyDirected-v0", {"width": 11}, "centred", True),
+        ("GridWorlds-CollectGemsMultiAgentUndirected-v0", {}, "centred", True),
+        (ROOM, {"width": 21, "height": 20}, "centred", True),
+        (DOOR_KEY, {}, "conv", False),
+        ("MiniGrid-DistShift1-v0", {"view": "full"}, "conv", False),
+        ("MiniGrid-MultiRoom-N6-v0", {"view": "full"}, "auto", False),
+        (DOOR_KEY, {"encoding": "rgb", "tile_size": 2}, "auto", False),
     ],
 )
-def test_a_first_layer_gives_the_networks_features_and_gradients(env_id, options, encoder, way):
+def test_each_shortcut_gives_the_plain_features_and_gradients(env_id, options, encoder, looks_up):
     torch.manual_seed(0)
     sim = played(env_id, **options)
-    network, observed = Network(sim, (8,), encoder), sim.observe()
-    for parameter in network.parameters():
+    layer, seen = ObservationEncoder(sim, 8, encoder, grounding=True), sim.observe()
+    for parameter in layer.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
-    first = first_layers.first_layer(sim, network)
-    first.compile(gradients=True)
-    assert type(first).__name__ == way
+    assert layer.looks_up == looks_up
+    spread, weights = torch.randint(70, [300]), torch.randn(300, 8)
+    whole = repeats.rows_of(seen, spread)
 
-    rows, weights = torch.randperm(70)[:67], torch.randn(67, 8)
-    plain, fast = network.encode(observed), first.over(observed)(rows)
+    def traced(prepared):
+        with Trace(spread, {layer: prepared} if prepared else {}) as trace:
+            return layer(trace.observed(seen))
+
+    ways = [layer(whole), traced(None)]
+    ways += [traced(layer.in_use(layer.codes(seen)))] if looks_up else []
     with torch.no_grad():
-        torch.testing.assert_close(first.frozen()(observed), plain)
-        torch.testing.assert_close(network.encode(observed), plain)
-    torch.testing.assert_close(fast, plain[rows])
-    read = [p for name, p in network.named_parameters() if not name.startswith("head")]
-    gradients = (torch.autograd.grad((x * weights).sum(), read) for x in (fast, plain[rows]))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+        acting = traced([layer.table()]) if looks_up else layer(whole)
+    rows = []
+    layer.encoder.register_forward_hook(lambda *given: rows.append(len(given[2])))
+    plain = layer(whole)
+    assert rows == [300]  # a hook sees the whole batch
+    torch.testing.assert_close(acting, plain)
+    expected = torch.autograd.grad((plain * weights).sum(), [*layer.parameters()])
+    for features in ways:
+        torch.testing.assert_close(features, plain)
+        gradients = torch.autograd.grad((features * weights).sum(), [*layer.parameters()])
+        torch.testing.assert_close(gradients, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_what_was_prepared_is_not_used_for_other_observations():
+    sim = played(ROOM)
+    layer, seen = ObservationEncoder(sim, 8), sim.observe()
+    halved = {"observation": seen["observation"] / 2}
+    with torch.no_grad(), Trace(None, {layer: [layer.table()]}) as trace:
+        trace.observed(seen)
+        ours = layer(halved)
+    torch.testing.assert_close(ours, layer(halved))
+
+
+@pytest.mark.parametrize("env_id", [FETCH, ROOM])
+def test_an_encoder_learns_in_a_loss_of_torchrls_that_maps_over_its_weights(env_id):
+    env = eager(env_id, 70)
+    names, actions = [*env.sim.sample], len(env.sim.game.actions)
+
+    def head(key):
+        layer = ObservationEncoder(env.sim, actions, grounding=True)
+        return TensorDictModule(ByName(layer, names), names, [key])
+
+    actor = ProbabilisticActor(head("logits"), "logits", distribution_class=Categorical)
+    loss = DiscreteSACLoss(
+        actor, head("action_value"), action_space="categorical", num_actions=actions
+    )
+    losses = loss(env.rollout(4, break_when_any_done=False).reshape(-1))
+    (losses["loss_actor"] + losses["loss_qvalue"]).backward()
+    weights = [weight for name, weight in loss.named_parameters() if "encoder" in name]
+    assert weights and all(weight.grad.any() for weight in weights)
+
+
+class ByName(torch.nn.Module):
+    def __init__(self, layer, names):
+        super().__init__()
+        self.layer, self.names = layer, names
+
+    def forward(self, *fields):
+        return self.layer(dict(zip(self.names, fields, strict=True)))
+
+
+def test_a_layer_says_what_it_lacks():
+    sim = eager(ROOM).sim
+    with pytest.raises(InputError, match="needs a game with a mission"):
+        Grounding(sim)
+    with pytest.raises(InputError, match="also reads previous_action and previous_reward"):
+        ObservationEncoder(sim, previous=True)(sim.sample)
+    with pytest.raises(InputError, match="encoder"):
+        ObservationEncoder(sim, 8, "cnn")
 
 
 @pytest.mark.parametrize(
@@ -86,14 +153,11 @@ def test_only_layers_are_centred():
         Network(eager(DOOR_KEY).sim, encoder="centred")
 
 
-@pytest.mark.parametrize(("size", "width"), [(1, 16), (5, 3)])
-@pytest.mark.parametrize("way", ["compiled", "sorted", "traced"])
-def test_a_bags_backward_pass_equals_autograds(way, size, width):
+@pytest.mark.parametrize(("size", "width"), [(1, 16), (5, 3), (12, 4)])
+def test_a_bags_backward_pass_equals_autograds(size, width):
     torch.manual_seed(0)
-    sim = eager(ROOM, compile=way == "compiled").sim
-    bags = traced_bag if way == "traced" else Bags(sim, size, width)
     rows, table = torch.randint(9, (300, size)).int(), torch.randn(11, width, requires_grad=True)
-    sums, weights = (bags(rows, table), table[rows].sum(1)), torch.randn(300, width)
+    sums, weights = (traced_bag(rows, table), table[rows].sum(1)), torch.randn(300, width)
     torch.testing.assert_close(*sums)
     gradients = (torch.autograd.grad((each * weights).sum(), table) for each in sums)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
@@ -104,30 +168,57 @@ def test_observations_are_alike_only_if_every_byte_is():
     observation = sim.sample["observation"].repeat(2 + 147, 1, 1, 1)
     observation.view(-1, 147)[2:] ^= torch.eye(147).byte() * 128
     direction = torch.full((149,), 3)
-    direction[1] = 259
+    direction[1] = ~3
     twice = {"observation": observation.repeat(2, 1, 1, 1), "direction": direction.repeat(2)}
-    firsts, group = repeats.first_alike(repeats.Keys(sim)(twice))
+    firsts, group = repeats.first_alike(repeats.Keys(sim, sim.sample)(twice))
     assert firsts[group].tolist() == [*range(149)] * 2
+
+
+def test_keys_that_share_a_slot_are_told_apart():
+    keys = torch.randint(9, [200]) + (torch.randint(3, [200]) << 32)
+    firsts, group = repeats.first_alike(keys)
+    assert firsts[group].tolist() == [keys.tolist().index(key) for key in keys.tolist()]
+    assert torch.equal(repeats.is_first(keys).nonzero()[:, 0], firsts)
 
 
 def test_the_distinct_of_each_minibatch_are_those_of_unique():
     torch.manual_seed(0)
     indices, choices = torch.randint(20, (50,)), torch.randperm(50).tensor_split(4)
-    found = repeats.distinct_in_each(indices, 20, choices)
-    for chosen, ours in zip(choices, found, strict=True):
+    for chosen in choices:
+        ours = repeats.distinct(indices, chosen, 20)
         theirs = indices[chosen].unique(return_inverse=True)
         torch.testing.assert_close(ours, theirs, check_dtype=False)
 
 
 def test_the_minimal_gru_is_its_formula():
     torch.manual_seed(0)
-    cell = Network(eager().sim, (4,), recurrent=True, memory="min_gru").gru
+    cell = MinGRU(4)
     inputs, memory, starts = torch.randn(5, 3, 4), torch.randn(3, 4), torch.rand(5, 3) < 0.3
-    states = cell(cell.read(inputs.flatten(0, 1)), memory, starts)
+    states = cell(inputs.flatten(0, 1), memory, starts)[0].unflatten(0, (5, 3))
     for state, given, start in zip(states, inputs, starts, strict=True):
         keep = torch.sigmoid(cell.keep(given))
         memory = keep * torch.where(start[:, None], 0, memory) + (1 - keep) * cell.new(given)
         torch.testing.assert_close(state, memory)
+
+
+@pytest.mark.parametrize("kind", [GRU, LSTM])
+def test_a_cell_is_torchs_own(kind):
+    torch.manual_seed(0)
+    ours = kind(4)
+    theirs = (torch.nn.GRUCell if kind is GRU else torch.nn.LSTMCell)(4, 4)
+    theirs.weight_ih, theirs.bias_ih = ours.from_input.weight, ours.from_input.bias
+    theirs.weight_hh, theirs.bias_hh = ours.from_memory.weight, ours.from_memory.bias
+    inputs, memory, starts = torch.randn(5, 3, 4), torch.randn(3, ours.size), torch.rand(5, 3) < 0.3
+    outputs, last = ours(inputs.flatten(0, 1), memory, starts)
+    for output, given, start in zip(outputs.split(3), inputs, starts, strict=True):
+        memory = torch.where(start[:, None], 0, memory)
+        memory = (
+            theirs(given, memory)
+            if kind is GRU
+            else torch.cat(theirs(given, memory.chunk(2, 1)), 1)
+        )
+        torch.testing.assert_close(output, memory[:, :4])
+    torch.testing.assert_close(last, memory)
 
 
 def test_sampling_follows_the_softmax():

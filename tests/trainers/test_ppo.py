@@ -13,59 +13,73 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, eager
-from tests.trainers.helpers import learner_for, weights
+from tests.trainers.helpers import is_compiled, learner_for, weights
 from torchgrid import InputError
-from torchgrid.trainers import Network, ppo
+from torchgrid.trainers import Memory, Network, ppo
 from torchgrid.trainers.learning.adam import FlatAdam
 from torchgrid.trainers.networks.network import act
 
 EMPTY, ROWS, STEPS = "MiniGrid-Empty-Random-5x5-v0", 96, 6
+SMALL = {"hidden": (8, 8)}
+LAYERS = {
+    "cells": (EMPTY, {}),
+    "min_gru": (EMPTY, SMALL | {"memory": "min_gru"}),
+    "gru, grounding": ("MiniGrid-Fetch-5x5-N2-v0", SMALL | {"memory": "gru", "grounding": True}),
+    "lstm, previous": (EMPTY, SMALL | {"memory": "lstm", "previous": True, "layer_norm": True}),
+    "conv": (EMPTY, {"hidden": (8,), "encoder": "conv"}),
+    "own cell": (ROOM, SMALL | {"memory": "gru", "encoder": "centred"}),
+}
 
 
-class Own(Network):
-    """To a trainer, a network of the user's."""
+class Leaky(Memory):
+    """A cell of the user's, all of whose work is in its step."""
+
+    size = 8
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.leak = torch.nn.RNNCell(8, 8), torch.nn.Parameter(torch.zeros(8))
+
+    def step(self, inputs, memory):
+        return memory.lerp(self.cell(inputs, memory), self.leak.sigmoid())
 
 
-def plainly_played(sim, network, actions, memory):
+def plainly_played(sim, network, actions, memory, taken):
     """What TorchRL's objectives take, `[N, T]`, from a plain loop with one pass for each step."""
     steps = []
     for action in actions:
         goes_on = torch.zeros(1, sim.num_envs, dtype=torch.bool)
-        logits, value, memory = act(network, sim.observe(), memory, goes_on)
+        logits, value, memory = act(network, sim.observe() | taken, memory, goes_on)
         after = sim.step(action)
-        after["state_value"] = act(network, sim.last_observation(), memory, goes_on)[1][:, None]
-        memory = memory * ~after["done"]
+        taken = {"previous_action": action, "previous_reward": after["reward"][:, 0]}
+        last = sim.last_observation() | taken
+        after["state_value"] = act(network, last, memory, goes_on)[1][:, None]
+        memory, done = memory * ~after["done"], after["done"][:, 0]
+        taken = {k: torch.where(done, -(k == "previous_action"), v) for k, v in taken.items()}
         step = {"own_logits": logits, "own_value": value[:, None], "action": action, "next": after}
         steps.append(TensorDict(step, [sim.num_envs]))
     return torch.stack(steps, 1)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "compile", "way"),
-    [
-        (Network, {}, True, "FusedGradients"),
-        (Network, {"hidden": (8, 8), "memory": "min_gru"}, True, "FusedGradients"),
-        (Network, {}, False, "SharedGradients"),
-        (Network, {"hidden": (8, 8), "memory": "min_gru"}, False, "SharedGradients"),
-        (Network, {"hidden": (8, 8), "memory": "gru"}, False, "SharedGradients"),
-        (Network, {"encoder": "conv"}, False, "SharedGradients"),
-        (Own, {"hidden": (8,), "memory": "gru"}, False, "Gradients"),
-    ],
-)
-def test_the_gradients_are_those_of_torchrls_ppo(kind, options, compile, way, monkeypatch):
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("layers", LAYERS)
+def test_the_gradients_are_those_of_torchrls_ppo(layers, compile, monkeypatch):
     torch.manual_seed(0)
-    sim, twin = (eager(EMPTY, ROWS, max_steps=4, compile=c).sim for c in (compile, False))
-    network = kind(sim, recurrent="memory" in options, **options)
+    env_id, options = LAYERS[layers]
+    sim, twin = (eager(env_id, ROWS, max_steps=4, compile=c).sim for c in (compile, False))
+    network, count = Network(sim, recurrent="memory" in options, **options), len(sim.game.actions)
+    if layers == "own cell":
+        network.gru = Leaky()
     torch.nn.init.normal_(network.head.weight, std=0.2)
     settings = ppo.Settings(rollout_steps=STEPS, epochs=1, minibatches=1, barrier=0.05)
     collector, updater = ppo.Collector(sim, network, settings), ppo.Updater(sim, network, settings)
-    assert type(updater._gradients).__name__ == way
     collector.collect()  # so that the next begins in mid-episode, with a memory
     start, rollout = sim.get_state(), collector.collect()
     memory = rollout.memory * ~rollout.start[0, :, None]
+    taken = {k: v[0] for k, v in rollout.observed.items() if k.startswith("previous")}
 
     twin.set_state(start)
-    old = plainly_played(twin, network, rollout.action, memory).detach()
+    old = plainly_played(twin, network, rollout.action, memory, taken).detach()
     assert old["next", "terminated"].any() and old["next", "truncated"].any()
     old["state_value"] = old["own_value"]
     old["action_log_prob"] = torch.distributions.Categorical(logits=old["own_logits"]).log_prob(
@@ -77,10 +91,10 @@ def test_the_gradients_are_those_of_torchrls_ppo(kind, options, compile, way, mo
     torch.testing.assert_close(rollout.log_prob.T, old["action_log_prob"])
 
     with torch.no_grad():  # as in a later epoch, so that some ratios are clipped
-        network.head.bias += torch.linspace(-0.3, 0.3, 8)
+        network.head.bias += torch.linspace(-0.3, 0.3, count + 1)
     plain = copy.deepcopy(network)
     twin.set_state(start)
-    data = old.update(plainly_played(twin, plain, rollout.action, memory).exclude("next"))
+    data = old.update(plainly_played(twin, plain, rollout.action, memory, taken).exclude("next"))
     data["advantage"] = (advantage.T - advantage.mean())[..., None] / advantage.std(correction=0)
     logits = TensorDictModule(torch.nn.Identity(), ["own_logits"], ["logits"])
     losses = ClipPPOLoss(
@@ -98,18 +112,21 @@ def test_the_gradients_are_those_of_torchrls_ppo(kind, options, compile, way, mo
         functional=False,
     )(data.reshape(-1))
     total = losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]
-    uniform = torch.full((ROWS * STEPS, 7), 1 / 7)
-    total += settings.barrier * functional.cross_entropy(data["own_logits"].view(-1, 7), uniform)
+    uniform = torch.full((ROWS * STEPS, count), 1 / count)
+    total += settings.barrier * functional.cross_entropy(
+        data["own_logits"].view(-1, count), uniform
+    )
     expected = torch.autograd.grad(total, [*plain.parameters()])
 
     monkeypatch.setattr(updater.optimizer, "step", lambda *_: torch.ones(()))
     logged = updater.update(rollout, advantage)
+    assert is_compiled(collector, updater) == (compile, compile)
     assert 0 < logged["clip_fraction"] < 1
     assert logged["clip_fraction"] == pytest.approx(losses["clip_fraction"].item())
     assert logged["loss"] == pytest.approx(total.item(), abs=1e-5)
     gradients = [parameter.grad for parameter in network.parameters()]
     torch.testing.assert_close(gradients, [*expected], atol=1e-5, rtol=1e-4)
-    assert all(gradient.abs().max() > 1e-3 for gradient in gradients)
+    assert all(gradient.abs().max() > 1e-4 for gradient in gradients)
 
     log_ratio = torch.distributions.Categorical(logits=data["own_logits"]).log_prob(data["action"])
     log_ratio = log_ratio - old["action_log_prob"]

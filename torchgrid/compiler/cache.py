@@ -70,8 +70,9 @@ class CachedBuild:
         job = self._job
         self._wrapper, self._constants = opened
         job.check(self, job.checked_rows)
-        if plan := self.plan(job.example(1)):
-            job.check(plan.function(), 1)
+        rows = job.checked_rows if job.deep else 1
+        if plan := self.plan(job.example(rows)):
+            job.check(plan.function(), rows)
         _loaded[self.path] = opened
 
     def _build(self) -> None:

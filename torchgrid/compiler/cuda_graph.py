@@ -28,12 +28,19 @@ class CudaGraph(Generic[T]):
         self._gpu = cast(Any, torch.get_device_module(device) if wanted else None)
         self._usable = hasattr(self._gpu, "CUDAGraph")
         self._stream: Any = self._gpu.Stream(device) if self._usable else None
+        self._identity: object = None
         self.forget()
 
     def forget(self) -> None:
         """Drop the graph so that it is captured again, as when a tensor in it was replaced."""
         self._graph: Any = None
         self._calls = 0
+
+    def keep_for(self, identity: object) -> None:
+        """Drop the graph unless `identity`, which stands for what it holds, is as it was."""
+        if identity != self._identity:
+            self._identity = identity
+            self.forget()
 
     def capture_now(self) -> None:
         """Warm up and capture now. The function must take no arguments and change nothing."""

@@ -1,6 +1,7 @@
 """A function to compile, and the check that compares its compiled code with eager."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ Function = Callable[..., Sequence[Tensor]]
 class Job:
     """A function of contiguous tensors, which may change them in place.
 
-    The first dimension of each argument is free to vary. Arguments whose examples have the same
+    The first dimension of each argument in `free` may vary. Those whose examples have the same
     length must always agree in length.
     """
 
@@ -29,6 +30,12 @@ class Job:
     """Whether the function only copies whole rows, so that the length of long ones is free too."""
     floats: bool = False
     """Whether its cost is in functions such as `exp`, which only Inductor can vectorise."""
+    free: Container[int] = range(2**31)
+    """The places of the arguments whose length may vary."""
+    deep: bool = False
+    """Whether it runs a network, where a rounding error can switch a unit on or off."""
+    checks_indices: bool = False
+    """Whether an index may be out of range, which must then be an error as it is eager."""
 
     def example(self, rows: int) -> list[Tensor]:
         return next(iter(self.examples(rows)))
@@ -37,14 +44,23 @@ class Job:
         """Refuse code whose results, or whose changes to its arguments, differ from eager's."""
         for example in self.examples(rows):
             ours, theirs = ([value.clone() for value in example] for _ in range(2))
-            actual, expected = [*compiled(*ours), *ours], [*self.function(*theirs), *theirs]
-            if len(actual) != len(expected) or not all(map(_agree, actual, expected)):
+            with same_draws(example[0].device):
+                actual = [*compiled(*ours), *ours]
+            expected = [*self.function(*theirs), *theirs]
+            before: list[Tensor | int] = [*[0] * (len(actual) - len(example)), *example]
+            if len(actual) != len(expected) or not all(map(self._agree, actual, expected, before)):
                 raise RuntimeError(f"the compiled code of {self.name} is wrong")
 
+    def _agree(self, ours: Tensor, theirs: Tensor, before: Tensor | int) -> bool:
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return False
+        if not ours.is_floating_point():
+            return torch.equal(ours, theirs)
+        if self.deep and (ours - theirs).norm() <= 1e-2 * (theirs - before).norm():
+            return True
+        return torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)  # sums may differ
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    if ours.is_floating_point():  # sums may be taken in another order
-        return torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
-    return torch.equal(ours, theirs)
+
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """After this context, torch's global generators give the numbers that they gave within it."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

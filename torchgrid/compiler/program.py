@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -24,10 +25,11 @@ if TYPE_CHECKING:
 Filler = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """A call that writes its results into given tensors. It takes those, and then the arguments."""
 
-_MAX_OPERATIONS = 3_000
+MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
 _lock = threading.RLock()  # tracing and Inductor keep global state
 _warned: set[str] = set()
+_spent = [0.0]
 
 
 def should_compile(choice: bool | None, device: torch.device) -> bool:
@@ -65,7 +67,7 @@ class Program:
     def cached(self) -> "CachedBuild":
         from torchgrid.compiler.cache import CachedBuild
 
-        with _compiling():
+        with compiling():
             return CachedBuild(self.job)
 
     def compile(self, strict: bool) -> None:
@@ -92,10 +94,10 @@ class Program:
         plan = self.plan(arguments)
         return plan.fill if plan else copy
 
-    def _through_inductor(self, strict: bool) -> None:
+    def through_inductor(self, strict: bool) -> None:
         if not self._on_cpu:
             return
-        if self.cached.fingerprint.operations > _MAX_OPERATIONS and not strict:
+        if self.cached.fingerprint.operations > MAX_OPERATIONS and not strict:
             raise _TooLong(f"{self.job.name} would take many minutes to compile")
         self.cached.load()
         self.run, self._plans = self.cached, True
@@ -109,8 +111,8 @@ def compile_all(programs: Sequence[Program], strict: bool) -> None:
     """Compile each program by the first route that works. Unless `strict`, failures only warn."""
     causes, outcome = [], "falls back to torch.compile, which is slower"
     for program in programs:
-        with _compiling():
-            for route in (program._through_inductor, program._through_torch_compile):
+        with compiling():
+            for route in (program.through_inductor, program._through_torch_compile):
                 try:
                     if not program.compiled:
                         route(strict)
@@ -143,6 +145,15 @@ class _TooLong(Exception):
 
 
 @contextlib.contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     with _lock, torch.inference_mode(False), torch.no_grad():
-        yield
+        start = running_time()
+        try:
+            yield
+        finally:
+            _spent[0] += running_time() - start
+
+
+def running_time() -> float:
+    """Return this process's CPU-seconds, less those in which it compiled."""
+    return time.process_time() - _spent[0]

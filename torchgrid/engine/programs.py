@@ -99,6 +99,10 @@ class Programs:
         world, ring, own, queue = self._named(arguments)
         restart_where(world, own, ring, queue, flags)
 
+    def example_observations(self) -> Fields:
+        *_, (world, own, _) = self._examples.steps(_LEVELS)
+        return self._setup.observer(self._rules.state(world, own))
+
     def _program(
         self, role: str, function: Function, examples: Callable[[int], Iterable[list[Tensor]]]
     ) -> Program:

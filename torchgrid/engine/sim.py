@@ -286,6 +286,11 @@ class Sim:
     def _brancher(self) -> Brancher:
         return Brancher(self._batch, self.setup)
 
+    @functools.cached_property
+    def examples(self) -> Fields:
+        # Observations from a few steps of random play, to check a trainer's compiled code on.
+        return self._programs.example_observations()
+
     def checked_state(self, state: TensorDict) -> Fields:
         return snapshot.checked(state, self._batch, self.setup.rules)
 

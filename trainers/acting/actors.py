@@ -3,48 +3,64 @@ with the batch last, each op runs along whole vectors instead of rows of a few a
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from torchgrid.compiler.job import Job
+from torchgrid.compiler.modules import Arguments, Guarded, Tried, module_program
 from torchgrid.compiler.program import Filler
+from torchgrid.compiler.trial import Untraceable
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.trainers.acting.choice import Choice, choose
-from torchgrid.trainers.networks.fast import tracing
-from torchgrid.trainers.networks.fast.bags import bag
-from torchgrid.trainers.networks.fast.first_layers import FirstLayer, Lookups, first_layer
-from torchgrid.trainers.networks.network import Network, is_built_in, outputs_of
+from torchgrid.trainers.networks.examples import example_observations
+from torchgrid.trainers.networks.fast.repeats import Keys, first_alike, rounded_up, rows_of
+from torchgrid.trainers.networks.fast.tracing import Trace
+from torchgrid.trainers.networks.network import logits_check, memory_size, outputs_of
+from torchgrid.trainers.networks.observation import look_ups_in
 
 
 class Actor:
-    """Runs any network eager, and chooses its actions.
+    """Runs any network and chooses its actions: compiled if that changes nothing, or else eager.
 
     Attributes:
         exploration: One number for the `choice`. Change it in place, since a graph may read it.
     """
 
-    def __init__(self, sim: Sim, network: nn.Module, choice: type[Choice]) -> None:
-        self._sim, self._network, self._choice = sim, network, choice
+    def __init__(
+        self, sim: Sim, network: nn.Module, choice: type[Choice], compile: bool = True
+    ) -> None:
+        self.sim, self.network, self.choice = sim, network, choice
         self.exploration = torch.zeros((), device=sim.device)
+        self._check_logits = logits_check(len(sim.game.actions))
+        self._policy: _CompiledPolicy | None = None
+        self.guard: Guarded[_CompiledPolicy] | None = None
+        if compile and sim.setup.compile:
+            roots, build = {"network": network, "choice": choice}, self._build
+            self.guard = Guarded("the network", roots, build, sim.device)
+            if self.guard.built is None:
+                self._choose  # noqa: B018 - reading it compiles it
+
+    def check(self) -> bool:
+        """Look for changes to the network's code and attributes. Returns whether it is compiled."""
+        self._policy = self.guard.check() if self.guard else None
+        return self._policy is not None
 
     def freeze(self) -> None:
         """Take the weights as they are now. They must not change until the next call."""
-
-    def outputs(self, observed: Fields, memory: Tensor, starts: Tensor) -> tuple[Tensor, Any]:
-        """Return the logits and the value `[actions + 1, B]`, and the next hidden state.
-
-        `starts` `[1, B]` marks the rows whose episode begins here.
-        """
-        return outputs_of(self._network, observed, memory, starts)
+        if self._policy:
+            self._policy.freeze()
 
     def values(self, observed: Fields, memory: Tensor, starts: Tensor) -> Tensor:
         """Return what the `choice` takes each observation to be worth, `[B]`."""
+        if self._policy and len(memory) == self.sim.num_envs:
+            chosen = _blank_choices(len(memory), memory.device)
+            self._policy.act(observed, memory, starts, torch.zeros_like(chosen[1]), chosen)
+            return chosen[2]
         outputs = self.outputs(observed, memory, starts)[0]
-        return self._choice.values(outputs[:-1], outputs[-1])
+        return self.choice.values(outputs[:-1], outputs[-1])
 
     def act(
         self,
@@ -54,70 +70,70 @@ class Actor:
         uniform: Tensor,
         chosen: Sequence[Tensor],
     ) -> Tensor:
-        """Fill `chosen` with actions, log-probabilities and values. Returns the new memory."""
+        """Fill `chosen` with actions, log-probabilities and values. Returns the new memory.
+
+        `starts` `[1, B]` marks the rows whose episode begins here.
+        """
+        if self._policy:
+            return self._policy.act(observed, memory, starts, uniform, chosen)
         outputs, memory = self.outputs(observed, memory, starts)
-        if outputs.shape == (len(self._sim.game.actions) + 1, len(uniform)):
+        if outputs.shape == (len(self.sim.game.actions) + 1, len(uniform)):
             self._choose(chosen, [outputs.view(-1), uniform, self.exploration])
         else:  # a network may offer only the first few actions
-            self._store(chosen, outputs, uniform, self.exploration)
+            _store(chosen, choose(self.choice, outputs, uniform, self.exploration))
         return memory
+
+    def outputs(self, observed: Fields, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, memory = outputs_of(self.network, dict(observed), memory, starts)
+        self._check_logits(outputs.shape[0] - 1)
+        return outputs, memory
+
+    def _build(self, tried: Tried) -> "_CompiledPolicy":
+        return _CompiledPolicy(self, tried)
 
     @functools.cached_property
     def _choose(self) -> Filler:
         job = Job("the choice of actions", self._from_flat, self._flat_examples, floats=True)
-        return self._sim.compiled_job(job, rows := self._sim.num_envs).filler(job.example(rows))
+        return self.sim.compiled_job(job, rows := self.sim.num_envs).filler(job.example(rows))
 
     def _from_flat(self, outputs: Tensor, uniform: Tensor, exploration: Tensor) -> list[Tensor]:
         """The outputs come flattened, since only a program's first dimension may vary."""
-        size = len(self._sim.game.actions) + 1, uniform.shape[0]
-        return choose(self._choice, outputs.as_strided(size, (size[1], 1)), uniform, exploration)
+        size = len(self.sim.game.actions) + 1, uniform.shape[0]
+        return choose(self.choice, outputs.as_strided(size, (size[1], 1)), uniform, exploration)
 
     def _flat_examples(self, rows: int) -> Iterator[list[Tensor]]:
         random = torch.Generator().manual_seed(0)
-        outputs = torch.randn(rows * (len(self._sim.game.actions) + 1), generator=random)
+        outputs = torch.randn(rows * (len(self.sim.game.actions) + 1), generator=random)
         own = outputs, torch.rand(rows, generator=random), torch.tensor(0.5)
-        yield [value.to(self._sim.device) for value in own]
-
-    def _store(self, chosen: Sequence[Tensor], *arguments: Tensor) -> None:
-        for buffer, value in zip(chosen, choose(self._choice, *arguments), strict=True):
-            buffer.copy_(value)
+        yield [value.to(self.sim.device) for value in own]
 
 
-class BuiltInActor(Actor):
-    """Runs the built-in network through a faster form of its first layer."""
+class _CompiledPolicy:
+    """Runs the network, chooses the actions and stores them, in one program. A step's repeated
+    observations are worth a search only before convolutions.
+    """
 
-    _network: Network
-
-    def __init__(self, sim: Sim, network: Network, choice: type[Choice], first: FirstLayer) -> None:
-        super().__init__(sim, network, choice)
-        self._first = first
-
-    def freeze(self) -> None:
-        self._encode = self._first.frozen()
-
-    def outputs(self, observed: Fields, memory: Any, starts: Tensor) -> tuple[Tensor, Any]:
-        features, memory = self._network.hidden(self._encode(observed), memory, starts)
-        return self._network.outputs(features), memory
-
-
-class FusedActor(BuiltInActor):
-    """Runs the built-in network, chooses the actions and stores them in one compiled program."""
-
-    _first: Lookups
-
-    def __init__(self, sim: Sim, network: Network, choice: type[Choice], first: Lookups) -> None:
-        super().__init__(sim, network, choice, first)
-        job = Job("the policy", self._act, self._examples, floats=True)
-        self.program = sim.compiled_job(job, sim.num_envs)
+    def __init__(self, actor: Actor, tried: Tried) -> None:
+        self._actor, sim = actor, actor.sim
+        self._encoders = look_ups_in(actor.network)
+        sample = example_observations(sim, actor.network, 1)
+        self._names, self._searches = [*sample], not sim.setup.queued
+        flat = self._examples(sim.num_envs).flat()
+        trial = tried(lambda: self._act(flat, ()), False)
+        self._searches &= self._is_worth_a_search
+        if self._searches:
+            self._keys = Keys(sim, sample)
+        if {*trial.changed} & {w for each in self._encoders for w in each.parameters()}:
+            raise Untraceable("it changes the weights of an ObservationEncoder as it runs")
+        self._tensors = trial.tensors
+        program = module_program("the policy", self._act, self._examples, trial, sim.num_envs)
+        self._run = (
+            program.run if self._searches else program.sized(program.job.example(sim.num_envs))
+        )
 
     def freeze(self) -> None:
-        table = self._first.table()
-        self._encode = functools.partial(self._first.look_up, table)
-        self._frozen = [
-            self.exploration,
-            table,
-            *tracing.as_arguments([*self._network.parameters()]),
-        ]
+        tables = (encoder.table() for encoder in self._encoders)
+        self._frozen = [self._actor.exploration, *tables, *map(Tensor.detach, self._tensors)]
 
     def act(
         self,
@@ -127,52 +143,45 @@ class FusedActor(BuiltInActor):
         uniform: Tensor,
         chosen: Sequence[Tensor],
     ) -> Tensor:
-        seen = self._first.codes.arguments(observed)
-        results = self.program.run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
+        seen: Iterable[Tensor] = observed.values()
+        if self._searches:
+            firsts, spread = first_alike(self._keys(observed))
+            seen = spread, *rows_of(observed, rounded_up(firsts)).values()
+        results = self._run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
         return results[0] if results else memory
 
-    def _act(self, *flat: Tensor) -> list[Tensor]:
-        network, first, fields = self._network, self._first, len(self._sim.sample)
-        *chosen, uniform, memory, starts = flat[:6]
-        seen = dict(zip(self._sim.sample, flat[6:], strict=False))
-        exploration, table, *weights = flat[6 + fields :]
+    def _act(self, flat: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        actor, (*chosen, uniform, memory, starts), rest = self._actor, flat[:6], iter(flat[6:])
+        spread = next(rest) if self._searches else None
+        observed, exploration = {name: next(rest) for name in self._names}, next(rest)
+        with Trace(spread, {encoder: [next(rest)] for encoder in self._encoders}) as trace:
+            outputs, after = actor.outputs(trace.observed(observed), memory, starts[None])
+        self._is_worth_a_search = trace.convolves and not trace.changed_observations
+        _store(chosen, choose(actor.choice, outputs, uniform, exploration))
+        kept = after.to(memory.dtype).clone(memory_format=torch.contiguous_format)
+        return [kept] if memory_size(actor.network) else []
 
-        def outputs() -> tuple[Tensor, Any]:
-            (codes,) = first.codes.coded(*seen.values())
-            features = first.grounded(bag(codes, table), first.read(seen), traced=True)
-            features, after = network.hidden(features, memory, starts[None])
-            return network.outputs(features), after
-
-        result, after = tracing.with_weights(network, [w[0] for w in weights], outputs)
-        self._store(chosen, result, uniform, exploration)
-        return [after.clone()] if network.memory_size else []
-
-    def _examples(self, rows: int) -> Iterator[list[Tensor]]:
-        network, random = self._network, torch.Generator().manual_seed(0)
-        table = torch.randn(len(self._first.codes.members), network.width, generator=random) / 8
-        own = [
-            torch.zeros(rows, dtype=torch.int64),
-            *(torch.rand(rows, generator=random) for _ in range(3)),
-            torch.randn(rows, network.memory_size, generator=random),
-            torch.arange(rows) % 3 == 1,
-            *next(self._first.codes.examples(rows)),
-            torch.tensor(0.5),
-            table,
-        ]
-        yield [x.to(self._sim.device) for x in own] + tracing.example_weights(network, random)
+    def _examples(self, rows: int) -> Arguments:
+        network, device = self._actor.network, self._actor.sim.device
+        random = torch.Generator().manual_seed(0)
+        uniform = torch.rand(rows, generator=random)
+        memory = torch.rand(rows, memory_size(network), generator=random)
+        own = (x.to(device) for x in (uniform, memory, torch.arange(rows) % 3 == 1))
+        seen = example_observations(self._actor.sim, network, rows + self._searches).values()
+        fixed = [torch.full((), 0.5, device=device), *(each.table() for each in self._encoders)]
+        batch = [*_blank_choices(rows, device), *own]
+        if self._searches:
+            return Arguments(
+                [*batch, torch.randint(rows, [rows], generator=random).int()], [*seen], fixed
+            )
+        return Arguments([*batch, *seen], [], fixed)
 
 
-def actor_for(sim: Sim, network: nn.Module, choice: type[Choice]) -> Actor:
-    """Return the fastest actor that fits the network, with its programs compiled."""
-    if not is_built_in(network):
-        actor = Actor(sim, network, choice)
-    else:
-        first = first_layer(sim, network)
-        first.compile(gradients=False)
-        if sim.setup.compile and tracing.is_fusable(first, network):
-            fused = FusedActor(sim, network, choice, first)
-            if fused.program.compiled:
-                return fused
-        actor = BuiltInActor(sim, network, choice, first)
-    actor._choose  # noqa: B018 - reading it compiles it
-    return actor
+def _blank_choices(rows: int, device: torch.device) -> list[Tensor]:
+    types = torch.int64, None, None
+    return [torch.zeros(rows, dtype=dtype, device=device) for dtype in types]
+
+
+def _store(chosen: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for buffer, value in zip(chosen, values, strict=True):
+        buffer.copy_(value)

@@ -53,7 +53,7 @@ class FirstVisit:
     def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
         rows, device = sim.num_envs, sim.device
         slots = min(4 * sim.setup.rules.max_steps, _MOST_SLOTS_A_ROW, max(_MOST_SLOTS // rows, 64))
-        self._keys, self._weight = Keys(sim), settings.explore_weight
+        self._keys, self._weight = Keys(sim, sim.sample, first=0), settings.explore_weight
         self.state = {
             "seen": torch.zeros(rows, slots, dtype=torch.int32, device=device),
             "episode": torch.arange(rows, device=device) << 40,  # no two rows share a number

@@ -13,14 +13,15 @@ from torchgrid.engine.step import RESULTS
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.trainers import ranks
-from torchgrid.trainers.acting.actors import actor_for
+from torchgrid.trainers.acting.actors import Actor
 from torchgrid.trainers.acting.bonuses import EXPLORERS
 from torchgrid.trainers.acting.choice import Choice
 from torchgrid.trainers.acting.new_cells import NewCells
 from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.acting.time_limits import AtEveryStep, AtLimit
 from torchgrid.trainers.config.settings import RolloutSettings
-from torchgrid.trainers.networks.network import check_logits, is_built_in, memory_size
+from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.networks.previous import PREVIOUS, at_start, previous, reads_previous
 from torchgrid.trainers.seeding import on_device
 
 MAX_ROLLOUT_BYTES = 2**34
@@ -54,10 +55,14 @@ class Collector:
             raise InputError("a rollout is over 16 GiB: lower [env] num_envs or rollout_steps")
         if settings.bonus and isinstance(sim, Mixture):
             raise InputError("the bonus for new cells takes one task, not a mixture")
+        if reads_previous(network) and getattr(sim, "changes_rewards", False):
+            raise InputError(
+                "previous can't be used with a transform of the rewards, since the policy is "
+                "scored on the game's own: use reward= instead"
+            )
         keep_freed_memory(device, steps * rows * _BYTES_A_SAMPLE)
         self._sim, self._random, self._bonus = sim, random, settings.bonus
-        check_logits(network, len(sim.game.actions))
-        self._actor = actor_for(sim, network, choice)
+        self._actor = Actor(sim, network, choice)
         self._cells = NewCells(sim, steps) if settings.bonus else None
         self._plain = plain = getattr(sim, "inner", sim)  # without any transform
         self._explorers = {name: EXPLORERS[name](plain, settings) for name in settings.explore}
@@ -65,7 +70,11 @@ class Collector:
         self._memory = torch.zeros(rows, memory_size(network), device=device)
 
         # Each is `[T, N, ...]`, or has one more step for what follows the last.
-        self._observed = _buffers_for(sim, steps + 1)
+        self._shown = _buffers_for(sim, steps + 1)
+        self._previous = {
+            k: v.repeat(steps + 1, 1) for k, v in at_start(network, rows, device).items()
+        }
+        self._observed = self._shown | self._previous
         # Bonuses read the game's own observations: a transform may make every one look new.
         apart = plain is not sim and self._explorers
         self._untransformed = _buffers_for(plain, steps + 1) if apart else {}
@@ -86,12 +95,12 @@ class Collector:
                 self._uniform,
                 zip(self._action, self._log_prob, self._value, strict=True),
                 _by_step(self._results),
+                ([*step.values()] for step in _by_step(self._shown)[1:]),
                 strict=True,
             )
         ]
         self._last: list[Fields] = []  # what each step led to, once `transitions` has asked for it
-        # A network of the user's may read values or keep state, so it is never captured.
-        self._graph = sim.graphed("the rollout", self._play, is_built_in(network))
+        self._graph = sim.graphed("the rollout", self._play)
 
     @torch.no_grad()
     def collect(self, left: float = 1.0, exploration: float = 0.0) -> Rollout:
@@ -109,13 +118,16 @@ class Collector:
         sim.reserve(len(self._steps))
         self._uniform.uniform_(generator=on_device(self._random, sim.device))
         self._actor.exploration.fill_(exploration)
-        first_memory, next_values = self._play() if sim.waits else self._graph()
+        captured = self._actor.check() and not sim.waits
+        if captured and self._actor.guard:
+            self._graph.keep_for(self._actor.guard.identity())
+        first_memory, next_values = self._graph() if captured else self._play()
         reward = self._results["reward"]
         if self._scale is not None:
             largest = torch.stack(ranks.gathered(reward.abs().max()[None])).max()
             reward = reward / self._scale.clamp_(min=largest)
         bonuses = {"new_cells": self._bonus * left * cells.entered(self._starts)} if cells else {}
-        shown = self._untransformed or self._observed
+        shown = self._untransformed or self._shown
         bonuses |= {name: pay(shown, self._starts, left) for name, pay in self._explorers.items()}
         reward = sum(bonuses.values(), reward)
         rollout = Rollout(
@@ -168,19 +180,27 @@ class Collector:
         for name, value in sim.observe().items():
             seen[0][name].copy_(value)
         self._starts[0] = self._starts[-1] | (sim.state["step_count"] == 0)  # or it was reset
-        first_memory = memory = self._memory.clone()
+        if self._previous:
+            self._note_previous(0, *(seen[-1][name] for name in PREVIOUS))
+        first_memory = self._memory.clone()
+        memory = self._memory
         at_limit = (AtLimit if sim.waits else AtEveryStep)(sim, actor)
 
-        for t, (starts, uniform, chosen, results) in enumerate(self._steps):
+        for t, (starts, uniform, chosen, results, following) in enumerate(self._steps):
             if cells:
                 cells.note(t)
-            self._note_untransformed(t)
+            if self._untransformed:
+                self._note_untransformed(t)
             memory = actor.act(seen[t], memory, starts, uniform, chosen)
-            sim.step_into(chosen[0], [*results.values()], [*seen[t + 1].values()])
-            for name, value in sim.last_observation().items() if self._last else ():
+            sim.step_into(chosen[0], [*results.values()], following)
+            taken: Fields = {}
+            if self._previous:
+                taken = dict(zip(PREVIOUS, (chosen[0], results["reward"]), strict=True))
+                self._note_previous(t + 1, *taken.values())
+            for name, value in (sim.last_observation() | taken).items() if self._last else ():
                 self._last[t][name].copy_(value)
             if sim.restarted:
-                at_limit.note(t, results["truncated"], memory)
+                at_limit.note(t, results["truncated"], memory, taken)
 
         self._memory.copy_(memory)
         if cells:
@@ -202,6 +222,7 @@ class Collector:
             "starts": self._starts[-1].clone(),
             "visited": self._cells.visited.clone() if self._cells else None,
             "scale": None if self._scale is None else self._scale.clone(),
+            "previous": {name: value[-1].clone() for name, value in self._previous.items()},
             "explored": {name: value.clone() for name, value in self._explored().items()},
         }
 
@@ -219,8 +240,14 @@ class Collector:
             self._cells.visited.copy_(state["visited"])
         if self._scale is not None:
             self._scale.copy_(state["scale"])
+        for name, value in self._previous.items():
+            value[-1] = state["previous"][name]
         for name, value in self._explored().items():
             value.copy_(state["explored"][name])
+
+    def _note_previous(self, step: int, action: Tensor, reward: Tensor) -> None:
+        for name, value in previous(action, reward, self._starts[step]).items():
+            self._seen[step][name].copy_(value)
 
     def _note_untransformed(self, step: int) -> None:
         for name, value in self._plain.observe().items() if self._untransformed else ():

@@ -7,7 +7,7 @@ from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.trainers.acting.actors import Actor
-from torchgrid.trainers.networks.fast.first_layers import rows_of
+from torchgrid.trainers.networks.fast.repeats import rows_of
 
 
 class AtLimit:
@@ -17,10 +17,10 @@ class AtLimit:
         self._sim, self._actor = sim, actor
         self._kept: list[Fields] = []
 
-    def note(self, step: int, truncated: Tensor, memory: Tensor) -> None:
+    def note(self, step: int, truncated: Tensor, memory: Tensor, previous: Fields) -> None:
         """Keep the truncated rows' last observations. Call it after each step that reset a row."""
         if len(cut := true_rows(truncated)):
-            last = rows_of(self._sim.last_observation() | {"memory": memory}, cut)
+            last = rows_of(self._sim.last_observation() | previous | {"memory": memory}, cut)
             self._kept.append(last | {"place": cut + step * len(truncated)})
 
     def written_into(self, values: Tensor) -> Tensor:
@@ -39,8 +39,8 @@ class AtLimit:
 class AtEveryStep(AtLimit):
     """Evaluates every row's last observation, as a GPU would have to wait to find the few."""
 
-    def note(self, step: int, truncated: Tensor, memory: Tensor) -> None:
-        value = self._value(self._sim.last_observation(), memory)
+    def note(self, step: int, truncated: Tensor, memory: Tensor, previous: Fields) -> None:
+        value = self._value(self._sim.last_observation() | previous, memory)
         self._kept.append({"truncated": truncated, "value": value})
 
     def written_into(self, values: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ class TransformedSim:
         if self._env.action_spec != own.action_spec:
             raise InputError("train(transform=) can't change the actions: use a network that does")
         written = {key for part in self._env.transform.modules() for key in _out_keys(part)}
+        self.changes_rewards = "reward" in written
         spec, counters = self._env.observation_spec, {*sim.counters(), "reward"}
         names = [
             name for name in spec.keys(True, True) if type(name) is str and name not in counters
@@ -75,6 +76,10 @@ class TransformedSim:
 
     def observe(self) -> Fields:
         return self._fields(self._now)
+
+    @property
+    def examples(self) -> Fields:
+        return self.observe() if self.started else self.sample
 
     def last_observation(self) -> Fields:
         return self._fields(self._last)

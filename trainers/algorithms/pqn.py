@@ -58,7 +58,7 @@ class PQN(Algorithm):
         self.curriculum = Curriculum(sim, settings, seed)
         super().__init__(self.curriculum.sim, network, seed)
         self.collector = Collector(self.sim, network, settings, self.random, self.choice)
-        self.updater = Updater(self.sim, network, settings, self.random, loss=q_loss, pure=True)
+        self.updater = Updater(self.sim, network, settings, self.random, loss=q_loss)
         self.steps = 0
 
     def update(self, progress: float) -> tuple[int, dict[str, Any]]:

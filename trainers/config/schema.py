@@ -30,6 +30,7 @@ NETWORK_KEYS = (
     "grounding",
     "object_prior",
     "layer_norm",
+    "previous",
 )
 """The keys of `[train]` that are arguments of the built-in network."""
 
@@ -97,14 +98,15 @@ class Train(Section):
         key((64, 64), "the width of each hidden layer", min_length=1, max_length=32)
     )
     recurrent: bool = key(False, "put a memory after the first hidden layer")
-    memory: Annotated[Literal["min_gru", "gru"], Word] = key(
-        "min_gru", "its cell: min_gru or gru; in a file of format 1, gru"
+    memory: Annotated[Literal["min_gru", "gru", "lstm"], Word] = key(
+        "min_gru", "its cell: min_gru, gru or lstm; in a file of format 1, gru"
     )
     grounding: bool = key(False, "let a mission make filters for the cells; a sentence always does")
     object_prior: bool | None = key(
         None, "start the first layer with more weight on MiniGrid's objects; none: with a memory"
     )
     layer_norm: bool = key(False, "normalise each hidden layer before its activation")
+    previous: bool = key(False, "let the network read the last action and reward too")
     checkpoint_seconds: float = key(30.0, "time between checkpoints; 0: after every update", ge=0)
 
     @model_validator(mode="before")

@@ -1,22 +1,30 @@
 """Learning: passes of gradient descent over a rollout."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchgrid.compiler.modules import Guarded, Tried
+from torchgrid.compiler.program import warn_once
 from torchgrid.engine.programs import named
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
+from torchgrid.game import Fields
 from torchgrid.trainers import ranks
 from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.config.settings import RolloutSettings
 from torchgrid.trainers.learning.adam import FlatAdam
-from torchgrid.trainers.learning.extra_loss import ExtraLoss, WithExtraLoss
-from torchgrid.trainers.learning.gradients import Chosen, gradients_for
+from torchgrid.trainers.learning.gradients import Chosen, CompiledGradients, Gradients, capturable
 from torchgrid.trainers.learning.minibatch import Loss, Minibatch, Weights, require_finite
-from torchgrid.trainers.networks.network import is_built_in, memory_size
+from torchgrid.trainers.learning.objective import ExtraLoss, Objective
+from torchgrid.trainers.networks.examples import example_observations
+from torchgrid.trainers.networks.network import memory_size
 from torchgrid.trainers.seeding import on_device
+
+_EAGER = "runs the update eager, which is slower"
+_MOST_SHAPES = 4  # of rollouts; a network of the user's is compiled for each
 
 
 class Updater:
@@ -31,8 +39,7 @@ class Updater:
         loss: From the logits `[actions, B]`, the values `[B]`, a `Minibatch` and `Weights`, to the
             loss and by name the numbers to log.
         extra: A further loss of the `Samples`. If it is a module, its parameters are trained too.
-        pure: The loss uses tensor ops alone and reads nothing but its arguments, so it may be
-            compiled together with the built-in network.
+        pure: Not needed. A trial call finds out whether the loss can be compiled.
 
     Attributes:
         optimizer: It has a `state_dict` and a `load_state_dict`.
@@ -58,14 +65,15 @@ class Updater:
             raise InputError(f"minibatches is {settings.minibatches}, but only {units} fit")
         both = nn.ModuleList([network, extra]) if isinstance(extra, nn.Module) else network
         self.optimizer = FlatAdam(both, sim)
-        self._gradients = (
-            gradients_for(sim, network, loss, settings.rollout_steps, pure)
-            if extra is None
-            else WithExtraLoss(network, loss, extra)
-        )
-        # A user's network or loss may read values or keep state, so it is never captured.
-        plain = is_built_in(network) and pure and extra is None and ranks.count() == 1
-        self._graph = sim.graphed("the update", self._descend, plain)
+        self._sim, self._objective = sim, Objective(network, loss, extra)
+        self._eager = Gradients(self._objective)
+        self._like: Fields = {}
+        if sim.setup.compile:
+            steps = self._objective.examples(sim, 1)[0]
+            self._like = example_observations(sim, network, 1) | steps
+        self._guards: dict[int, Guarded[Gradients]] = {}
+        self._guard_for(units)
+        self._graph = sim.graphed("the update", self._descend, ranks.count() == 1)
 
     def update(self, rollout: Rollout, advantage: Tensor, left: float = 1.0) -> dict[str, float]:
         """Take a gradient step on each minibatch of each epoch.
@@ -83,13 +91,17 @@ class Updater:
         """
         settings, shape = self._settings, rollout.done.shape
         given = rollout.action, rollout.log_prob, rollout.value, advantage, rollout.start
-        if any(field.shape != shape for field in given):
+        seen = *rollout.observed.values(), *rollout.next_observed.values()
+        if any(x.shape != shape for x in given) or any(x.shape[:2] != shape for x in seen):
             raise InputError(f"the advantages and each field of the rollout must be {[*shape]}")
         if self._recurrent and shape[0] != settings.rollout_steps:
             raise InputError(f"with a memory, a rollout must have {settings.rollout_steps} steps")
+        size = shape[1], memory_size(self._objective.network)
+        if self._recurrent and rollout.memory.shape != size:
+            raise InputError(f"the rollout's memory must be {[*size]}")
         # Compiled code takes its arguments' types and layouts on trust.
         log_prob, value, advantage = (x.detach().to(torch.get_default_dtype()) for x in given[1:4])
-        fields = rollout.action.long(), log_prob, advantage, advantage + value
+        batch = Minibatch(rollout.action.long(), log_prob, advantage, advantage + value)
         weights, random = self._weights(left), on_device(self._random, advantage.device)
         units = shape[1] if self._recurrent else shape.numel()
         orders = [
@@ -97,22 +109,26 @@ class Updater:
             for _ in range(settings.epochs)
         ]
         steps, learning_rate = settings.epochs * settings.minibatches, settings.learning_rate * left
-        self._observed = [*rollout.observed]
-        if isinstance(self._gradients, WithExtraLoss):
-            self._gradients.rollout = rollout
+        observed = {name: x.flatten(0, 1).contiguous() for name, x in rollout.observed.items()}
+        fields = self._objective.steps_of(rollout, batch)
+        self._names = [*fields], Weights._fields, [*observed]
         self.optimizer.attach()
-        means = self._graph(
+        guard = self._guard_for(units) if self._is_usual(observed | fields) else None
+        self._gradients = (guard and guard.check()) or self._eager
+        if guard and not advantage.is_cpu:
+            self._graph.keep_for(guard.identity())
+        means = (self._descend if self._gradients is self._eager else self._graph)(
             self.optimizer.schedule(steps, learning_rate, settings.max_grad_norm),
             torch.stack(orders),
-            rollout.memory,
-            rollout.start,
-            *(field.contiguous().view(-1) for field in fields),
+            rollout.memory.detach().to(advantage.dtype),
+            rollout.start.bool(),
+            *fields.values(),
             *(advantage.new_full((), weight) for weight in weights),
-            *(seen.flatten(0, 1).contiguous() for seen in rollout.observed.values()),
+            *observed.values(),
         )
         means = ranks.summed(means).cpu() / ranks.count()
         require_finite(means, "the loss")
-        names = [*self._gradients.names, "gradient_norm", "explained_variance"]
+        names = [*self._objective.names, "gradient_norm", "explained_variance"]
         return dict(zip(names, means.tolist(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
@@ -134,20 +150,47 @@ class Updater:
     def _weights(self, left: float) -> tuple[float, ...]:
         return (0.0,) * len(Weights._fields)
 
+    def _is_usual(self, fields: Fields) -> bool:
+        """Whether these are the fields that the program is compiled for."""
+        ours, theirs = (
+            [(k, v.dtype, v.shape[1:]) for k, v in x.items()] for x in (self._like, fields)
+        )
+        if ours and ours != theirs:
+            warn_once(_EAGER, "the rollout's fields are not those that a Collector gives")
+        return ours == theirs
+
+    def _guard_for(self, units: int) -> Guarded[Gradients] | None:
+        """Return what is compiled for rollouts of so many sequences, or samples."""
+        if self._sim.setup.compile and units not in self._guards:
+            if len(self._guards) == _MOST_SHAPES:
+                warn_once(_EAGER, f"its rollouts have more than {_MOST_SHAPES} sizes")
+                return None
+            roots, build = self._objective.roots, functools.partial(self._compiled, units)
+            self._guards[units] = Guarded("the update", roots, build, self._sim.device)
+        return self._guards.get(units)
+
+    def _compiled(self, units: int, tried: Tried) -> Gradients:
+        sim, objective, settings = self._sim, self._objective, self._settings
+        length = settings.rollout_steps if self._recurrent else 1
+        sizes = sorted({max(1, units // settings.minibatches), -(-units // settings.minibatches)})
+        if sim.setup.queued:  # finding the repeated observations would make the host wait
+            return capturable(sim, objective, length, sizes[0], tried)
+        return CompiledGradients(sim, objective, length, sizes, tried)
+
     def _descend(
         self, schedule: Tensor, orders: Tensor, memory: Tensor, starts: Tensor, *flat: Tensor
     ) -> Tensor:
         """Take every gradient step of an update, and return the means to log. `orders` has the
         order of the samples, or of the sequences, in each epoch.
         """
-        fields, weights, observed = named(flat, Minibatch._fields, Weights._fields, self._observed)
-        whole, numbers, logged, norms = Minibatch(**fields), iter(schedule), [], []
-        self._gradients.prepare(observed, whole, Weights(**weights))
+        fields, weights, observed = named(flat, *self._names)
+        numbers, logged, norms = iter(schedule), [], []
+        self._gradients.prepare(observed, fields, Weights(**weights))
         for order in orders:
             for row in self._gradients.each(self._minibatches(order, memory, starts)):
                 logged.append(row)
                 norms.append(self.optimizer.step(next(numbers)))
-        unexplained, spread = (x.var(correction=0) for x in (whole.advantage, whole.target))
+        unexplained, spread = (x.var(correction=0) for x in (fields["advantage"], fields["target"]))
         others = [torch.stack(norms).mean(), 1 - unexplained / spread.clamp(min=1e-12)]
         return torch.cat([torch.stack(logged).mean(0), torch.stack(others)])
 

@@ -29,15 +29,40 @@ def centred(observed: Fields) -> Tensor:
     The agent is the one of the first layer, or of the layer that `current_agent` names.
     """
     planes = observed["observation"]
-    count, layers, rows, columns = planes.shape
-    reach, first = _reach(rows, columns), planes.new_zeros(count, dtype=torch.int64)
-    agent = observed.get("current_agent", first).reshape(count, -1)[:, 0] % layers
-    facing = observed.get("direction", first).reshape(count, -1)[:, 0] % 4
-    place = planes.flatten(2)[torch.arange(count, device=planes.device), agent].byte().argmax(1)
+    layers, rows, columns = planes.shape[1:]
+    reach, (place, facing) = _reach(rows, columns), _agent(observed)
     corner = place + place // columns * 2 * reach  # of its window, on the padded board
     cells = corner[:, None] + _offsets(planes.device, reach, columns)[facing]
     padded = functional.pad(planes, (reach,) * 4).flatten(2)
     return padded.gather(2, cells[:, None].expand(-1, layers, -1)).unflatten(2, (2 * reach + 1, -1))
+
+
+def places_in_window(observed: Fields) -> Tensor:
+    """Where each cell of the board lies in that window, or past its end, as int32 `[B, cells]`."""
+    planes, (place, facing) = observed["observation"], _agent(observed)
+    return _places(planes.device, *planes.shape[2:])[place * 4 + facing]
+
+
+def _agent(observed: Fields) -> tuple[Tensor, Tensor]:
+    """Return the agent's cell and its direction, each `[B]`."""
+    planes = observed["observation"]
+    count, layers = planes.shape[:2]
+    first = planes.new_zeros(count, dtype=torch.int64)
+    agent = observed.get("current_agent", first).reshape(count, -1)[:, 0] % layers
+    facing = observed.get("direction", first).reshape(count, -1)[:, 0] % 4
+    place = planes.flatten(2)[torch.arange(count, device=planes.device), agent].byte().argmax(1)
+    return place, facing
+
+
+@table
+def _places(rows: int, columns: int) -> Tensor:
+    reach, cells = _reach(rows, columns), torch.arange(rows * columns)
+    offsets = _offsets(cells.device, reach, columns)
+    corners = cells + cells // columns * 2 * reach
+    read = (corners[:, None, None] + offsets).flatten(0, 1)
+    places = torch.full((len(read), (rows + 2 * reach) * (columns + 2 * reach)), offsets.shape[1])
+    places.scatter_(1, read, torch.arange(offsets.shape[1]).expand_as(read))
+    return places[:, corners + reach * (columns + 2 * reach + 1)].int()
 
 
 def _reach(rows: int, columns: int) -> int:

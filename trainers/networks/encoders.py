@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.games.minigrid.cells import AGENT, OPEN_DOOR
+from torchgrid.trainers.networks.fast.bags import traced_bag
+from torchgrid.trainers.networks.fast.tracing import current_trace
 from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
 
 FILTERS = 16
@@ -35,14 +37,19 @@ class CellLinear(nn.Module):
         objects.normal_(std=0.7).add_(torch.randn_like(objects[0]), alpha=0.7)
 
     def forward(self, observation: Tensor) -> Tensor:
-        ones = observation.flatten(1).int().add_(self.starts)
-        if not torch.is_grad_enabled():
+        ones = observation.flatten(1).int() + self.starts
+        if current_trace() is not None:
+            return traced_bag(ones, self.weight)
+        fixed = torch.compiler.is_compiling() or any(map(is_transformed, (ones, self.weight)))
+        if not torch.is_grad_enabled() and not fixed:
             return functional.embedding_bag(ones, self.weight, mode="sum")
         # embedding_bag's backward pass is slow, so this multiplies: on the CPU, by the columns in
         # use, and elsewhere by all, since finding those would make the host wait.
-        if not ones.is_cpu:
-            one_hot = self.weight.new_zeros(len(ones), len(self.weight))
-            return one_hot.scatter_(1, ones.long(), 1.0) @ self.weight
+        if fixed or not ones.is_cpu:
+            zeros = torch.zeros(
+                len(ones), len(self.weight), dtype=self.weight.dtype, device=ones.device
+            )
+            return zeros.scatter(1, ones.long(), 1.0) @ self.weight
         used = torch.bincount(ones.view(-1), minlength=len(self.weight)) > 0
         columns = (used.cumsum(0) - 1).index_select(0, ones.view(-1)).view(ones.shape)
         weight = self.weight[used]
@@ -58,8 +65,8 @@ class Planes(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         if self._kind == "cells":
-            parts = zip(observation.long().unbind(-1), CELL_CLASSES, strict=True)
-            observation = torch.cat([functional.one_hot(part, n) for part, n in parts], -1)
+            parts = zip(observation.unbind(-1), CELL_CLASSES, strict=True)
+            observation = torch.cat([one_hot(part, n, torch.uint8) for part, n in parts], -1)
         planes = observation.to(torch.get_default_dtype())
         planes = planes / 128 - 1 if self._kind == "pixels" else planes
         return planes.permute(0, 3, 1, 2) if self._channels_last else planes
@@ -71,6 +78,26 @@ class BitLinear(nn.Sequential):
     def __init__(self, inputs: Inputs, *layers: nn.Module) -> None:
         super().__init__(*layers)
         self.inputs = inputs
+
+
+def one_hot(values: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    """Unlike torch's own, this reads no value on the host, and gives zeros for -1."""
+    return (values[..., None] == torch.arange(classes, device=values.device)).to(dtype)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is within `vmap` or the like, as in TorchRL's losses, which need fixed shapes."""
+    return torch.func.debug_unwrap(tensor) is not tensor
+
+
+def layout_of(*parts: nn.Module | None) -> list[object]:
+    """Return what differs once a layer within these is replaced, or gets a hook or a new method."""
+    layers = [layer for part in parts if part is not None for layer in part.modules()]
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    hooks = [getattr(layer, kind) for layer in layers for kind in kinds]
+    hooks += [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
+    replaced = ("forward" in vars(layer) for layer in layers)
+    return [*((type(layer), layer.extra_repr()) for layer in layers), any(hooks) or any(replaced)]
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:

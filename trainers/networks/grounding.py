@@ -1,56 +1,85 @@
 """Filters over the cells, conditioned on the mission."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchgrid.game.tables import materialize
-from torchgrid.trainers.networks.encoders import linear
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.game.tables import constant
+from torchgrid.trainers.networks.encoders import layout_of, linear
+from torchgrid.trainers.networks.fast.bags import traced_bag
 from torchgrid.trainers.networks.fast.codes import cell_values, one_hot_cells
+from torchgrid.trainers.networks.fast.tracing import current_trace
 from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
 
 _READ_WIDTH, _FILTERS = 32, 4
 
 
 class Grounding(nn.Module):
-    """A layer reads each word at its place in the sentence, and from that makes a few filters over
-    one cell. All cells pass through the same filters, so what is learnt about the red ball in one
-    place holds for the blue key in another.
+    """Reads a mission, and what it means for each cell in view. `forward(observation, mission)`
+    returns features `[B, width]`, to add to those of the observation alone.
+
+    A layer reads each word at its place in the sentence, and from that makes a few filters over one
+    cell. All cells pass through the same filters, so what is learnt about the red ball in one place
+    holds for the blue key in another.
+
+    Args:
+        sim: The `env.sim` of an environment with a mission.
+        width: The number of features.
+
+    Raises:
+        InputError: The game has no mission.
     """
 
-    def __init__(self, inputs: Inputs, width: int) -> None:
+    def __init__(self, sim: Sim | Inputs, width: int = 64) -> None:
         super().__init__()
+        inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
+        if "mission" not in inputs.shown:
+            raise InputError("Grounding needs a game with a mission: use ObservationEncoder")
         self._inputs, (length, self._words) = inputs, inputs.shown["mission"]
         cells = inputs.rows * inputs.columns // inputs.tile_size**2
         self.read = linear(length * self._words, _READ_WIDTH)
         nn.init.normal_(self.read.weight, std=0.5)  # only a few of its inputs are ever one
         self.filters = linear(_READ_WIDTH, _FILTERS * inputs.channels, gain=0.5)
         self.merge = linear(_FILTERS * cells + _READ_WIDTH, width, gain=0.5)
+        self._as_made = layout_of(self.read, self.filters, self.merge)
 
     def forward(self, observation: Tensor, mission: Tensor) -> Tensor:
-        """Return the features `[B, width]` to add to the first hidden layer."""
+        if current_trace() is not None and self._inputs.kind == "cells" and self._is_plain():
+            return self._traced(observation, mission)
         meaning, filters = self._understood(mission)
         matches = (filters @ self._cells(observation, meaning.dtype).mT).relu()
         return self.merge(torch.cat([matches.flatten(1), meaning], 1))
 
-    def traced(self, observation: Tensor, mission: Tensor) -> Tensor:
-        """Compute `forward` for MiniGrid's cells, in a form that compiles well. Products of such
-        small matrices are slow, so it sums the filters' entries that match each cell.
+    def _traced(self, observation: Tensor, mission: Tensor) -> Tensor:
+        """Compute `forward` for MiniGrid's cells, in a form that compiles well. The words are
+        look-ups, and so are the entries of a row's filters that match each cell.
         """
-        meaning, filters = self._understood(mission)
-        entries = iter(materialize(filters.permute(2, 1, 0))[:, :, None].unbind())
-        values = (
-            materialize(materialize(observation.flatten(1).int()).T).unflatten(0, (-1, 3)).unbind(1)
+        rows, device = mission.shape[0], mission.device
+        firsts = tuple(range(0, self.read.in_features, self._words))
+        words = mission.int() + constant(device, firsts, torch.int32)
+        meaning = (traced_bag(words, self.read.weight.T) + self.read.bias).tanh()
+        by_channel = (
+            x.unflatten(0, (_FILTERS, -1)).transpose(0, 1) for x in self.filters.parameters()
         )
-        matches = sum(
-            (
-                next(entries) * (value == each).to(meaning.dtype)
-                for value, classes in zip(values, CELL_CLASSES, strict=True)
-                for each in range(classes)
-            ),
-            meaning.new_zeros(()),
+        entries = functional.linear(meaning, *(x.flatten(0, 1) for x in by_channel))
+        starts = constant(
+            device, tuple(itertools.accumulate(CELL_CLASSES[:-1], initial=0)), torch.int32
         )
-        return self.merge(torch.cat([matches.relu().flatten(0, 1), meaning.T]).T)
+        own = torch.arange(rows, dtype=torch.int32, device=device)[:, None, None] * sum(
+            CELL_CLASSES
+        )
+        channels = observation.flatten(1, 2).int() + starts + own
+        matches = traced_bag(channels.view(-1, 3), entries.view(-1, _FILTERS)).relu().view(rows, -1)
+        of_matches, of_meaning = self.merge.weight.split([matches.shape[1], _READ_WIDTH], 1)
+        weight = torch.cat([of_matches.unflatten(1, (_FILTERS, -1)).mT.flatten(1), of_meaning], 1)
+        return functional.linear(torch.cat([matches, meaning], 1), weight, self.merge.bias)
+
+    def _is_plain(self) -> bool:
+        return self._as_made == layout_of(self.read, self.filters, self.merge)
 
     def _understood(self, mission: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mission's features, and its filters `[B, filters, channels]`."""

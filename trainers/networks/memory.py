@@ -1,19 +1,84 @@
-"""Recurrent cells of plain linear layers, which ES can perturb. Each forgets at an episode's start.
-
-A cell's `read` is the part that depends on the input `[B, width]` alone, so that it can be done
-once for each distinct observation. `forward` takes its results, each `[T * N, read_width]`.
-"""
+"""Recurrent layers. Each says what one step does, and `Memory` runs that over time."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from torchgrid.trainers.networks.fast.tracing import current_trace
 
-class Gru(nn.Module):
+
+class Memory(nn.Module):
+    """The base class of a recurrent layer. A subclass sets `size` and writes `step`.
+
+    `forward(inputs, memory, starts)` takes `T` steps of `N` rows as `[T * N, ...]`, the memory
+    `[N, size]` before the first step, and bool `[T, N]` that marks the first step of each episode,
+    where the memory is set to zero. It returns the outputs `[T * N, ...]` and the last memory.
+
+    A trainer compiles one step and loops over it, so the build does not grow with `T`.
+
+    Attributes:
+        size: The length of one row's memory, which is the `memory_size` of its network.
+    """
+
+    size: int
+
+    def read(self, inputs: Tensor) -> Sequence[Tensor]:
+        """Do the work that needs no memory, for all steps at once. That is faster than in `step`.
+
+        Args:
+            inputs: `[B, ...]`.
+
+        Returns:
+            The first arguments of `step`, each `[B, ...]`. By default that is `inputs` alone.
+        """
+        return [inputs]
+
+    def step(self, *given: Tensor) -> Tensor:
+        """Take one step.
+
+        Args:
+            given: One step of each tensor that `read` returned, and then the memory `[N, size]`.
+
+        Returns:
+            The next memory `[N, size]`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method step(inputs, memory)")
+
+    def output(self, memory: Tensor) -> Tensor:
+        """Choose what the next layer sees.
+
+        Args:
+            memory: `[B, size]`.
+
+        Returns:
+            By default, all of it.
+        """
+        return memory
+
+    def forward(self, inputs: Tensor, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        read, goes_on = self.read(inputs), (~starts[:, :, None]).to(memory.dtype)
+        states = (
+            trace.over_time(self, read, memory, goes_on) if (trace := current_trace()) else None
+        )
+        if states is None:
+            by_step, steps = (each.unflatten(0, starts.shape).unbind() for each in read), []
+            for *given, kept in zip(*by_step, goes_on.unbind(), strict=True):
+                steps.append(memory := self.step(*given, memory * kept))
+            states = torch.stack(steps) if len(steps) > 1 else memory[None]
+        return self.output(states.flatten(0, 1)), states[-1]
+
+
+class GRU(Memory):
+    """The gated recurrent unit of Cho et al. (2014), as a `Memory`.
+
+    Args:
+        width: That of its inputs, its outputs and its memory.
+    """
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.read_width = 3 * width
+        self.size = width
         self.from_input = nn.Linear(width, 3 * width)
         self.from_memory = nn.Linear(width, 3 * width)
         _start_out_keeping(self.from_memory.bias[width : 2 * width])
@@ -21,28 +86,24 @@ class Gru(nn.Module):
     def read(self, inputs: Tensor) -> Sequence[Tensor]:
         return [self.from_input(inputs)]
 
-    def forward(self, read: Sequence[Tensor], memory: Tensor, starts: Tensor) -> Tensor:
-        """Return the memory `[T, N, width]` after each step."""
-        width, outputs = memory.shape[1], []
-        steps = read[0].unflatten(0, starts.shape)
-        for given, goes_on in zip(steps, (~starts[:, :, None]).to(memory.dtype), strict=True):
-            memory = memory * goes_on
-            given_gates, given_new = given.split([2 * width, width], 1)
-            gates, new = self.from_memory(memory).split([2 * width, width], 1)
-            reset, keep = torch.sigmoid(given_gates + gates).chunk(2, 1)
-            memory = torch.lerp(torch.tanh(given_new + reset * new), memory, keep)
-            outputs.append(memory)
-        return torch.stack(outputs)
+    def step(self, *given: Tensor) -> Tensor:
+        read, memory = given
+        (reset, keep, new), own = read.chunk(3, 1), self.from_memory(memory).chunk(3, 1)
+        new = torch.tanh(new + torch.sigmoid(reset + own[0]) * own[2])
+        return new + torch.sigmoid(keep + own[1]) * (memory - new)
 
 
-class MinGru(nn.Module):
-    """The minimal GRU of Feng et al. (2024). Its gate and its candidate depend on the input alone,
-    so a step through time is one multiplication and one addition.
+class MinGRU(Memory):
+    """The minimal GRU of Feng et al. (2024), as a `Memory`. Its gate and its candidate depend on
+    the input alone, so a step through time is one multiplication and one addition.
+
+    Args:
+        width: That of its inputs, its outputs and its memory.
     """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.read_width = width
+        self.size = width
         self.keep = nn.Linear(width, width)
         self.new = nn.Linear(width, width)
         _start_out_keeping(self.keep.bias)
@@ -51,17 +112,41 @@ class MinGru(nn.Module):
         keep = torch.sigmoid(self.keep(inputs))
         return keep, (1 - keep) * self.new(inputs)
 
-    def forward(self, read: Sequence[Tensor], memory: Tensor, starts: Tensor) -> Tensor:
-        """Return the memory `[T, N, width]` after each step."""
-        keep, add = (part.unflatten(0, starts.shape) for part in read)
-        keep, outputs = keep * (~starts[:, :, None]).to(keep.dtype), []
-        for kept, added in zip(keep.unbind(), add.unbind(), strict=True):
-            memory = torch.addcmul(added, kept, memory)
-            outputs.append(memory)
-        return torch.stack(outputs)
+    def step(self, *given: Tensor) -> Tensor:
+        keep, added, memory = given
+        return torch.addcmul(added, keep, memory)
 
 
-CELLS: dict[str, type[Gru | MinGru]] = {"gru": Gru, "min_gru": MinGru}
+class LSTM(Memory):
+    """The long short-term memory of Hochreiter and Schmidhuber (1997), as a `Memory`.
+
+    Args:
+        width: That of its inputs and its outputs. Its memory is twice as long: the output, and
+            then the cell's state.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.size = 2 * width
+        self.from_input = nn.Linear(width, 4 * width)
+        self.from_memory = nn.Linear(width, 4 * width, bias=False)
+        _start_out_keeping(self.from_input.bias[width : 2 * width])
+
+    def read(self, inputs: Tensor) -> Sequence[Tensor]:
+        return [self.from_input(inputs)]
+
+    def step(self, *given: Tensor) -> Tensor:
+        read, memory = given
+        output, cell = memory.chunk(2, 1)
+        write, keep, new, show = (read + self.from_memory(output)).chunk(4, 1)
+        cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+        return torch.cat([show.sigmoid() * cell.tanh(), cell], 1)
+
+    def output(self, memory: Tensor) -> Tensor:
+        return memory[:, : self.size // 2]
+
+
+CELLS: dict[str, type[GRU | MinGRU | LSTM]] = {"gru": GRU, "min_gru": MinGRU, "lstm": LSTM}
 
 
 @torch.no_grad()

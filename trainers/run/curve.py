@@ -17,13 +17,14 @@ from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.report import Report
 from torchgrid.files import save_figure
 from torchgrid.games import registry
-from torchgrid.trainers.acting.actors import Actor, actor_for
+from torchgrid.trainers.acting.actors import Actor
 from torchgrid.trainers.acting.collector import Collector
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import memory_size
+from torchgrid.trainers.networks.previous import at_start, previous
 from torchgrid.trainers.run.policy import as_policy
 from torchgrid.trainers.run_files import CURVE, SCORES, RecentMeans, Row, read_metrics
 from torchgrid.trainers.seeding import derived_seed
@@ -57,8 +58,9 @@ class Probe:
             return
         self._sim = sim = make(config.env.id, episodes * max(1, len(self._tasks)), **options).sim
         collects = any(isinstance(each, Collector) for each in vars(algorithm).values())
-        # The fast actor is worth its build only if the algorithm has made that already.
-        self._actor = (actor_for if collects else Actor)(sim, network, algorithm.choice)
+        # Compiling is worth its time only if the algorithm's own acting is compiled.
+        with looking(network, sim.device, self._seed):
+            self._actor = Actor(sim, network, algorithm.choice, compile=collects)
         sim.warm_up()
 
     def point(self, steps: int) -> Row:
@@ -82,12 +84,15 @@ class Probe:
             *(memory.new_zeros(rows) for _ in "pv"),
         ]
         with looking(self._network, sim.device, self._seed):
+            self._actor.check()
             self._actor.freeze()
+            before = at_start(self._network, rows, sim.device)
             for step in range(1, sim.setup.rules.max_steps + 1):
-                observed = {name: seen[name] for name in sim.sample}
+                observed = {name: seen[name] for name in sim.sample} | before
                 dice = torch.rand(rows, device=sim.device)
                 memory = self._actor.act(observed, memory, starts, dice, chosen)
                 seen = sim.advance(chosen[0])
+                before = before and previous(chosen[0], seen["reward"], starts[0])
                 if step % _LOOK_EVERY == 0 and seen["done"].all():
                     break
         scores = {"return": seen["episode_reward"].view(-1), "success": seen["success"].view(-1)}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchgrid.compiler.program import running_time
 from torchgrid.errors import InputError, Stopped
 from torchgrid.trainers import ranks, saving
 from torchgrid.trainers.acting.choice import Choice, name_of
@@ -150,9 +151,9 @@ class Run:
         """Learn, evaluate if that is due, and log. Returns the steps taken."""
         train, progress, monitor = self._config.train, self._progress, self._monitor
         first = monitor.curve_point(0) if monitor and not progress.steps else {}
-        cpu, clock = time.process_time(), time.perf_counter()
+        cpu, clock = running_time(), time.perf_counter()
         steps, metrics = self._checked(self.algorithm.update(progress.steps / train.total_steps))
-        progress.cpu_seconds += time.process_time() - cpu
+        progress.cpu_seconds += running_time() - cpu
         progress.steps += steps
         if self._log is None or monitor is None:
             return steps

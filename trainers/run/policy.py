@@ -13,6 +13,7 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
+from torchgrid.game import Fields
 from torchgrid.games.registry import title
 from torchgrid.trainers import saving
 from torchgrid.trainers.acting.choice import BUILT_IN, Choice
@@ -21,10 +22,13 @@ from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import Network, act, memory_size
+from torchgrid.trainers.networks.previous import PREVIOUS, previous, reads_previous
 from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.first_version import inferred_inputs
 from torchgrid.trainers.run.own import Own, OwnNetwork, called, made_transform
+
+_ACTED = ("acted_action", "acted_step", "acted_return")
 
 
 class _Chooser(nn.Module):
@@ -34,6 +38,7 @@ class _Chooser(nn.Module):
         super().__init__()
         self.network, self.choice = network, choice
         self._names, self._dimensions = names, dimensions
+        self.reads_previous = PREVIOUS[0] in names
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """Choose actions from the observed fields, and then any `memory` and `is_init`."""
@@ -76,6 +81,7 @@ class _Policy(TensorDictModule):
 
     A recurrent one keeps its state under `memory`, which TorchRL carries from step to step. So a
     rollout has the state after each step there, and the one before it under `earlier_memory`.
+    One that reads the last action and reward carries what it needs under `acted_*` in the same way.
     """
 
     dist_sample_keys: ClassVar = ["action"]
@@ -85,6 +91,8 @@ class _Policy(TensorDictModule):
         if len(arguments) != 1 or options or not isinstance(arguments[0], TensorDictBase):
             return super().forward(*arguments, **options)
         data, recurrent = arguments[0], memory_size(self.module.network) > 0
+        if self.module.reads_previous:
+            data.update(_previous_of(data))
         with torch.no_grad():
             if recurrent and data.names[-1:] == ["time"]:
                 logits = self.logits_and_value(data)[0]
@@ -96,6 +104,9 @@ class _Policy(TensorDictModule):
                     data["memory"] = memory
         data["action"] = action = self.module.chosen(logits)
         data["action_log_prob"] = logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
+        if self.module.reads_previous:
+            noted = action, data["step_count"][..., 0], data["episode_reward"][..., 0]
+            data.update(dict(zip(_ACTED, map(Tensor.clone, noted), strict=True)))
         return data
 
     def get_dist(self, data: TensorDictBase) -> torch.distributions.Categorical:
@@ -115,11 +126,26 @@ class _Policy(TensorDictModule):
         return torch.stack(logits, -2), torch.stack(values, -1)
 
 
+def _previous_of(data: TensorDictBase) -> Fields:
+    """Return the last action and reward. TorchRL hands a policy neither, so the reward is what
+    the return has gained since the policy last acted.
+    """
+    steps, returns = data["step_count"][..., 0], data["episode_reward"][..., 0]
+    if _ACTED[0] not in data:
+        return previous(steps, returns, torch.ones_like(steps, dtype=torch.bool))
+    action, then, earlier = (data[name] for name in _ACTED)
+    again = steps == then  # it is asked about a stored step
+    new = zip(PREVIOUS, (action, returns - earlier), strict=True)
+    action, reward = (torch.where(again, data[name], value) for name, value in new)
+    return previous(action, reward, steps == 0)
+
+
 def as_policy(
     network: nn.Module, inputs: Inputs, choice: type[Choice] = Choice
 ) -> TensorDictModule:
     """Wrap the live network, not a copy of it."""
     names, recurrent = ["observation", *inputs.shown, *inputs.added], memory_size(network) > 0
+    names += PREVIOUS if reads_previous(network) else ()
     return _Policy(
         _Chooser(network, names, inputs.dimensions, choice),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,

@@ -23,7 +23,7 @@ from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import unused_keys, warn_of_unused
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
-from torchgrid.trainers.learning.extra_loss import ExtraLoss
+from torchgrid.trainers.learning.objective import ExtraLoss
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import announce
 from torchgrid.trainers.run.loop import Run

@@ -34,11 +34,14 @@ def cache_folder() -> Path:
 
 def settings(job: Job) -> dict[str, Any]:
     chosen = {
-        "cpp.simdlen": 256 if _vectors(job) else 1,
+        "cpp.simdlen": max((each.bit_width() for each in _vectors(job)), default=1),
+        "cpp.use_decompose_tanh": True,
         "cpp.vec_isa_ok": True,
         "cpp.threads": -1 if job.threads else 1,
         "cpp.dynamic_threads": job.threads,
-        "assert_indirect_indexing": False,
+        "assert_indirect_indexing": job.checks_indices,
+        "fallback_random": True,
+        "emulate_precision_casts": job.deep,
         "size_asserts": False,
         "alignment_asserts": False,
         "pattern_matcher": False,
@@ -115,8 +118,9 @@ def configured(job: Job) -> Iterator[None]:
 
 def _vectors(job: Job) -> list[Any]:
     """The instruction sets that Inductor's vectoriser may use."""
-    usable = job.floats and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return [cpu_vec_isa.VecAVX2()] if usable else []
+    sets = {"AVX2": cpu_vec_isa.VecAVX2, "AVX512": cpu_vec_isa.VecAVX512}
+    best = sets.get(torch.backends.cpu.get_cpu_capability())
+    return [best()] if best and job.floats else []
 
 
 def _is_gcc_on_x86() -> bool:

@@ -35,6 +35,8 @@ class Fingerprint(NamedTuple):
     used: list[int]
     sizes: list[tuple[Size, ...]]
     """The sizes of each table and used argument."""
+    reads_others: bool
+    """Whether it reads a tensor that is no argument, table or literal. The build has a copy."""
 
     def free_sizes(self) -> dict[str, tuple[int, int]]:
         """For each free size, an input and a dimension that have it."""
@@ -50,9 +52,10 @@ def fingerprint_of(job: Job) -> Fingerprint:
     with _Watcher() as watcher:
         results = job.function(*arguments)
     watcher.note("return", results)
-    read = {len(value) for value in arguments if value.dim() and id(value) in watcher.indexed}
-    for value in arguments:  # a result may take its length from arguments that are never read
-        if value.dim() and len(value) not in read:
+    free = {id(v): v for place, v in enumerate(arguments) if v.dim() and place in job.free}
+    read = {len(value) for key, value in free.items() if key in watcher.indexed}
+    for value in free.values():  # a result may take its length from arguments that are never read
+        if len(value) not in read:
             read.add(len(value))
             watcher.note("length", value)
 
@@ -73,7 +76,7 @@ def fingerprint_of(job: Job) -> Fingerprint:
         size: list[Size] = [*value.shape]
         if id(value) not in places:
             size[:1] = [f"length_{name}"] if indexed else size[:1]
-        elif value.dim():
+        elif id(value) in free:
             size[0] = f"rows_{len(value)}"
             if value.dim() == 2 and value.shape[1] > _UNROLLED and job.any_width:
                 size[1] = f"width_{widths.setdefault(value.shape[1], len(widths))}"
@@ -81,7 +84,8 @@ def fingerprint_of(job: Job) -> Fingerprint:
                 size[1] = f"width_{name}"
         sizes.append(tuple(size))
         digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
-    return Fingerprint(digest.hexdigest(), len(watcher.lines), tables, used, sizes)
+    reads_others = any(not is_table(v) and id(v) not in watcher.literals for v in others)
+    return Fingerprint(digest.hexdigest(), len(watcher.lines), tables, used, sizes, reads_others)
 
 
 class _Watcher(TorchDispatchMode):
@@ -93,6 +97,7 @@ class _Watcher(TorchDispatchMode):
         self.inputs: list[Tensor] = []
         self.indexed: dict[int, int] = {}
         """For each tensor, how many leading dimensions every use of it looks up by index."""
+        self.literals: set[int] = set()
         self._seen: dict[int, tuple[int, Tensor]] = {}  # holding the tensor keeps its id unique
 
     @classmethod
@@ -104,6 +109,8 @@ class _Watcher(TorchDispatchMode):
             index is not None and index.dtype != torch.bool for index in args[1]
         )
         self.note(func, (args, kwargs), len(args[1]) if indexes else 0)
+        if func is torch.ops.aten.lift_fresh.default:
+            self.literals.add(id(args[0]))
         result = func(*args, **(kwargs or {}))
         for value in tree_leaves(result):
             if isinstance(value, Tensor):

@@ -31,19 +31,22 @@ def trace(job: Job, fingerprint: Fingerprint) -> Traced:
     example, tables, fakes = job.example(TRACED_ROWS), fingerprint.tables, _Fakes()
     used = [example[index] for index in fingerprint.used]
     sizes = fingerprint.sizes[len(tables) :]
+    free = [index for index in fingerprint.used if example[index].dim() and index in job.free]
 
     def with_used(*given: Tensor) -> tuple[Tensor, ...]:
-        rows = {len(t): fake.shape[0] for t, fake in zip(used, given, strict=True) if t.dim()}
         by_place = dict(zip(fingerprint.used, given, strict=True))
+        rows = {len(example[index]): by_place[index].shape[0] for index in free}
         for index, t in enumerate(example):
             if index not in by_place:  # only its shape is read
-                shape = (rows.get(len(t), len(t)), *t.shape[1:]) if t.dim() else ()
+                varies = t.dim() and index in job.free
+                shape = (rows.get(len(t), len(t)), *t.shape[1:]) if varies else t.shape
                 by_place[index] = torch.empty(shape, dtype=t.dtype)
         return tuple(job.function(*(by_place[index] for index in range(len(example)))))
 
     batched = [fakes.of(t, (*size[:1], *t.shape[1:])) for t, size in zip(used, sizes, strict=True)]
-    graph = make_fx(with_used, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*batched)
-    if any(t.dim() and _is_fixed(t.shape[0]) for t in batched):
+    with torch._dynamo.config.patch(error_on_nested_fx_trace=False):  # a user's own torch.compile
+        graph = make_fx(with_used, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*batched)
+    if any(_is_fixed(batched[fingerprint.used.index(index)].shape[0]) for index in free):
         raise InputError("the code depends on the batch size: use tensor.shape[0], not len(tensor)")
 
     constants = _lift_constants(graph, tables)

@@ -17,7 +17,8 @@ from torchgrid.trainers.algorithms.cloning.settings import CloningSettings
 from torchgrid.trainers.algorithms.ppo.loss import Updater
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.learning.minibatch import Minibatch, Weights
-from torchgrid.trainers.networks.network import check_logits, memory_size
+from torchgrid.trainers.networks.network import logits_check, memory_size
+from torchgrid.trainers.networks.previous import previous, reads_previous
 from torchgrid.trainers.seeding import derived_seed
 
 _DEFAULTS = {
@@ -58,8 +59,13 @@ class Cloning(Algorithm):
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
         self.demos = chosen_demos(sim, self.config, self.settings.data)
         super().__init__(sim, network, seed)
-        check_logits(network, len(sim.game.actions), int(self.demos.data["action"].max()) + 1)
-        self.updater = Updater(sim, network, self.config.ppo, self.random, cloning_loss)
+        check = logits_check(len(sim.game.actions), int(self.demos.data["action"].max()) + 1)
+
+        def loss(logits: Tensor, *rest: Any) -> tuple[Tensor, dict[str, Tensor]]:
+            check(logits.shape[0])
+            return cloning_loss(logits, *rest)
+
+        self.updater = Updater(sim, network, self.config.ppo, self.random, loss)
         self.updates = 0
 
     @property
@@ -77,12 +83,17 @@ class Cloning(Algorithm):
         places = (firsts + torch.arange(settings.rollout_steps)[:, None]) % count
         steps = self.demos.steps[places]
 
-        def taken(values: Tensor) -> Tensor:
+        def taken(values: Tensor, steps: Tensor = steps) -> Tensor:
             return values.index_select(0, steps.view(-1)).unflatten(0, steps.shape).to(sim.device)
 
         zero = torch.zeros(steps.shape, device=sim.device)
         memory = zero.new_zeros(sim.num_envs, memory_size(self.network))
         seen, starts = {name: taken(data[name]) for name in sim.sample}, taken(data["is_init"])
+        if reads_previous(self.network):
+            last = (
+                taken(x, (steps - 1).clamp(min=0)) for x in (data["action"], data["next", "reward"])
+            )
+            seen |= previous(next(last).long(), next(last), starts[..., 0])
         unused = zero, zero, zero, zero, zero.bool(), zero.bool()
         rollout = Rollout(seen, memory, starts[..., 0], taken(data["action"]), *unused, {})
         left = 1 - progress if settings.anneal else 1.0

@@ -23,7 +23,6 @@ from torchgrid.trainers.algorithms.es.settings import EsSettings
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.learning.minibatch import require_finite
-from torchgrid.trainers.networks.network import check_logits
 from torchgrid.trainers.seeding import derived_seed
 
 PRESETS = Path(__file__).with_name("presets")
@@ -81,7 +80,6 @@ class ES(Algorithm):
         )
         self._players = Players(network, self._population, sim)
         self.generation = 0
-        check_logits(network, len(sim.game.actions))
 
     @torch.no_grad()
     def update(self, progress: float) -> tuple[int, dict[str, float]]:

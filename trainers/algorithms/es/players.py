@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from torchgrid.compiler.job import Job
-from torchgrid.compiler.program import Program
+from torchgrid.compiler.job import Function, Job
+from torchgrid.compiler.modules import Guarded, Tried, built
+from torchgrid.compiler.trial import Untraceable
 from torchgrid.engine.gpu.async_read import AsyncRead
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
@@ -16,8 +17,8 @@ from torchgrid.game.rng import Rng, mix
 from torchgrid.trainers.algorithms.es.population import Generation, Noise, Population
 from torchgrid.trainers.networks.encoders import BitLinear
 from torchgrid.trainers.networks.fast.repeats import words
-from torchgrid.trainers.networks.fast.tracing import as_arguments
-from torchgrid.trainers.networks.network import act, is_built_in, memory_size
+from torchgrid.trainers.networks.network import Network, act, logits_check, memory_size
+from torchgrid.trainers.networks.previous import at_start, previous
 from torchgrid.trainers.networks.sampling import draw
 
 _WORTH_SHRINKING = 0.7
@@ -26,20 +27,18 @@ _DICE = 2**24  # sides; a float32 holds each exactly
 
 
 class Players:
-    """Plays a generation. With the built-in network, choosing the actions is one compiled program,
-    as its small ops would otherwise be most of a step. Other networks may keep state, so they stay
-    eager.
+    """Plays a generation. If it can, it chooses the actions in one compiled program, as the small
+    ops of that would otherwise be most of a step.
     """
 
     def __init__(self, network: nn.Module, population: Population, sim: Sim) -> None:
         self._network, self._population, self._sim = network, population, sim
-        self._layout = self._generation(1)
-        job = Job("the population's move", self._move, self._examples, checked_rows=11)
-        self._program = Program(job, sim.device, sim.num_envs // 2)
-        built_in = is_built_in(network) and population.all_linear
-        self._packs = built_in and type(network.encoder) is BitLinear and not network.grounding
-        if sim.setup.compile and built_in:
-            self._program.compile(strict=False)
+        self._layout, self._packs = self._generation(1), False
+        self._names = [*sim.sample, *at_start(network, 1, sim.device)]
+        self._check_logits = logits_check(len(sim.game.actions))
+        self._guard: Guarded[tuple[Function, bool]] | None = None
+        if sim.setup.compile and population.all_linear:
+            self._guard = Guarded("the network", {"network": network}, self._build, sim.device)
 
     def play(self, generation: Generation, keys: Tensor, steps: int) -> Fields:
         """Go on until all have ended, or for `steps`, and return the last results.
@@ -51,12 +50,15 @@ class Players:
         fixed, rows = [keys, *_flat(generation)], None
         actions = keys.new_zeros(sim.num_envs)
         all_ended: AsyncRead | None = None
+        move, self._packs = (self._guard and self._guard.check()) or (self._move, False)
+        before = at_start(self._network, sim.num_envs, sim.device)
         for step in range(steps):
-            seen = self._seen(
-                [*(sim.observe() if rows is None else sim.observe_rows(rows)).values()]
-            )
-            moves, memory = self._program.run(turn.add_(1), memory, *seen, *fixed)
-            out = sim.advance_unseen(moves if rows is None else actions.index_copy_(0, rows, moves))
+            shown = sim.observe() if rows is None else sim.observe_rows(rows)
+            seen = self._seen([*shown.values(), *(_chosen(x, rows) for x in before.values())])
+            moves, memory = move(turn.add_(1), memory, *seen, *fixed)
+            moves = moves if rows is None else actions.index_copy_(0, rows, moves)
+            out = sim.advance_unseen(moves)
+            before = before and previous(moves, out["reward"], out["done"].view(-1))
 
             if sim.setup.queued:  # it learns late that all have ended, and skips no pair
                 if step % _LOOK_EVERY == 0:
@@ -76,6 +78,18 @@ class Players:
                 fixed = [keys, *_flat(generation)]
         return out
 
+    def _build(self, tried: Tried) -> tuple[Function, bool]:
+        """Return the compiled move, and whether it takes the observation's bytes as words."""
+        network, sim, self._packs = self._network, self._sim, False
+        example = next(self._examples(2))
+        trial = tried(lambda: self._move(*example), False)
+        if trial.executed.foreign:  # which may depend on the batch's size in any way
+            raise Untraceable("ES drops the pairs that have ended, so its batch has no fixed size")
+        if isinstance(network, Network):
+            self._packs = type(network.encoder) is BitLinear and not network.grounding
+        job = Job("the population's move", self._move, self._examples, checked_rows=11)
+        return built(job, sim.device, sim.num_envs // 2).run, self._packs
+
     def _seen(self, fields: list[Tensor]) -> list[Tensor]:
         observation, *shown = fields
         if self._packs:  # with as many dimensions as the network expects
@@ -84,7 +98,7 @@ class Players:
 
     def _move(self, turn: Tensor, memory: Tensor, *flat: Tensor) -> list[Tensor]:
         rest = iter(flat)
-        observed = {name: next(rest).flatten(0, 1) for name in self._sim.sample}
+        observed = {name: next(rest).flatten(0, 1) for name in self._names}
         keys, sigma = next(rest), next(rest)[0]
         centre = {parameter: next(rest)[0] for parameter in self._layout.centre}
         noise = {
@@ -94,6 +108,7 @@ class Players:
         starts = keys.new_zeros((1, 2 * keys.shape[0]), dtype=torch.bool)
         with self._population.perturbed(Generation(sigma, centre, noise)):
             logits, _, after = act(self._network, observed, memory.flatten(0, 1), starts)
+        self._check_logits(logits.shape[1])
         dice = Rng(mix(keys, turn)).integers(0, _DICE) / _DICE
         moves, _ = draw(logits.T, torch.cat([dice, dice]))
         return [moves, after.reshape(memory.shape).contiguous()]
@@ -106,7 +121,9 @@ class Players:
         sim, size = self._sim, memory_size(self._network)
         keys = torch.arange(pairs, device=sim.device)
         memory = torch.linspace(-1, 1, 2 * pairs * size, device=sim.device).view(pairs, 2, size)
-        seen = first_sights(sim, 2 * pairs).values()
+        seen = (
+            first_sights(sim, 2 * pairs) | at_start(self._network, 2 * pairs, sim.device)
+        ).values()
         yield [
             keys.new_ones(()),
             memory,
@@ -132,5 +149,6 @@ def _in_twos(rows: Tensor) -> Tensor:
 
 
 def _flat(generation: Generation) -> list[Tensor]:
-    fixed = as_arguments([generation.sigma, *generation.centre.values()])
+    # A program fixes every size but the first, so these get a first of size 1.
+    fixed = [each.detach()[None] for each in (generation.sigma, *generation.centre.values())]
     return [*fixed, *(t for parts in generation.noise.values() for t in parts if t is not None)]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchgrid.game.tables import constant, materialize
 from torchgrid.trainers.networks.encoders import BitLinear, CellLinear
 from torchgrid.trainers.networks.fast.bags import bag
-from torchgrid.trainers.networks.fast.codes import CELL_VALUES, byte_members, byte_values
+from torchgrid.trainers.networks.fast.codes import CELL_VALUES, Codes, byte_values
 from torchgrid.trainers.networks.fast.repeats import words
 from torchgrid.trainers.networks.inputs import CELL_CLASSES
 
@@ -95,7 +95,7 @@ class _Bits(Signed):
         dense = layer[-1]
         assert isinstance(dense, nn.Linear)
         self.weight, self.bias, self.width = dense.weight, dense.bias, dense.out_features  # type: ignore[assignment]
-        members = byte_members(layer.inputs, dense.in_features).to(dense.weight.device)
+        members = Codes.of(layer.inputs).byte_members(dense.in_features).to(dense.weight.device)
         self.groups, self.bits = len(members), 8
         self._members = members.flatten(0, 1).int()
         self._places = members[:, -1].flatten().argsort()[: dense.in_features]

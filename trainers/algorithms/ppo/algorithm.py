@@ -1,12 +1,12 @@
 """Proximal policy optimisation: collect a rollout, estimate advantages, update."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from torchgrid.compiler.program import running_time
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.trainers.acting.collector import Collector
@@ -62,18 +62,18 @@ class PPO(Algorithm):
         self.advantages = parts.advantages
 
     def update(self, progress: float) -> tuple[int, dict[str, Any]]:
-        settings, left, started = self.settings, self.left(progress), time.process_time()
+        settings, left, started = self.settings, self.left(progress), running_time()
         rollout = self.collector.collect(left)
         if self.reward is not None:
             reward = self.reward(rollout)
             if not isinstance(reward, Tensor) or reward.shape != rollout.done.shape:
                 raise InputError(f"reward= must return a tensor {[*rollout.done.shape]}")
             rollout.reward = reward.detach().to(rollout.value)
-        collected = time.process_time()
+        collected = running_time()
 
         advantage = self.advantages(rollout, settings.gamma, settings.gae_lambda)
         learnt = self.updater.update(*self.curriculum.note(rollout, advantage), left)
         metrics = rollout.metrics() | learnt
         metrics["acting_seconds"] = collected - started
-        metrics["learning_seconds"] = time.process_time() - collected
+        metrics["learning_seconds"] = running_time() - collected
         return rollout.steps, metrics

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.trainers.algorithms.ppo.settings import PpoSettings
 from torchgrid.trainers.learning import updater
-from torchgrid.trainers.learning.extra_loss import ExtraLoss
 from torchgrid.trainers.learning.minibatch import Loss, Minibatch, Weights
+from torchgrid.trainers.learning.objective import ExtraLoss
 
 _MASKED = -30.0  # a log-probability below this is of an action that the network rules out
 
@@ -59,7 +59,7 @@ class Updater(updater.Updater):
         network: A `Network`, or one of your own that does the same. It is trained in place.
         settings: The `[ppo]` keys.
         random: Draws the minibatches. None is torch's global generator.
-        loss: `ppo_loss`, or a function like it, which is not compiled.
+        loss: `ppo_loss`, or a function like it.
         extra: A further loss of the `Samples`. If it is a module, its parameters are trained too.
     """
 
@@ -74,9 +74,7 @@ class Updater(updater.Updater):
         loss: Loss = ppo_loss,
         extra: ExtraLoss | None = None,
     ) -> None:
-        super().__init__(
-            sim, network, settings, random, loss=loss, extra=extra, pure=loss is ppo_loss
-        )
+        super().__init__(sim, network, settings, random, loss=loss, extra=extra)
 
     def _weights(self, left: float) -> tuple[float, ...]:
         own = self._settings

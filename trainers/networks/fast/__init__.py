@@ -1,1 +1,1 @@
-"""Faster ways to the built-in network's results, which the collector and the updater take."""
+"""The shortcuts inside the public layers, and those that a trainer takes through any network."""

@@ -8,17 +8,14 @@ its members are the inputs that are then one.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchgrid.compiler.job import Job
-from torchgrid.compiler.program import Program
-from torchgrid.engine.sim import Sim
-from torchgrid.game import Fields
+from torchgrid.engine.rows import true_rows
 from torchgrid.game.tables import constant, materialize, table
-from torchgrid.trainers.networks.fast.repeats import words
 from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
 
 CELL_VALUES = math.prod(CELL_CLASSES)
@@ -50,75 +47,110 @@ def byte_values(packed: Tensor) -> Tensor:
     return ((packed * _GATHER_BITS) >> 56).int() & 255
 
 
+@dataclass(frozen=True)
 class Codes:
     """Turns observations into codes.
 
-    The layer's inputs are numbered in this order: the observation's, those of the `facts`, one for
-    the bias, and one that is always zero and pads the codes that have fewer members.
-
-    Attributes:
-        members: Int32 `[codes, most members]`.
-        groups: How many codes an observation has.
+    The observation's codes come first. Each class of a fact follows, and then one code for the
+    bias. Those have a row of weights each, so they need no members.
     """
 
-    def __init__(
-        self, sim: Sim, inputs: Inputs, facts: Collection[str], read: Callable[[Fields], Tensor]
-    ) -> None:
-        self._inputs, self._is_fact = inputs, [name in facts for name in inputs.shown]
-        own = inputs.channels * inputs.rows * inputs.columns
-        shown = itertools.compress(inputs.shown.values(), self._is_fact)
-        others = [n for entries, n in shown for _ in range(entries)] + [1]
-        none = own + sum(others)
-        seen = _of_cells(inputs) if inputs.kind == "cells" else byte_members(inputs, none)
-        rest = torch.full((sum(others), seen.shape[2]), none)
-        rest[:, 0] = torch.arange(own, none)
-        self.members = torch.cat([seen.flatten(0, 1), rest]).to(sim.device, torch.int32)
-        sizes = [seen.shape[1]] * len(seen) + others
-        self._starts = tuple(itertools.accumulate(sizes[:-1], initial=0))
-        self.groups = len(sizes)
-        self._sim, self._read = sim, read
+    of_cells: bool
+    channels: int
+    cells: int
+    channels_last: bool
+    facts: tuple[int, ...]
+    """The number of classes of each entry of the other fields."""
+    placed: bool
+    """Whether a group is all the planes of one cell, whose place among the inputs is given."""
 
-    def __call__(self, observed: Fields) -> Tensor:
+    @classmethod
+    def of(
+        cls, inputs: Inputs, facts: Sequence[tuple[int, int]] = (), placed: bool = False
+    ) -> "Codes":
+        classes = tuple(n for entries, n in facts for _ in range(entries))
+        cells = inputs.rows * inputs.columns
+        return cls(
+            inputs.kind == "cells", inputs.channels, cells, inputs.channels_last, classes, placed
+        )
+
+    def __call__(
+        self, observation: Tensor, facts: Sequence[Tensor], places: Tensor | None = None
+    ) -> Tensor:
         """Return the codes of each observation, as int32 `[B, groups]`."""
-        return self.program.run(*self.arguments(observed))[0]
+        device, rows = observation.device, observation.shape[0]
+        if places is not None:
+            seen = _packed(observation.flatten(2).unbind(1)) + places * (2**self.channels + 1)
+        else:
+            seen = (cell_values if self.of_cells else _bytes_of)(observation)
+            each = (CELL_VALUES if self.of_cells else 256) + 1
+            seen = seen + constant(device, tuple(range(0, seen.shape[1] * each, each)), torch.int32)
+        starts = tuple(itertools.accumulate(self.facts, initial=len(self.members(device))))
+        rest = [*(field.reshape(rows, -1).int() for field in facts), seen.new_zeros(rows, 1)]
+        return torch.cat([seen, torch.cat(rest, 1) + constant(device, starts, torch.int32)], 1)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        job = Job("the codes of an observation", self.coded, self.examples)
-        return self._sim.compiled_job(job, self._sim.num_envs)
+    def members(self, device: torch.device) -> Tensor:
+        """Return the members of each of the observation's codes, as int32 `[codes, size]`. For
+        a bit that is zero, they have the number after the last input.
+        """
+        return _members(device, self)
 
-    def arguments(self, observed: Fields) -> list[Tensor]:
-        observation, (_, *shown) = self._read(observed), observed.values()
-        return [observation if self._inputs.kind == "cells" else words(observation), *shown]
+    def all_members(self, device: torch.device, first: int) -> Tensor:
+        """Return `members`, and then one for each other code, numbered from `first`. The number
+        after those pads them.
+        """
+        return _all_members(device, self, first)
 
-    def coded(self, observation: Tensor, *shown: Tensor) -> list[Tensor]:
-        seen = (cell_values if self._inputs.kind == "cells" else byte_values)(observation)
-        rows, facts = seen.shape[0], itertools.compress(shown, self._is_fact)
-        parts = [seen, *(field.view(rows, -1).int() for field in facts), seen.new_zeros(rows, 1)]
-        starts = constant(seen.device, self._starts, torch.int32)
-        pieces = starts.split([part.shape[1] for part in parts])
-        return [torch.cat([part + start for part, start in zip(parts, pieces, strict=True)], 1)]
+    def in_use(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the members of just the codes that occur, and the codes renumbered to match."""
+        members, flat = self.members(codes.device), codes.view(-1)
+        present = torch.bincount(flat, minlength=len(members) + sum(self.facts) + 1) > 0
+        present[len(members) :] = True
+        ranks = present.cumsum(0, dtype=torch.int32).sub_(1)
+        used = true_rows(present[: len(members)])
+        return members.index_select(0, used), ranks.index_select(0, flat).view(codes.shape)
 
-    def examples(self, rows: int) -> Iterator[list[Tensor]]:
-        random, high = torch.Generator().manual_seed(0), 4 if self._inputs.kind == "cells" else 2
-        drawn = {
-            name: torch.randint(high, (rows, *value.shape[1:]), generator=random).to(value)
-            for name, value in self._sim.sample.items()
-        }
-        yield self.arguments(drawn)
-
-
-def _of_cells(inputs: Inputs) -> Tensor:
-    """Return the inputs `[cells, values, 3]` that are one, for each cell and each value of it."""
-    firsts = torch.arange(inputs.rows * inputs.columns) * inputs.channels
-    return firsts[:, None, None] + cell_members()
+    def byte_members(self, none: int) -> Tensor:
+        """The members `[groups, 256, 8]` of each group of eight bits, as they lie in an
+        observation. The layer reads the planes with their channels first.
+        """
+        planes = torch.arange(self.channels * self.cells).view(self.channels, -1)
+        stored = (planes.T if self.channels_last else planes).flatten()
+        groups = torch.cat([stored, torch.full((-len(stored) % 8,), none)]).view(-1, 1, 8)
+        return torch.where((torch.arange(256)[:, None] >> torch.arange(8)) & 1 == 1, groups, none)
 
 
-def byte_members(inputs: Inputs, none: int) -> Tensor:
-    """The members `[groups, 256, 8]` of each group of eight bits, as they lie in an observation.
-    The layer reads the planes with their channels first.
-    """
-    planes = torch.arange(inputs.channels * inputs.rows * inputs.columns).view(inputs.channels, -1)
-    stored = (planes.T if inputs.channels_last else planes).flatten()
-    groups = torch.cat([stored, torch.full((-len(stored) % 8,), none)]).view(-1, 1, 8)
-    return torch.where((torch.arange(256)[:, None] >> torch.arange(8)) & 1 == 1, groups, none)
+@table
+def _members(codes: Codes) -> Tensor:
+    own = codes.channels * codes.cells
+    if codes.placed:  # a further place stands for what is not among the inputs
+        planes, places = torch.arange(codes.channels), torch.arange(codes.cells + 1)[:, None, None]
+        ones = torch.arange(2**codes.channels)[:, None] >> planes & 1 == 1
+        groups = torch.where(ones & (places < codes.cells), planes * codes.cells + places, own)
+    elif codes.of_cells:
+        groups = torch.arange(0, own, codes.channels)[:, None, None] + cell_members()
+    else:
+        groups = codes.byte_members(own)
+    # Each group gets a spare code. At an even distance, their usual rows would compete for the
+    # same few lines of the processor's cache.
+    return torch.cat([groups, groups[:, :1]], 1).flatten(0, 1).int()
+
+
+@table
+def _all_members(codes: Codes, first: int) -> Tensor:
+    own, others = codes.members(torch.device("cpu")), sum(codes.facts) + 1
+    rest = own.new_full((others, own.shape[1]), first + others)
+    rest[:, 0] = torch.arange(first, first + others)
+    return torch.cat([own, rest])
+
+
+def _bytes_of(planes: Tensor) -> Tensor:
+    """Pack each eight zeros and ones of `planes` `[B, ...]` into a number, as `[B, groups]`."""
+    bits = materialize(planes).flatten(1)
+    whole = bits.shape[1] // 8 * 8
+    parts = [bits[:, :whole].unflatten(1, (-1, 8)), bits[:, None, whole:]]
+    return torch.cat([_packed(x.unbind(2)) for x in parts if x.shape[1] and x.shape[2]], 1)
+
+
+def _packed(bits: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, (bit.int() << place for place, bit in enumerate(bits)))

@@ -3,39 +3,62 @@ only a fraction of a rollout.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torchgrid.compiler.job import Job
-from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
 from torchgrid.game.rng import mix
+from torchgrid.game.tables import constant
 
 _BYTES_AT_ONCE = 2**23
 
 
 class Keys:
-    """A 64-bit hash of every byte of each observation."""
+    """A 64-bit hash of every byte of each observation.
 
-    def __init__(self, sim: Sim) -> None:
-        widths = [words(value).shape[1] for value in sim.sample.values()]
+    The words of a field are counted from `first`. From 0, a word and its complement hash alike, as
+    0 and -1 do. No game shows such a pair, and the bonuses' saved tables hold those hashes.
+    """
+
+    def __init__(self, sim: Sim, sample: Fields, first: int = 1) -> None:
+        widths = [words(value).shape[1] for value in sample.values()]
         self._at_once = max(1, _BYTES_AT_ONCE // (8 * sum(widths)))
         examples = functools.partial(_examples, widths, sim.device)
-        self._program = sim.compiled_job(Job("the search for repeats", _hashed, examples))
+        job = Job("the search for repeats", functools.partial(_hashed, first), examples)
+        self._program = sim.compiled_job(job)
 
     def __call__(self, observed: Fields) -> Tensor:
         """Return the hash of each observation, as int64 `[B]`."""
+        if len(observed["observation"]) <= self._at_once:
+            return self._program.run(*map(words, observed.values()))[0]
         pieces = zip(*(value.split(self._at_once) for value in observed.values()), strict=True)
         return torch.cat([self._program.run(*map(words, piece))[0] for piece in pieces])
 
 
+def keys_of(observed: Fields) -> Tensor:
+    """Compute `Keys` eager."""
+    return _hashed(1, *map(words, observed.values()))[0]
+
+
+def rows_of(fields: Fields, rows: Tensor) -> Fields:
+    return {name: value.index_select(0, rows) for name, value in fields.items()}
+
+
+def rounded_up(rows: Tensor) -> Tensor:
+    """Pad the indices to one of a few lengths. A convolution or a loop prepares for each anew."""
+    step = 1 << max(0, len(rows).bit_length() - 5)
+    return functional.pad(rows, (0, -len(rows) % step))
+
+
 def words(values: Tensor) -> Tensor:
     """The bytes of each row of `values` `[B, ...]` as int64 `[B, words]`, padded with zeros."""
-    content = values.reshape(len(values), -1).view(torch.uint8)
+    content = values.contiguous().view(len(values), -1).view(torch.uint8)
     spare = -content.shape[1] % 8
     return (functional.pad(content, (0, spare)) if spare else content).view(torch.int64)
 
@@ -44,46 +67,53 @@ def first_alike(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Return the index of the first of each distinct key of `keys` `[B]`, and for every key its
     place in that list.
     """
-    found, group = keys.unique(sorted=False, return_inverse=True)
-    places = torch.arange(len(keys), device=keys.device)
-    return found.scatter_reduce_(0, group, places, "amin", include_self=False), group
+    firsts, group = _ranked(_first_equal(keys.numpy()), len(keys))
+    return torch.from_numpy(firsts), torch.from_numpy(group)
 
 
 def is_first(keys: Tensor) -> Tensor:
     """Whether each of `keys` `[B]` is the first of its value."""
-    first = torch.zeros_like(keys, dtype=torch.bool)
     if keys.is_cpu:
-        return first.index_fill_(0, first_alike(keys)[0], True)
+        return torch.from_numpy(_first_equal(keys.numpy()) == np.arange(len(keys)))
     ordered, places = keys.sort(stable=True)  # which has a fixed shape, and `unique` has not
+    first = torch.zeros_like(keys, dtype=torch.bool)
     return first.scatter_(0, places, ordered.diff(prepend=ordered[:1] - 1) != 0)
 
 
-def distinct(indices: Tensor, below: int) -> tuple[Tensor, Tensor]:
-    """As `unique` with an int32 inverse, for small numbers and without the sort."""
-    flat = indices.view(-1)
-    present = torch.bincount(flat, minlength=below) > 0
-    ranks = present.cumsum(0, dtype=torch.int32).sub_(1)
-    return true_rows(present), ranks.index_select(0, flat).view(indices.shape)
+def distinct(indices: Tensor, chosen: Tensor, below: int) -> tuple[Tensor, Tensor]:
+    """`indices[chosen].unique(return_inverse=True)` for small numbers, with no sort."""
+    found, places = _ranked(indices.numpy()[chosen.numpy()], below)
+    return torch.from_numpy(found), torch.from_numpy(places)
 
 
-def distinct_in_each(
-    indices: Tensor, below: int, choices: Sequence[Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """`distinct(indices[chosen], below)` for each of `choices`, in a few large ops."""
-    shifted = [indices.index_select(0, chosen).add_(n * below) for n, chosen in enumerate(choices)]
-    present = torch.zeros(len(choices), below, dtype=torch.bool, device=indices.device)
-    flat = torch.cat(shifted)
-    present.view(-1).index_fill_(0, flat, True)
-    ranks = present.cumsum(1, dtype=torch.int32)
-    found = (true_rows(present.view(-1)) % below).split(ranks[:, -1].tolist())
-    inverse = ranks.view(-1).index_select(0, flat).sub_(1).split([*map(len, choices)])
-    return zip(found, inverse, strict=True)
+def _ranked(indices: np.ndarray, below: int) -> tuple[np.ndarray, np.ndarray]:
+    """At these sizes, NumPy's indexing is several times as fast as torch's."""
+    present, ranks = np.zeros(below, bool), np.empty(below, np.int32)
+    present[indices] = True
+    (found,) = present.nonzero()
+    ranks[found] = np.arange(len(found))
+    return found, ranks[indices]
 
 
-def _hashed(*fields: Tensor) -> list[Tensor]:
+def _first_equal(keys: np.ndarray) -> np.ndarray:
+    """Return the index of the first key that equals each. A hash table finds nearly all, and only
+    the keys whose slot another has taken are sorted.
+    """
+    table = np.empty(4 << len(keys).bit_length(), np.int64)
+    slots = keys >> 32 & len(table) - 1
+    table[slots[::-1]] = np.arange(len(keys))[::-1]  # of several writes, the last one stays
+    first = table[slots]
+    (lost,) = (keys[first] != keys).nonzero()
+    if len(lost):
+        _, earliest, group = np.unique(keys[lost], return_index=True, return_inverse=True)
+        first[lost] = lost[earliest][group]
+    return first
+
+
+def _hashed(first: int, *fields: Tensor) -> list[Tensor]:
     key = fields[0].new_zeros(fields[0].shape[0])
     for field in fields:
-        places = torch.arange(field.shape[1], device=field.device)
+        places = torch.arange(field.shape[1], device=field.device) + constant(field.device, first)
         key = mix(key, 1) + mix(field, places).sum(1)
     return [key]
 
