@@ -37,7 +37,7 @@ class Network(ObservationEncoder):
         encoder: "mlp", "conv", or "auto": conv for pixels and for views of over 256 cells. Or
             "centred": "mlp" on a window that it cuts from a board of layers, around the agent.
         recurrent: Put a memory after the first hidden layer.
-        memory: Its cell: "gru", "lstm", or "min_gru", which trains several times as fast.
+        memory: Its cell: "gru", "lstm", or "min_gru", which trains about twice as fast.
         grounding: Let a mission of several entries, such as a colour and a type, make filters that
             every cell passes through. A sentence, as in BabyAI, is always read so.
         object_prior: Start the first layer with more weight on doors, keys, balls, boxes, goals and
