@@ -163,12 +163,13 @@ def test_a_bags_backward_pass_equals_autograds(size, width):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_observations_are_alike_only_if_every_byte_is():
+@pytest.mark.parametrize("other", [259, ~3])
+def test_observations_are_alike_only_if_every_byte_is(other):
     sim = eager().sim
     observation = sim.sample["observation"].repeat(2 + 147, 1, 1, 1)
     observation.view(-1, 147)[2:] ^= torch.eye(147).byte() * 128
     direction = torch.full((149,), 3)
-    direction[1] = ~3
+    direction[1] = other
     twice = {"observation": observation.repeat(2, 1, 1, 1), "direction": direction.repeat(2)}
     firsts, group = repeats.first_alike(repeats.Keys(sim, sim.sample)(twice))
     assert firsts[group].tolist() == [*range(149)] * 2

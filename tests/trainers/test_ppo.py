@@ -71,6 +71,8 @@ def test_the_gradients_are_those_of_torchrls_ppo(layers, compile, monkeypatch):
     if layers == "own cell":
         network.gru = Leaky()
     torch.nn.init.normal_(network.head.weight, std=0.2)
+    if network.grounding:  # so that its gradients are large enough to compare
+        network.grounding.merge.weight.data *= 4
     settings = ppo.Settings(rollout_steps=STEPS, epochs=1, minibatches=1, barrier=0.05)
     collector, updater = ppo.Collector(sim, network, settings), ppo.Updater(sim, network, settings)
     collector.collect()  # so that the next begins in mid-episode, with a memory
@@ -126,7 +128,7 @@ def test_the_gradients_are_those_of_torchrls_ppo(layers, compile, monkeypatch):
     assert logged["loss"] == pytest.approx(total.item(), abs=1e-5)
     gradients = [parameter.grad for parameter in network.parameters()]
     torch.testing.assert_close(gradients, [*expected], atol=1e-5, rtol=1e-4)
-    assert all(gradient.abs().max() > 1e-4 for gradient in gradients)
+    assert all(gradient.abs().max() > 1e-3 for gradient in gradients)
 
     log_ratio = torch.distributions.Categorical(logits=data["own_logits"]).log_prob(data["action"])
     log_ratio = log_ratio - old["action_log_prob"]
