@@ -189,8 +189,7 @@ class Collector:
         for t, (starts, uniform, chosen, results, following) in enumerate(self._steps):
             if cells:
                 cells.note(t)
-            if self._untransformed:
-                self._note_untransformed(t)
+            self._note_untransformed(t)
             memory = actor.act(seen[t], memory, starts, uniform, chosen)
             sim.step_into(chosen[0], [*results.values()], following)
             taken: Fields = {}

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game.tables import constant
-from torchgrid.trainers.networks.encoders import layout_of, linear
+from torchgrid.trainers.networks.encoders import layout_of, linear, one_hot
 from torchgrid.trainers.networks.fast.bags import traced_bag
 from torchgrid.trainers.networks.fast.codes import cell_values, one_hot_cells
 from torchgrid.trainers.networks.fast.tracing import current_trace
@@ -83,8 +83,8 @@ class Grounding(nn.Module):
 
     def _understood(self, mission: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mission's features, and its filters `[B, filters, channels]`."""
-        words = mission.int()[:, :, None] == torch.arange(self._words, device=mission.device).int()
-        meaning = self.read(words.flatten(1).to(self.read.weight.dtype)).tanh()
+        words = one_hot(mission, self._words, self.read.weight.dtype)
+        meaning = self.read(words.flatten(1)).tanh()
         return meaning, self.filters(meaning).unflatten(1, (_FILTERS, -1))
 
     def _cells(self, observation: Tensor, dtype: torch.dtype) -> Tensor:

@@ -107,11 +107,13 @@ class ObservationEncoder(nn.Module):
         if len(lead) != 1:
             flat = {k: v.reshape(lead.numel(), *v.shape[len(lead) :]) for k, v in fields.items()}
             return self.encode(flat).view(*lead, -1)
-        if torch.compiler.is_compiling() and current_trace() is None:
-            return self._plainly(fields)
         if (trace := current_trace()) is not None and self._is_as_made():
             return trace.once_each(lambda rows: self._traced(rows, trace), fields)
-        if trace is not None or not self._is_worth_a_search(fields):
+        if (
+            trace is not None
+            or torch.compiler.is_compiling()
+            or not self._is_worth_a_search(fields)
+        ):
             return self._plainly(fields)
         firsts, group = first_alike(keys_of(fields))
         return self._plainly(rows_of(fields, rounded_up(firsts))).index_select(0, group)

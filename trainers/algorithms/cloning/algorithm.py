@@ -90,10 +90,9 @@ class Cloning(Algorithm):
         memory = zero.new_zeros(sim.num_envs, memory_size(self.network))
         seen, starts = {name: taken(data[name]) for name in sim.sample}, taken(data["is_init"])
         if reads_previous(self.network):
-            last = (
-                taken(x, (steps - 1).clamp(min=0)) for x in (data["action"], data["next", "reward"])
-            )
-            seen |= previous(next(last).long(), next(last), starts[..., 0])
+            before = (steps - 1).clamp(min=0)
+            action, reward = taken(data["action"], before), taken(data["next", "reward"], before)
+            seen |= previous(action.long(), reward, starts[..., 0])
         unused = zero, zero, zero, zero, zero.bool(), zero.bool()
         rollout = Rollout(seen, memory, starts[..., 0], taken(data["action"]), *unused, {})
         left = 1 - progress if settings.anneal else 1.0
