@@ -1,8 +1,6 @@
 import pytest
 
-from torchgrid.compiler import program
-
 
 @pytest.fixture(autouse=True)
 def no_warning_given_yet(monkeypatch):
-    monkeypatch.setattr(program, "_warned", set())
+    monkeypatch.setattr("torchgrid.compiler.reporting._warned", set())

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from tests.gpu import stand_in
-from torchgrid.compiler import program, torch_compile, trial
+from torchgrid.compiler import torch_compile, trial
 
 
 @pytest.fixture
 def gpu(pytestconfig, monkeypatch):
     """The device's name."""
-    monkeypatch.setattr(program, "_warned", set())
+    monkeypatch.setattr("torchgrid.compiler.reporting._warned", set())
     if pytestconfig.getoption("stand_in"):
         stand_in.install()
         # Inductor has no code for it. The trainers must still take the ways of compiled code.

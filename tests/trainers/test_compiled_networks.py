@@ -22,7 +22,7 @@ SCALE = 1.0
 
 @pytest.fixture(autouse=True)
 def no_earlier_notices(monkeypatch):
-    monkeypatch.setattr(program, "_warned", set())
+    monkeypatch.setattr("torchgrid.compiler.reporting._warned", set())
 
 
 @pytest.fixture

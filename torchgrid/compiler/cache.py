@@ -1,56 +1,77 @@
-"""The CPU's route: one cached build for all batch sizes, whose generated module is called directly.
+"""The CPU's route: one cached build for all batch sizes, whose generated code is called directly.
 
 That leaves out the guards and wrappers of `torch.compile`, which cost several times as much as a
 step of a small batch.
 """
 
-import contextlib
-import functools
 import hashlib
-import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchgrid.compiler._inductor import build
+from torchgrid.compiler import store
+from torchgrid.compiler._inductor import library, settings
 from torchgrid.compiler._inductor.fingerprint import fingerprint_of
 from torchgrid.compiler._inductor.plan import Plan, rehearse
-from torchgrid.compiler._inductor.repair import remove_headers
-from torchgrid.compiler.gc_pause import gc_paused
 from torchgrid.compiler.job import Job
-from torchgrid.files import write_atomically
+from torchgrid.compiler.reporting import warn_once
+from torchgrid.files import load_tensors, save_tensors
 
-_BUILDERS = ("fingerprint", "build", "patches", "tracing")  # an edit to these voids the cache
-_loaded: dict[Path, tuple[Any, list[Tensor]]] = {}
+_loaded: dict[str, tuple[Any, list[Tensor]]] = {}
+
+
+class Changed(RuntimeError):
+    """A job no longer computes what it did when its build was planned."""
 
 
 class CachedBuild:
     """A job's compiled code in the disk cache. After `load`, call it like the job's function."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.job = job
         self.fingerprint = fingerprint_of(job)
         self._free = [*self.fingerprint.free_sizes().values()]
-        parts = (_builders(), build.everything_set(job), self.fingerprint.digest)
-        key = hashlib.sha256(repr(parts).encode()).hexdigest()
-        self.path = build.cache_folder() / f"{key[:32]}.pt"
+        self.name = f"{_digest(f'{settings.digest(job)}{self.fingerprint.digest}'.encode())}.pt"
+
+    def exists(self) -> bool:
+        return self.name in _loaded or store.find(self.name) is not None
 
     def load(self) -> None:
-        """Read the build, or make it. Either way it is checked against eager for this job."""
-        # A build that is missing, damaged or wrong is made again.
-        with contextlib.suppress(Exception):
-            known = _loaded.get(self.path)
-            return self._use(known or self._open(torch.load(self.path, weights_only=True)))
+        """Read the build and check it against eager. One that is damaged or wrong is removed."""
+        job, exact, path = self.job, self.fingerprint.exact, store.find(self.name)
         try:
-            self._build()
-        except Exception as error:
-            if not remove_headers(getattr(error, "inner_exception", error)):
-                raise
-            self._build()
+            self._wrapper, self._constants = _loaded.get(self.name) or self._open(path)
+            job.check(self, job.checked_rows, exact)
+            rows = job.checked_rows if job.deep else 1
+            if plan := self.plan(job.example(rows)):
+                job.check(plan.function(), rows, exact)
+        except Exception:
+            _loaded.pop(self.name, None)
+            if path:
+                store.discard(path)
+            raise
+        _loaded[self.name] = self._wrapper, self._constants
+
+    def generate(self) -> Callable[[], None]:
+        """Write the code. Returns what compiles and stores it, which any thread may call."""
+        from torchgrid.compiler._inductor import codegen, cpp
+
+        if fingerprint_of(self.job).digest != self.fingerprint.digest:
+            raise Changed(f"{self.job.name} has changed since its build was planned")
+        generated, compiler = codegen.generate(self.job, self.fingerprint), cpp.Compiler()
+        wrapper, kernels = library.taken_apart(generated.source)
+        entry: dict[str, Any] = {"wrapper": wrapper, "kernels": [*kernels]}
+        entry |= {"globals": generated.globals, "constants": generated.constants}
+
+        def files(work: Path) -> dict[str, Path]:
+            made = compiler.compile([*kernels.values()], self.job.floats, work)
+            name = _digest(made.read_bytes()) + made.suffix
+            save_tensors(work / self.name, entry | {"library": name})
+            return {name: made, self.name: work / self.name}
+
+        return lambda: store.make(files)
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         results: Sequence[Tensor] = self._wrapper(self._inputs(arguments))
@@ -63,36 +84,19 @@ class CachedBuild:
         given = [*self.fingerprint.tables, *map(arguments.__getitem__, self.fingerprint.used)]
         return [*[given[index].size(dim) for index, dim in self._free], *self._constants, *given]
 
-    def _open(self, entry: build.Build) -> tuple[Any, list[Tensor]]:
-        return build.load(entry, self._job), entry["constants"]
-
-    def _use(self, opened: tuple[Any, list[Tensor]]) -> None:
-        job = self._job
-        self._wrapper, self._constants = opened
-        job.check(self, job.checked_rows)
-        rows = job.checked_rows if job.deep else 1
-        if plan := self.plan(job.example(rows)):
-            job.check(plan.function(), rows)
-        _loaded[self.path] = opened
-
-    def _build(self) -> None:
-        from torchgrid.compiler._inductor.tracing import trace
-
-        job, start = self._job, time.perf_counter()
-        notice = f"torchgrid: compiling {job.name}, once; it is cached for later runs... "
-        print(notice, end="", file=sys.stderr, flush=True)
-        try:
-            # Compiling makes many objects that stay alive. Looking through them is a fifth of it.
-            with gc_paused():
-                entry = build.build(trace(job, self.fingerprint), job)
-            self._use(self._open(entry))
-        finally:
-            print(f"{time.perf_counter() - start:.0f} s", file=sys.stderr)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.path, lambda file: torch.save(entry, file))
+    def _open(self, path: Path | None) -> tuple[Any, list[Tensor]]:
+        if path is None:
+            raise FileNotFoundError(f"the build of {self.job.name} is not in {store.folder()}")
+        if path.parent != store.folder():
+            warn_once("will have to compile again next time", f"it can't write to {store.folder()}")
+        entry = load_tensors(path, "build")
+        compiled = path.with_name(entry["library"])
+        store.find(compiled.name)
+        if _digest(compiled.read_bytes()) != compiled.stem:  # loading it could kill the process
+            raise RuntimeError(f"{compiled} is damaged")
+        call = library.load(entry["wrapper"], entry["kernels"], compiled, entry["globals"])
+        return call, entry["constants"]
 
 
-@functools.cache
-def _builders() -> str:
-    sources = (Path(build.__file__).with_stem(name).read_bytes() for name in _BUILDERS)
-    return hashlib.sha256(b"".join(sources)).hexdigest()
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

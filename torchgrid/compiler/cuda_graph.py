@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.compiler.gc_pause import gc_paused
-from torchgrid.compiler.program import first_line, warn_once
+from torchgrid.compiler.reporting import first_line, warn_once
 
 T = TypeVar("T")
 _WARM_UPS = 2  # calls in which libraries and tables set themselves up

@@ -1,5 +1,6 @@
 """A function to compile, and the check that compares its compiled code with eager."""
 
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Job:
     def example(self, rows: int) -> list[Tensor]:
         return next(iter(self.examples(rows)))
 
-    def check(self, compiled: Function, rows: int) -> None:
+    def check(self, compiled: Function, rows: int, exact: bool = False) -> None:
         """Refuse code whose results, or whose changes to its arguments, differ from eager's."""
         for example in self.examples(rows):
             ours, theirs = ([value.clone() for value in example] for _ in range(2))
@@ -48,14 +49,17 @@ class Job:
                 actual = [*compiled(*ours), *ours]
             expected = [*self.function(*theirs), *theirs]
             before: list[Tensor | int] = [*[0] * (len(actual) - len(example)), *example]
-            if len(actual) != len(expected) or not all(map(self._agree, actual, expected, before)):
+            agree = functools.partial(self._agree, exact)
+            if len(actual) != len(expected) or not all(map(agree, actual, expected, before)):
                 raise RuntimeError(f"the compiled code of {self.name} is wrong")
 
-    def _agree(self, ours: Tensor, theirs: Tensor, before: Tensor | int) -> bool:
+    def _agree(self, exact: bool, ours: Tensor, theirs: Tensor, before: Tensor | int) -> bool:
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return False
         if not ours.is_floating_point():
             return torch.equal(ours, theirs)
+        if exact:
+            return torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
         if self.deep and (ours - theirs).norm() <= 1e-2 * (theirs - before).norm():
             return True
         return torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)  # sums may differ

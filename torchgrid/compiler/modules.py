@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchgrid.compiler.job import Job, same_draws
-from torchgrid.compiler.program import MAX_OPERATIONS, Program, compiling, warn_once
+from torchgrid.compiler.program import MAX_OPERATIONS, Program, collecting, wait_for
 from torchgrid.compiler.python_state import PythonState
+from torchgrid.compiler.reporting import compiling, warn_once
 from torchgrid.compiler.trial import Trial, Untraceable, as_plain_ops, described
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ class Guarded(Generic[T]):
     _trial: Trial | None
     _state: PythonState | None
     _calm: int
+    _awaited: list[Program]
 
     def __init__(
         self, what: str, roots: Mapping[str, Any], build: Callable[[Tried], T], device: torch.device
@@ -69,6 +71,8 @@ class Guarded(Generic[T]):
         elif self.built is None and self._calm >= self._patience:
             self._patience *= 2
             self._rebuild()
+        if self._awaited:
+            self._wait()
         return self.built
 
     def identity(self) -> object:
@@ -78,14 +82,25 @@ class Guarded(Generic[T]):
 
     def _rebuild(self) -> None:
         self.built = self._trial = self._state = None
-        self._calm, self._builds = 0, self._builds + 1
+        self._calm, self._builds, self._awaited = 0, self._builds + 1, []
         try:
             with compiling(), same_draws(self._device), _without_autocast(self._device):
-                self.built = self._build(self._try)
+                with collecting() as planned:
+                    self.built = self._build(self._try)
+                self._awaited = [program for program in planned if program.must_wait]
         except Untraceable as cause:
             self._warn(str(cause))
             if self._trial:  # it was the compiler that failed, and it would again
                 self._patience = math.inf
+
+    def _wait(self) -> None:
+        try:
+            if self.built is not None:
+                wait_for(self._awaited, strict=True)
+        except Exception as error:
+            self.built, self._patience = None, math.inf
+            self._warn(f"compiling failed with {described(error)}")
+        self._awaited = []
 
     def _try(self, function: Callable[[], object], learns: bool) -> Trial:
         self._trial = trial = Trial(self._roots, function, learns)
@@ -108,7 +123,7 @@ def module_program(
     trial: Trial,
     rows: int,
 ) -> Program:
-    """Compile a function that passed a trial. The program takes `trial.tensors` as well, last.
+    """Order a function that passed a trial. The program takes `trial.tensors` as well, last.
     The function is given its arguments, and what stands in for those tensors meanwhile.
 
     A user's code may depend on the batch's size in any way, so with it the build is for `rows`
@@ -144,7 +159,7 @@ def module_program(
 
 
 def built(job: Job, device: torch.device, rows: int) -> Program:
-    """Compile a job that runs a user's code, or raise `Untraceable` with the cause."""
+    """Order a job that runs a user's code, or raise `Untraceable` with the cause."""
     program = Program(job, device, rows)
     if device.type != "cpu":
         program.compile(strict=False)
@@ -158,7 +173,7 @@ def built(job: Job, device: torch.device, rows: int) -> Program:
                 f"{job.name} has {fingerprint.operations:,} operations, which would take many "
                 "minutes to compile; write a loop over time as a `Memory`"
             )
-        program.through_inductor(strict=True)
+        program.order(strict=True)
     except Exception as error:
         raise Untraceable(f"compiling failed with {described(error)}") from None
     return program

@@ -5,17 +5,17 @@ import functools
 import os
 import shutil
 import sys
-import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchgrid.compiler import torch_compile
 from torchgrid.compiler.job import Function, Job
+from torchgrid.compiler.reporting import compiling, first_line, is_compiling, warn_once
 from torchgrid.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,12 +24,13 @@ if TYPE_CHECKING:
 
 Filler = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """A call that writes its results into given tensors. It takes those, and then the arguments."""
+Call = TypeVar("Call", bound=Callable[..., Any])
 
 MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
-_lock = threading.RLock()  # tracing and Inductor keep global state
-_warned: set[str] = set()
-_spent = [0.0]
+_LOOK_S = 0.02  # of eager calls, between two looks for a build
+_BUILDS = "torchgrid.compiler.builds"
+_collecting: list[list["Program"]] = []
 
 
 def should_compile(choice: bool | None, device: torch.device) -> bool:
@@ -48,20 +49,26 @@ def should_compile(choice: bool | None, device: torch.device) -> bool:
 
 
 class Program:
-    """A `Job` on a device. `run` is its eager function until it is compiled.
+    """A `Job` on a device. `run` is its eager function until it is ordered.
+
+    If the cache lacks its build, the program is `pending`. One whose compiled code gives the same
+    bits as eager then runs eager until the build arrives. Any other waits at its first call, so
+    that no result depends on what the cache held.
 
     `rows` is the batch size of its usual calls, if it has one. `torch.compile` needs that.
+
+    Attributes:
+        on_arrival: Called when it is no longer pending.
     """
 
     def __init__(self, job: Job, device: torch.device, rows: int | None = None) -> None:
         self.job = job
         self.run = job.function
+        self.compiled = self.pending = False
+        self.on_arrival: Callable[[], None] = lambda: None
         self._on_cpu, self._rows = device.type == "cpu", rows
-        self._plans = False
-
-    @property
-    def compiled(self) -> bool:
-        return self.run is not self.job.function
+        self._plans = self._strict = False
+        self._eager_seconds = self._next_look = 0.0
 
     @functools.cached_property
     def cached(self) -> "CachedBuild":
@@ -69,6 +76,15 @@ class Program:
 
         with compiling():
             return CachedBuild(self.job)
+
+    @property
+    def must_wait(self) -> bool:
+        return self.pending and (self._strict or not self.cached.fingerprint.exact)
+
+    def order(self, strict: bool, busy_for: float = 0.0) -> None:
+        """Load the build, or plan it. Unless `strict`, a failure only warns."""
+        self._eager_seconds = busy_for
+        order_all([self], strict)
 
     def compile(self, strict: bool) -> None:
         compile_all([self], strict)
@@ -81,8 +97,11 @@ class Program:
         """Return the fastest form of `run` for arguments of these sizes. Each call of it may
         overwrite the first `reused` results of the call before.
         """
-        plan = self.plan(arguments)
-        return plan.function(reused) if plan else self.run
+
+        def chosen() -> Function:
+            return plan.function(reused) if (plan := self.plan(arguments)) else self.run
+
+        return self._once_built(chosen)
 
     def filler(self, arguments: Sequence[Tensor]) -> Filler:
         """Like `sized`, but the results go into contiguous tensors that the caller gives."""
@@ -91,31 +110,128 @@ class Program:
             for result, value in zip(results, self.run(*arguments), strict=True):
                 result.copy_(value.view_as(result))
 
-        plan = self.plan(arguments)
-        return plan.fill if plan else copy
+        return self._once_built(lambda: plan.fill if (plan := self.plan(arguments)) else copy)
 
-    def through_inductor(self, strict: bool) -> None:
+    def _once_built(self, choose: Callable[[], Call]) -> Call:
+        """Return the function that `choose` gives, which chooses again once the build has come."""
+        if not self.pending:
+            return choose()
+        function, final = choose(), False
+
+        def call(*arguments: Any) -> Any:
+            nonlocal function, final
+            if not final:
+                if self.must_wait and not is_compiling():
+                    wait_for([self], self._strict)
+                if not self.pending:
+                    with torch.inference_mode(False):
+                        function, final = choose(), True
+            return function(*arguments)
+
+        return call  # type: ignore[return-value]
+
+    def _while_pending(self, *arguments: Tensor) -> Sequence[Tensor]:
+        if self.pending and not is_compiling() and (self.must_wait or self._is_due()):
+            wait_for([self], self._strict)
+        if not self.pending:
+            return self.run(*arguments)
+        start = time.perf_counter()
+        results = self.job.function(*arguments)
+        self._eager_seconds += time.perf_counter() - start
+        return results
+
+    def _is_due(self) -> bool:
+        if self._eager_seconds < self._next_look:
+            return False
+        self._next_look = self._eager_seconds + _LOOK_S
+        with compiling():
+            return bool(_builds().is_due(self.cached, self._eager_seconds))
+
+    def _load_or_plan(self, strict: bool) -> None:
         if not self._on_cpu:
             return
-        if self.cached.fingerprint.operations > MAX_OPERATIONS and not strict:
+        cached, builds, self._strict = self.cached, _builds(), strict
+        if cached.fingerprint.operations > MAX_OPERATIONS and not strict:
             raise _TooLong(f"{self.job.name} would take many minutes to compile")
-        self.cached.load()
-        self.run, self._plans = self.cached, True
+        with contextlib.suppress(Exception):  # what is missing, damaged or wrong is made again
+            cached.load()
+            return self._use(cached, plans=True)
+        builds.plan(cached, needed=strict or not cached.fingerprint.exact)
+        self.run, self.pending = self._while_pending, True
+        for collected in _collecting:
+            collected.append(self)
+
+    def _take(self, strict: bool) -> None:
+        try:
+            _builds().take(self.cached)
+        except Exception:
+            self.run, self.pending = self.job.function, False
+            _builds().forget(self.cached)
+            raise
+        _builds().forget(self.cached)
+        self._use(self.cached, plans=True)
 
     def _through_torch_compile(self, strict: bool) -> None:
         if self._rows is not None:
-            self.run = torch_compile.compile_for(self.job, self._rows)
+            self._use(torch_compile.compile_for(self.job, self._rows), plans=False)
+
+    def _use(self, function: Function, plans: bool) -> None:
+        self.run, self._plans, self.compiled, self.pending = function, plans, True, False
+
+
+def order_all(programs: Sequence[Program], strict: bool) -> None:
+    """Load each program's build, or plan it. Only another route than the CPU's compiles now."""
+    fresh = [each for each in programs if not each.compiled and not each.pending]
+    _by_first_route(fresh, Program._load_or_plan, strict)
 
 
 def compile_all(programs: Sequence[Program], strict: bool) -> None:
-    """Compile each program by the first route that works. Unless `strict`, failures only warn."""
+    """Order the programs, and wait for their builds."""
+    order_all(programs, strict)
+    wait_for(programs, strict)
+
+
+def wait_for(programs: Sequence[Program], strict: bool) -> None:
+    pending = [each for each in programs if each.pending]
+    for program in pending:
+        _builds().need(program.cached)
+    _by_first_route(pending, Program._take, strict)
+    for program in pending:
+        program.on_arrival()
+
+
+def make_planned() -> None:
+    """Make now, on every core, each planned build that a program would have to wait for."""
+    if _BUILDS in sys.modules:
+        with compiling():
+            _builds().make_needed()
+
+
+def stop_building() -> None:
+    if _BUILDS in sys.modules:
+        _builds().stop()
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Program]]:
+    """Collect the programs whose builds are planned meanwhile."""
+    _collecting.append([])
+    try:
+        yield _collecting[-1]
+    finally:
+        _collecting.pop()
+
+
+def _by_first_route(
+    programs: Sequence[Program], first: Callable[[Program, bool], None], strict: bool
+) -> None:
+    """Try `first` for each program, and then `torch.compile`."""
     causes, outcome = [], "falls back to torch.compile, which is slower"
     for program in programs:
         with compiling():
-            for route in (program.through_inductor, program._through_torch_compile):
+            for route in (first, Program._through_torch_compile):
                 try:
-                    if not program.compiled:
-                        route(strict)
+                    route(program, strict)
                 except _TooLong as error:
                     causes.append(f"{error}; compile=True insists")
                     break
@@ -123,37 +239,21 @@ def compile_all(programs: Sequence[Program], strict: bool) -> None:
                     if strict or isinstance(error, torch.OutOfMemoryError):
                         raise
                     causes.append(f"compiling failed with {first_line(error)}")
+                if program.compiled or program.pending:
+                    break
     if causes:
         usual = [program for program in programs if program._rows is not None]
-        if not all(program.compiled for program in usual):
+        if not all(program.compiled or program.pending for program in usual):
             outcome = _EAGER
         warn_once(outcome if usual else "falls back to slower code", causes[0])
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+def _builds() -> ModuleType:
+    """It uses torch's private names, so it is imported where a failure can be caught."""
+    from torchgrid.compiler import builds
 
-
-def warn_once(outcome: str, cause: str) -> None:
-    if cause not in _warned:
-        _warned.add(cause)
-        warnings.warn(f"torchgrid {outcome}: {cause}", stacklevel=3)
+    return builds
 
 
 class _TooLong(Exception):
     pass
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    with _lock, torch.inference_mode(False), torch.no_grad():
-        start = running_time()
-        try:
-            yield
-        finally:
-            _spent[0] += running_time() - start
-
-
-def running_time() -> float:
-    """Return this process's CPU-seconds, less those in which it compiled."""
-    return time.process_time() - _spent[0]

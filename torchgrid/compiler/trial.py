@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchgrid.compiler.gc_pause import gc_paused
-from torchgrid.compiler.program import first_line
 from torchgrid.compiler.python_state import (
     Executed,
     PythonState,
@@ -29,6 +28,7 @@ from torchgrid.compiler.python_state import (
     names_in,
     package_of,
 )
+from torchgrid.compiler.reporting import first_line
 from torchgrid.errors import InputError
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__format__"}

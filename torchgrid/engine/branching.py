@@ -25,7 +25,7 @@ class Brancher:
         examples = functools.partial(_examples, self._fields)
         program = Program(Job("the copy of rows", _branch, examples), setup.device, setup.num_envs)
         if setup.compile:
-            program.compile(setup.strict)
+            program.order(setup.strict)
         self._run = program.sized([first[0], self._flags[0], *self._fields])
 
     def __call__(self, rows: Tensor, reseed: bool) -> None:

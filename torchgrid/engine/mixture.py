@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from torchgrid.compiler.cuda_graph import CudaGraph
+from torchgrid.compiler.program import Program, wait_for
 from torchgrid.engine import checks
 from torchgrid.engine.mixture_steps import BlockSteps
 from torchgrid.engine.sim import MAX_SEED, Sim
@@ -63,7 +64,7 @@ class Mixture:
             )
         )
         parts = self._split(self._mask(mask), *given)
-        self.warm_up()
+        self.prepare()
         return self._tagged(part.reset(*own) for part, *own in parts)
 
     def start_all(self, ids: Tensor, keys: Tensor) -> None:
@@ -147,9 +148,11 @@ class Mixture:
         raise InputError("a mixture's tasks have fields of their own: read sim.parts[task].world")
 
     def warm_up(self) -> None:
-        for part in self.parts:
-            part.warm_up()
-        self._small  # noqa: B018 - reading it compiles it
+        wait_for(self.prepare(), self.setup.strict)
+
+    def prepare(self) -> list[Program]:
+        programs = [program for part in self.parts for program in part.prepare()]
+        return [*programs, self._small.program] if self._small else programs
 
     def reserve(self, steps: int) -> None:
         for part in self.parts:

@@ -30,7 +30,8 @@ class BlockSteps:
             (part, self._actions[own], [x[own] for x in results], [x[own] for x in observed])
             for part, own in zip(parts, blocks, strict=True)
         ]
-        program = first.compiled_job(Job("the results of a mixture", _copies, self._examples))
+        job = Job("the results of a mixture", _copies, self._examples)
+        self.program = program = first.compiled_job(job)
         self._new, self._fill = program.sized(self._buffers), program.filler(self._buffers)
 
     def step(self, actions: Tensor) -> Sequence[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.compiler.job import Job
-from torchgrid.compiler.program import Program, compile_all
+from torchgrid.compiler.program import Program, order_all, wait_for
 from torchgrid.engine import checks, snapshot
 from torchgrid.engine.branching import Brancher
 from torchgrid.engine.cpu import memory
@@ -123,7 +123,7 @@ class Sim:
         count, batch, source = self.num_envs, self._batch, self.source
         ids, keys = checks.chosen_levels(level_ids, event_keys, count, self.device, source.count)
         rows = self._rows(mask)
-        self.warm_up()
+        self.prepare()
         self.started, self._steps.last = True, None
         with self._fitting():
             if len(rows) and ids is not None:
@@ -136,7 +136,7 @@ class Sim:
     def start_all(self, ids: Tensor, keys: Tensor) -> None:
         # `reset` of every row, for ids and keys that need no check. A GPU does not wait for it.
         source, rows = self.source, torch.arange(self.num_envs, device=self.device)
-        self.warm_up()
+        self.prepare()
         self.started, self._steps.last = True, None
         levels = source.at_fixed_shape(ids) if self.setup.queued else source(ids)
         self._batch.load(rows, levels, source.extent(ids), ids, keys)
@@ -244,7 +244,7 @@ class Sim:
         if not rules.padded and any(unlike):
             self.setup = replace(self.setup, rules=replace(rules, padded=True))
             self._wire()
-        self.warm_up()
+        self.prepare()
         for name, value in fields.items():
             self.state[name].copy_(value)
         self.started, self._steps.last = True, None
@@ -253,8 +253,8 @@ class Sim:
     def branch(self, rows: Tensor | Sequence[int], reseed: bool = False) -> None:
         """Copy states between rows, for planning: row `i` takes the state of row `rows[i]`.
 
-        The first call compiles the copy. Plan with `advance`: after a branch, the next row that
-        `step` resets has the coming levels generated again.
+        Plan with `advance`: after a branch, the next row that `step` resets has the coming levels
+        generated again.
 
         Args:
             rows: Integers `[N]`. A row may be named any number of times.
@@ -299,18 +299,35 @@ class Sim:
         return self, row
 
     def warm_up(self) -> None:
-        """Compile now what the first reset would. Nothing later waits for the compiler."""
+        """Wait until the step is compiled, as before timing it. Without this, a game that the cache
+        lacks starts eager and changes over, with the same results.
+        """
+        programs = self.prepare()
+        with self._fitting():
+            wait_for(programs, self.setup.strict)
+
+    def prepare(self) -> list[Program]:
+        # Load the programs or plan their builds, and return them. Only `compile=True` waits.
+        steps, programs = self._steps, self._steps.programs
         if not self._warm:
             if self.setup.compile:
                 with self._fitting():
-                    compile_all(self._steps.programs, self.setup.strict)
-            self._steps.choose_calls()
+                    order_all(programs, self.setup.strict)
+                    wait_for(programs if self.setup.strict else (), True)
+            for program in (each for each in programs if each.pending):
+                program.on_arrival = steps.choose_calls
+            steps.choose_calls()
             memory.keep_freed_memory(self.device, self.num_envs * self._row_bytes)
             self._warm = True
+        return programs
 
     @property
     def compiled(self) -> bool:
-        """Whether the step runs as compiled code, which it does from the first reset on."""
+        """Whether the step runs as compiled code. After the first reset, reading it waits for any
+        build that is under way, as `warm_up` does.
+        """
+        if self._warm:
+            self.warm_up()
         return self._programs.advance.compiled
 
     @property
@@ -361,7 +378,7 @@ class Sim:
         # A trainer's own job, compiled if this batch is.
         program = Program(job, self.device, rows)
         if self.setup.compile:
-            program.compile(self.setup.strict)
+            program.order(self.setup.strict)
         return program
 
     def row_view(self, row: int) -> RowView:
@@ -404,7 +421,7 @@ class Sim:
         self._row_view = functools.lru_cache(256)(functools.partial(RowView, batch, self.sight))
         self._warm = False
         if self.started:
-            self.warm_up()
+            self.prepare()
 
     def _way_to_reset(self) -> Resets:
         parts, sampler = (self._batch, self.source, self._programs), self._sampler
@@ -442,6 +459,6 @@ def _rebuild(setup: Setup, sampler: Sampler | None, state: Fields, started: bool
     for name, value in state.items():
         sim.state[name].copy_(value)
     if started:
-        sim.warm_up()
+        sim.prepare()
         sim.started = True
     return sim

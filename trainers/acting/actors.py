@@ -41,7 +41,7 @@ class Actor:
             roots, build = {"network": network, "choice": choice}, self._build
             self.guard = Guarded("the network", roots, build, sim.device)
             if self.guard.built is None:
-                self._choose  # noqa: B018 - reading it compiles it
+                self._choose  # noqa: B018 - reading it orders its build
 
     def check(self) -> bool:
         """Look for changes to the network's code and attributes. Returns whether it is compiled."""

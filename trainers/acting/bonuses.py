@@ -1,5 +1,7 @@
 """`explore`: bonuses that follow from the observations and the episodes' starts alone."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -134,9 +136,8 @@ def _kinds_in_view(observation: Tensor) -> list[Tensor]:
     bits = materialize(_bit_of_kind(observation.device)[cell_values(observation)])
     width, depth = observation.shape[1:3]
     found = (bits[:, width // 2 * depth + depth - 1] & (2**_HELD_BITS - 1)) << 40
-    for cell in bits.unbind(1):
-        found = found | cell
-    return [found]
+    columns = materialize(functools.reduce(operator.or_, bits.view(-1, width, depth).unbind(1)))
+    return [functools.reduce(operator.or_, columns.unbind(1), found)]
 
 
 @table

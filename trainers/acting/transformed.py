@@ -19,7 +19,7 @@ from torchgrid.render.viewer import Viewer
 
 T = TypeVar("T")
 _UNCHANGED = "num_envs device game shape setup source state world sampler seed counters"
-_UNCHANGED += " compiled_job require_reset warm_up"
+_UNCHANGED += " compiled_job require_reset warm_up prepare"
 
 
 class TransformedSim:

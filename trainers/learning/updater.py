@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgrid.compiler.modules import Guarded, Tried
-from torchgrid.compiler.program import warn_once
+from torchgrid.compiler.reporting import warn_once
 from torchgrid.engine.programs import named
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError

@@ -61,7 +61,7 @@ class Probe:
         # Compiling is worth its time only if the algorithm's own acting is compiled.
         with looking(network, sim.device, self._seed):
             self._actor = Actor(sim, network, algorithm.choice, compile=collects)
-        sim.warm_up()
+        sim.prepare()
 
     def point(self, steps: int) -> Row:
         summary, row = self._score().summary(), {"curve/step": steps}

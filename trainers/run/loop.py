@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchgrid.compiler.program import running_time
+from torchgrid.compiler.program import make_planned
+from torchgrid.compiler.reporting import running_time
 from torchgrid.errors import InputError, Stopped
 from torchgrid.trainers import ranks, saving
 from torchgrid.trainers.acting.choice import Choice, name_of
@@ -125,6 +126,7 @@ class Run:
         train, finished = self._config.train, ranks.from_first(self.is_finished())
         if not finished:
             keep_settings()
+            make_planned()
         with self.logging(), deferred_signals() as received:
             if finished:
                 self._score_again()

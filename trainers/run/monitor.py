@@ -23,7 +23,7 @@ _PLAINLY_LEARNT = 0.9
 
 
 class Monitor:
-    """Scores and films the live policy without affecting the training. It compiles at the start."""
+    """Scores and films the live policy without affecting the training."""
 
     def __init__(
         self, config: Config, levels: LevelChoice, algorithm: Algorithm, folder: Path
@@ -35,7 +35,7 @@ class Monitor:
         self._checker = checker(config, levels, transform) if config.train.stop_at else None
         self._probe = Probe(config, levels, algorithm) if config.eval.curve_episodes else None
         for evaluator in filter(None, (*self._evaluators.values(), self._checker)):
-            evaluator.env.sim.warm_up()
+            evaluator.env.sim.prepare()
 
     def curve_point(self, steps: int) -> Row:
         return self._probe.point(steps) if self._probe else {}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgrid.compiler.program import stop_building
 from torchgrid.engine.checks import fitting
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
@@ -139,6 +140,7 @@ def start(
         if own.needs_seeding():
             held.enter_context(torch.random.fork_rng([]))
             torch.default_generator.manual_seed(chosen.train.seed)
+        held.callback(stop_building)
         run = Run(chosen, run_folder, own, None if saved else chosen.train.init)
         if like is not None:
             run.require_alike(checkpoint.load(like), f"add a seed beside {like}")

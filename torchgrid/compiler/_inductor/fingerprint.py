@@ -14,6 +14,13 @@ from torchgrid.game.tables import is_table
 TRACED_ROWS = 7
 _UNROLLED = 8  # a row of no more entries is copied twice as fast when its length is fixed
 _LOOK_UPS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
+_EXACT = """
+_to_copy _unsafe_view abs add amax amin cat clamp clamp_max clamp_min clone copy div empty
+empty_like eq fill flip floor full full_like gather ge gt index index_put index_select le lift_fresh
+lt masked_fill maximum minimum mul ne neg new_empty new_full new_ones new_zeros ones ones_like
+reciprocal rsub scalar_tensor stack sub where zero zeros zeros_like
+"""
+"""The ops on floats that round once at most, and so have one right answer."""
 
 Size = int | str
 """A fixed size, or the name of a free one."""
@@ -37,6 +44,8 @@ class Fingerprint(NamedTuple):
     """The sizes of each table and used argument."""
     reads_others: bool
     """Whether it reads a tensor that is no argument, table or literal. The build has a copy."""
+    exact: bool
+    """Whether compiled code gives the same bits as eager, as a sum of floats or `exp` does not."""
 
     def free_sizes(self) -> dict[str, tuple[int, int]]:
         """For each free size, an input and a dimension that have it."""
@@ -85,7 +94,21 @@ def fingerprint_of(job: Job) -> Fingerprint:
         sizes.append(tuple(size))
         digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
     reads_others = any(not is_table(v) and id(v) not in watcher.literals for v in others)
-    return Fingerprint(digest.hexdigest(), len(watcher.lines), tables, used, sizes, reads_others)
+    count, exact = len(watcher.lines), watcher.exact and not job.floats
+    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, reads_others, exact)
+
+
+def _is_exact(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    tensors = (value for value in tree_leaves((args, result)) if isinstance(value, Tensor))
+    types = {each.dtype for each in tensors if each.is_floating_point() or each.is_complex()}
+    if not types or func.is_view:
+        return True
+    names = (each.name for each in func._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if given.get("alpha", 1) != 1 or given.get("accumulate") or given.get("rounding_mode"):
+        return False
+    name = func.overloadpacket.__name__.removesuffix("_")
+    return types <= {torch.float32, torch.float64} and name in _EXACT.split()
 
 
 class _Watcher(TorchDispatchMode):
@@ -98,6 +121,7 @@ class _Watcher(TorchDispatchMode):
         self.indexed: dict[int, int] = {}
         """For each tensor, how many leading dimensions every use of it looks up by index."""
         self.literals: set[int] = set()
+        self.exact = True
         self._seen: dict[int, tuple[int, Tensor]] = {}  # holding the tensor keeps its id unique
 
     @classmethod
@@ -112,6 +136,7 @@ class _Watcher(TorchDispatchMode):
         if func is torch.ops.aten.lift_fresh.default:
             self.literals.add(id(args[0]))
         result = func(*args, **(kwargs or {}))
+        self.exact = self.exact and _is_exact(func, args, kwargs or {}, result)
         for value in tree_leaves(result):
             if isinstance(value, Tensor):
                 self.lines[-1] += f" {self.name(value)}{value.dtype}"

@@ -128,7 +128,7 @@ def rehearse(
     noting["torch"] = space(**dtypes | {"ops": space(aten=space(**{_BAG: space(default=bag)}))})
     stand_ins = [torch.empty_like(argument) for argument in arguments]
     try:
-        results = types.FunctionType(wrapper.__code__, noting)(None, inputs(stand_ins))
+        results = types.FunctionType(wrapper.__code__, noting)(inputs(stand_ins))
     except (TypeError, IndexError, AttributeError):  # it uses one of them in another way
         return None
     given = [*results, *stand_ins]

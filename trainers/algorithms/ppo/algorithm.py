@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchgrid.compiler.program import running_time
+from torchgrid.compiler.reporting import running_time
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.trainers.acting.collector import Collector

@@ -82,8 +82,10 @@ class Loop:
         if key not in self._fillers:
             self._fillers[key] = program.filler([steps[0], *shared])
         fill = self._fillers[key]
-        for rows in steps:
-            fill((), (rows, *shared))
+        # Inside an op autograd is off. A step that is still eager needs it, and this turns it on.
+        with torch.inference_mode(False), torch.no_grad():
+            for rows in steps:
+                fill((), (rows, *shared))
 
     def _forward_step(self, flat: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         rows, (places, goes_on, states, *tables) = unsigned(flat[0]), flat[1:]
