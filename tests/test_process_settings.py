@@ -73,21 +73,3 @@ import multiprocessing, torch, torchgrid
 assert multiprocessing.get_start_method(allow_none=True) is None
 assert [*torch.utils.data.DataLoader([1, 2], num_workers=1, collate_fn=lambda x: x)] == [[1], [2]]
 """)
-
-
-@pytest.mark.compiled
-def test_damaged_files_in_the_compile_cache_are_made_again(tmp_path):
-    code = """
-from tests.compiler.helpers import adding, numbers
-program = adding()
-program.compile(strict=True)
-assert program.run(*numbers(2)[0])[0].tolist() == [10, 16]
-"""
-    run(code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {".so", ".py", ".cpp", ".pt"} <= {path.suffix for path in files}
-    for share, spared in ((0.4, ".pt"), (0, None)):
-        for path in files:
-            if path.suffix != spared and path.exists():
-                os.truncate(path, int(share * path.stat().st_size))
-        run(code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

@@ -13,7 +13,7 @@ import torchgrid
 from tests.compiler.helpers import adding
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
 from torchgrid.compiler import cache, torch_compile
-from torchgrid.compiler._inductor import build, tracing
+from torchgrid.compiler._inductor import codegen, cpp, library
 
 
 @pytest.fixture
@@ -28,6 +28,8 @@ def warned_while_playing():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         envs = [eager(ROOM, 5, compile=None, max_steps=3) for _ in range(2)]
+        for env in envs:
+            env.sim.warm_up()
     plain = eager(ROOM, 5, max_steps=3)
     for action in random_actions(plain, 8):
         torch.testing.assert_close(envs[0].sim.step(action), plain.sim.step(action))
@@ -46,7 +48,7 @@ def test_only_the_compiler_uses_private_names_of_torch():
     users = {f"{f.parent.name}/{f.stem}" for f in files if private.search(f.read_text())}
     assert users == {
         f"_inductor/{name}"
-        for name in ("build", "fingerprint", "patches", "plan", "repair", "tracing")
+        for name in ("codegen", "cpp", "fingerprint", "library", "plan", "settings", "tracing")
     }
 
 
@@ -62,15 +64,13 @@ def test_a_missing_private_name_falls_back_to_torch_compile(monkeypatch, capturi
 
 @pytest.mark.parametrize(
     ("module", "stage"),
-    [(cache, "fingerprint_of"), (tracing, "trace"), (build, "build"), (build, "load")],
+    [(cache, "fingerprint_of"), (codegen, "trace"), (cpp, "_joined"), (library, "load")],
 )
 def test_a_failure_at_any_stage_and_then_in_torch_compile_runs_eager(
     module, stage, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(cache, "_loaded", {})
-    if stage == "load":
-        monkeypatch.setattr(build, "build", lambda *arguments: {})
-    monkeypatch.setattr(build, "cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(module, stage, fail)
     monkeypatch.setattr(torch, "compile", lambda graph, **options: fail)
     message, compiled = warned_while_playing()

@@ -11,8 +11,8 @@ from torch._inductor import config, cpp_builder, cpu_vec_isa
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
 from tests.helpers import GRIDWORLDS_IDS, MINIGRID_IDS, ROOM, eager, random_actions
-from torchgrid.compiler import cache
-from torchgrid.compiler._inductor import build
+from torchgrid.compiler import cache, store
+from torchgrid.compiler._inductor import codegen, cpp, settings
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
 from torchgrid.game import Outcome
@@ -23,12 +23,12 @@ def builds(env_id, **options):
     sim = torchgrid.make(env_id, compile=False, **options).sim
     stages = sim._programs
     programs = (stages.advance, stages.observe, stages.counters, *sim._resets.programs)
-    return [program.cached.path for program in programs]
+    return [program.cached.name for program in programs]
 
 
 def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
     first = adding(factor=3)
-    first.cached.path.unlink(missing_ok=True)
+    (store.folder() / first.cached.name).unlink(missing_ok=True)
     first.compile(strict=True)
     assert "compiling a sum" in capsys.readouterr().err
 
@@ -41,7 +41,7 @@ def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
         assert second.run(total, torch.ones(rows).long())[0].tolist() == [30] * rows
         assert total.tolist() == [10] * rows
 
-    first.cached.path.write_bytes(b"damaged")
+    (store.folder() / first.cached.name).write_bytes(b"damaged")
     cache._loaded.clear()
     third = adding(factor=3)
     third.compile(strict=True)
@@ -51,9 +51,9 @@ def test_a_build_is_announced_once_and_then_read_from_disk(capsys):
 def test_another_computation_never_gets_a_cached_build():
     def with_constant(value):
         job = Job("", lambda x, y: [x + torch.tensor([value])], numbers)
-        return Program(job, CPU).cached.path
+        return Program(job, CPU).cached.name
 
-    assert adding().cached.path == adding().cached.path != adding(factor=4).cached.path
+    assert adding().cached.name == adding().cached.name != adding(factor=4).cached.name
     assert with_constant(1) == with_constant(1) != with_constant(2)
 
 
@@ -66,7 +66,7 @@ def test_a_function_that_reads_only_its_arguments_length_serves_every_batch():
 def test_the_width_of_vectors_does_not_depend_on_what_was_built_before():
     widths = []
     for floats in (False, True, False, True):
-        with build.configured(adding(floats=floats).job):
+        with codegen.configured(adding(floats=floats).job):
             widths.append(cpu_vec_isa.pick_vec_isa().bit_width())
     assert (
         widths
@@ -76,16 +76,18 @@ def test_the_width_of_vectors_does_not_depend_on_what_was_built_before():
 
 def test_every_setting_is_in_the_key(monkeypatch):
     paths = [
-        adding().cached.path,
-        adding(threads=True).cached.path,
-        adding(floats=True).cached.path,
+        adding().cached.name,
+        adding(threads=True).cached.name,
+        adding(floats=True).cached.name,
     ]
     with config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
-        paths.append(adding().cached.path)
+        paths.append(adding().cached.name)
     with config.patch({"cpp.cxx": (None, "gcc")}):
-        paths.append(adding().cached.path)
-    monkeypatch.setattr(build, "flags", lambda: ["O1"])
-    paths.append(adding().cached.path)
+        paths.append(adding().cached.name)
+    monkeypatch.setattr(settings, "flags", lambda is_gcc: ["-O1"])
+    paths.append(adding().cached.name)
+    monkeypatch.setattr(settings, "_instructions", lambda: ["sse2"])
+    paths.append(adding().cached.name)
     assert len(set(paths)) == len(paths)
 
 
@@ -106,9 +108,27 @@ def test_ids_that_differ_only_in_numbers_share_builds():
 def test_multiplication_wraps_on_every_platform(system, machine, monkeypatch):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    with build.configured(adding().job):
-        assert "fwrapv" in cpp_builder._get_optimization_cflags("g++")[0]
+    assert "-fwrapv" in settings.flags(is_gcc=system == "linux")
+
+
+def test_our_flags_reach_the_compiler_and_leave_inductors_alone():
+    assert "-fwrapv" in cpp.Compiler()._link
     assert "fwrapv" not in cpp_builder._get_optimization_cflags("g++")[0]
+
+
+def test_the_light_header_divides_as_torch_does():
+    def function(x, y):
+        both = (x, y), (x.byte(), y.byte()), (x.short(), y.short())
+        return [f(a, b) for a, b in both for f in (torch.floor_divide, torch.remainder, torch.fmod)]
+
+    x, y = torch.cartesian_prod(
+        torch.arange(-9, 10), torch.tensor([-4, -1, 1, 3, 9])
+    ).T.contiguous()
+    program = Program(Job("quotients", function, lambda rows: [[x[:rows], y[:rows]]]), CPU)
+    program.compile(strict=True)
+    torch.testing.assert_close([*program.run(x, y)], function(x, y))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        program.run(x, y * 0)
 
 
 def test_a_read_after_a_point_write_sees_it():
@@ -161,7 +181,7 @@ def test_a_build_that_differs_from_eager_is_not_used():
     wrong = Program(Job("a trick", lambda x, y: [x + 100 + is_traced(x)], numbers), CPU)
     with pytest.warns(UserWarning, match="a trick is wrong"):
         wrong.compile(strict=False)
-    assert not wrong.compiled and not wrong.cached.path.exists()
+    assert not wrong.compiled and not wrong.cached.exists()
 
 
 def test_code_that_fixes_the_batch_size_is_refused():

@@ -5,4 +5,4 @@ import pytest
 def no_curve(request, monkeypatch):
     """Drawing it takes longer than a short run."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("torchgrid.trainers.run.log.draw_curve", lambda *_: None)
+        monkeypatch.setattr("torchgrid.trainers.curve_picture.draw", lambda *_: None)

@@ -1,5 +1,7 @@
 """The `torchgrid` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -11,6 +13,8 @@ from torchgrid.games import registry
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is the command's own
+        _collect_less_garbage()
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         if getattr(arguments, "id", None):
@@ -31,3 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"torchgrid: {stop.args[0] if stop.args else 'interrupted'}", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", 2)
     return 0
+
+
+def _collect_less_garbage() -> None:
+    """Python would look through torch's many objects again and again as they are imported, and once
+    more at the exit. That is a second or two of every command.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young * 30, middle, 10)
+    atexit.register(gc.freeze)

@@ -25,7 +25,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"torchgrid {torchgrid.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("list", help="print every id").set_defaults(run="listing.run_list")
-    for add in (_add_training, _add_experiments, _add_playing, _add_solving, _add_bench):
+    for add in (
+        _add_training,
+        _add_experiments,
+        _add_playing,
+        _add_solving,
+        _add_bench,
+        _add_cache,
+    ):
         add(commands)
 
     settings, rest = _split_settings(argv)
@@ -214,6 +221,20 @@ def _add_bench(commands: Any) -> None:
     )
     parser.epilog = "Lists are comma-separated. Options of make are flags too: --env.encoding rgb."
     parser.set_defaults(run="bench.run_bench", sections=("env",))
+
+
+def _add_cache(commands: Any) -> None:
+    parser = commands.add_parser("cache", help="show, clear or fill the cache of compiled code")
+    parser.set_defaults(run="caching.run_show")
+    actions = parser.add_subparsers(metavar="ACTION")
+    actions.add_parser("show", help="print its folder and size (the default)")
+    actions.add_parser("clear", help="remove every build").set_defaults(run="caching.run_clear")
+    parser = actions.add_parser("fill", help="compile all that `train` would, and train nothing")
+    parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
+    parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
+    _add_code_arguments(parser)
+    parser.epilog = "It takes the settings of `train` too, such as --train.hidden 128."
+    parser.set_defaults(run="caching.run_fill", sections=None)
 
 
 def _add_game_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,29 +3,47 @@
 import argparse
 import json
 import math
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
+from torchgrid import trainers
 from torchgrid.errors import InputError, check_int, warn_no_effect
-from torchgrid.evaluation.report import Report
-from torchgrid.trainers import evaluate, film_runs, ranks, train, train_seeds
-from torchgrid.trainers.run_files import read_metrics
+from torchgrid.trainers import curve_picture
+from torchgrid.trainers.run_files import Row, read_metrics
+
+if TYPE_CHECKING:
+    from torchgrid.evaluation.report import Report
 
 
 def run_train(arguments: argparse.Namespace) -> None:
-    names = "algo", "network", "config", "settings", "resume", "init"
-    options = {name: getattr(arguments, name) for name in names}
+    options = {name: getattr(arguments, name) for name in ("algo", "network", "config", "init")}
+    options["settings"] = arguments.settings
     if arguments.seeds is not None:
-        runs = train_seeds(
-            arguments.id, arguments.seeds, arguments.out, jobs=arguments.jobs, **options
-        )
+        options |= {"jobs": arguments.jobs, "resume": arguments.resume}
+        runs = trainers.train_seeds(arguments.id, arguments.seeds, arguments.out, **options)
         print(f"the runs are in {runs}")
         return
     if arguments.jobs is not None:
         warn_no_effect("--jobs", "there is no --seeds")
-    run = train(arguments.id, arguments.out, seed=arguments.seed, **options)
-    if not ranks.launched_first():
-        return
-    last = (read_metrics(run) or [{}])[-1]
+    results: list[Row] = []
+
+    def show(last: Row) -> None:
+        results.append(last)
+        _print_result(last)
+
+    with curve_picture.helper():
+        from torchgrid.trainers import ranks
+        from torchgrid.trainers.run import training
+
+        given, own = training.arguments(arguments.id, seed=arguments.seed, **options)
+        run = training.start(given, arguments.out, own, arguments.resume, on_result=show)
+    if ranks.launched_first():
+        if not results:  # it had finished before
+            show((read_metrics(run) or [{}])[-1])
+        print(f"the run is in {run}")
+
+
+def _print_result(last: Row) -> None:
     for prefix, levels in (("eval_train", "training levels"), ("eval", "evaluation levels")):
         if f"{prefix}/episodes" in last:
             print(
@@ -37,7 +55,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     for key in last:
         if (parts := key.split("/"))[::2] == ["eval", "success_rate"]:
             print(f"  success {last[key]:.1%} in {parts[1]}")
-    print(f"the run is in {run}")
+    sys.stdout.flush()
 
 
 def _print_shared(shared: int | None, episodes: int) -> None:
@@ -55,7 +73,7 @@ def _looks(arguments: argparse.Namespace) -> dict[str, Any]:
 def run_film(arguments: argparse.Namespace) -> None:
     options = {"level_id": arguments.level, "settings": _looks(arguments)}
     options |= {"algo": arguments.algo, "network": arguments.network}
-    film_runs(arguments.folders, arguments.video, arguments.id, **options)
+    trainers.film_runs(arguments.folders, arguments.video, arguments.id, **options)
     print(f"filmed {arguments.video}")
 
 
@@ -65,7 +83,9 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         raise InputError("--repeats goes with --level-ids")
     levels = levels and levels * repeats
     options = {"algo": arguments.algo, "network": arguments.network, "level_ids": levels}
-    reports = evaluate(arguments.folder, arguments.id, settings=_looks(arguments), **options)
+    reports = trainers.evaluate(
+        arguments.folder, arguments.id, settings=_looks(arguments), **options
+    )
     report = reports.pop("eval")
     if arguments.json:
         others = {name: other.summary() for name, other in reports.items()}
@@ -80,7 +100,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         _print_report(other)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: "Report") -> None:
     print(f"{report.episodes} episodes, with 95% intervals")
     for name in report.names:
         low, high = report.interval(name)

@@ -90,25 +90,24 @@ def is_due(build: CachedBuild, eager_seconds: float) -> bool:
     return False
 
 
-def make_needed() -> None:
+def make_needed(everything: bool = False) -> None:
     """Make every build that a program has to wait for. Workers go on with the others."""
+    for order in [*_planned.values()] if everything else ():
+        order.needed = True
     needed = _missing(lambda order: order.needed and not order.has_failed())
     if not needed:
         return
     largest, *rest = _distinct(needed)
     others = _distinct(_missing(lambda order: not order.needed and not order.is_under_way()))
     start, more = time.perf_counter(), f", and {len(others)} more in the background" * bool(others)
-    _say(
-        f"compiling {_counted([largest, *rest])}{more}, once, for the cache... "
-    )
+    _say(f"compiling {_counted([largest, *rest])}{more}, once, for the cache... ")
     try:
         import torchgrid.compiler._inductor.codegen  # noqa: F401 - once, and not in each worker
 
         shared = [*rest, *others]  # this process starts with the largest
         if processes.CAN_FORK and (count := min(len(shared), processes.cores() - 1)):
             _start_workers(shared, count)
-        for waits in (False, True):
-            _make(needed, waits)
+        _make_all(needed)
     except BaseException:
         stop()
         raise
@@ -137,10 +136,15 @@ def _distinct(builds: Iterable[CachedBuild]) -> list[CachedBuild]:
 
 def _start_workers(builds: Sequence[CachedBuild], count: int) -> None:
     store.spare_folder()  # which the workers have to share with this process
-    workers = processes.Workers(lambda: (_make(builds, False), _make(builds, True)), count)
+    workers = processes.Workers(functools.partial(_make_all, builds), count)
     names = {build.name for build in builds}
     for order in (order for build, order in [*_planned.items()] if build.name in names):
         order.workers, order.tries = workers, order.tries + 1
+
+
+def _make_all(builds: Sequence[CachedBuild]) -> None:
+    for waits in (False, True):
+        _make(builds, waits)
 
 
 def _make(builds: Iterable[CachedBuild], waits: bool) -> None:

@@ -20,6 +20,7 @@ from torchgrid.compiler.reporting import warn_once
 from torchgrid.files import load_tensors, save_tensors
 
 _loaded: dict[str, tuple[Any, list[Tensor]]] = {}
+_checked: dict[object, list[Tensor]] = {}  # holding the tables keeps their ids unique
 
 
 class Changed(RuntimeError):
@@ -40,13 +41,10 @@ class CachedBuild:
 
     def load(self) -> None:
         """Read the build and check it against eager. One that is damaged or wrong is removed."""
-        job, exact, path = self.job, self.fingerprint.exact, store.find(self.name)
+        path = store.find(self.name)
         try:
             self._wrapper, self._constants = _loaded.get(self.name) or self._open(path)
-            job.check(self, job.checked_rows, exact)
-            rows = job.checked_rows if job.deep else 1
-            if plan := self.plan(job.example(rows)):
-                job.check(plan.function(), rows, exact)
+            self._check_once()
         except Exception:
             _loaded.pop(self.name, None)
             if path:
@@ -79,6 +77,17 @@ class CachedBuild:
 
     def plan(self, arguments: Sequence[Tensor]) -> Plan | None:
         return rehearse(self._wrapper, self._inputs, arguments)
+
+    def _check_once(self) -> None:
+        """Check it against eager, unless this process has done so with these sizes and tables."""
+        job, exact, tables = self.job, self.fingerprint.exact, self.fingerprint.tables
+        case = job.name, self.name, self._wrapper, self.fingerprint.shapes, *map(id, tables)
+        if case not in _checked:
+            job.check(self, job.checked_rows, exact)
+            rows = job.checked_rows if job.deep else 1
+            if plan := self.plan(job.example(rows)):
+                job.check(plan.function(), rows, exact)
+            _checked[case] = tables
 
     def _inputs(self, arguments: Sequence[Tensor]) -> list[Any]:
         given = [*self.fingerprint.tables, *map(arguments.__getitem__, self.fingerprint.used)]

@@ -92,9 +92,7 @@ class Workers:
         self.stop = weakref.finalize(self, _kill, self.pids, parent := os.getpid())
         for _ in range(count):
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
-                self.pids.append(
-                    os.fork() or _serve(work, parent)
-                )  # it warns of any threads
+                self.pids.append(os.fork() or _serve(work, parent))  # it warns of any threads
 
     def are_busy(self) -> bool:
         self.pids[:] = [pid for pid in self.pids if not _has_ended(pid, os.WNOHANG)]

@@ -200,11 +200,11 @@ def wait_for(programs: Sequence[Program], strict: bool) -> None:
         program.on_arrival()
 
 
-def make_planned() -> None:
+def make_planned(everything: bool = False) -> None:
     """Make now, on every core, each planned build that a program would have to wait for."""
     if _BUILDS in sys.modules:
         with compiling():
-            _builds().make_needed()
+            _builds().make_needed(everything)
 
 
 def stop_building() -> None:

@@ -1,7 +1,6 @@
 """The cache's folder: where it is, how files get into it, and its size limit."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -21,6 +20,7 @@ MAX_BYTES = 2**30
 _OURS = re.compile(r"[0-9a-f]{32}\.(pt|so|pyd|h|h\.gch|h\.pch)|building-\w+")
 _ABANDONED_S = 3600
 _damaged: set[Path] = set()
+_spare: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def folder() -> Path:
@@ -31,14 +31,19 @@ def folder() -> Path:
     return platformdirs.user_cache_path("torchgrid", appauthor=False)
 
 
-@functools.cache
 def spare_folder() -> Path:
     """Where this process keeps its builds if the cache is read-only or full."""
-    _spare.append(tempfile.TemporaryDirectory(prefix="torchgrid-", ignore_cleanup_errors=True))
+    if not _spare:
+        _spare.append(tempfile.TemporaryDirectory(prefix="torchgrid-", ignore_cleanup_errors=True))
     return Path(_spare[0].name)
 
 
-_spare: list[tempfile.TemporaryDirectory[str]] = []
+def is_writable() -> bool:
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder()).close()
+        return True
+    return False
 
 
 def find(name: str) -> Path | None:
@@ -70,9 +75,7 @@ def make(files: Callable[[Path], Mapping[str, Path]]) -> None:
                 path.replace(home / name)
 
     for _ in range(2):
-        with contextlib.suppress(
-            OSError, Failed
-        ):  # a compiler may be killed, or the disk full
+        with contextlib.suppress(OSError, Failed):  # a compiler may be killed, or the disk full
             make_in(folder())
             return trim(MAX_BYTES)
     make_in(spare_folder())

@@ -73,6 +73,23 @@ class CpuLevelQueue(LevelQueue):
         torch.add(episode, ahead, out=self._stocked)
         return ahead
 
+    def waiting(self) -> Tensor:
+        """Return how many levels each row has ready."""
+        return self._stocked - self._own["episode"]
+
+    def soonest_missing(self, ahead: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows, ids and slots of up to `count` missing levels, the soonest first."""
+        episode = self._own["episode"]
+        leads = torch.arange(min(ahead, self.depth))[:, None]
+        missing = true_rows((leads >= self.waiting()).view(-1))[:count]
+        rows = missing % len(episode)
+        return rows, *self._places(rows, episode[rows] + missing // len(episode))
+
+    def add(self, rows: Tensor, ids: Tensor, slots: Tensor, levels: Fields) -> None:
+        """Store what `soonest_missing` named."""
+        self._store(slots, ids, levels)
+        self._stocked.index_add_(0, rows, torch.ones_like(rows))
+
 
 class GpuLevelQueue(LevelQueue):
     """A GPU's level queue, in which no shape depends on the state. `order` notes the levels that

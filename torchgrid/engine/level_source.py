@@ -12,7 +12,7 @@ from torchgrid.compiler.job import Job
 from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.rejection import Rounds, first_keys, first_valid
 from torchgrid.engine.setup import Setup, Stored
-from torchgrid.engine.state import EXTENT
+from torchgrid.engine.state import EXTENT, drawn, level_of, streams
 from torchgrid.game import Fields, Game, Rng
 from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
@@ -21,7 +21,9 @@ from torchgrid.games.registry import title
 _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _CELLS_ON_A_GPU = 2**24
 _HASHED_AT_ONCE = 2**16
+_REMEMBERED = 2048
 FEWEST_AT_ONCE = 1024
+EXAMPLE_LEVELS = 31
 
 
 class Source(ABC):
@@ -46,6 +48,14 @@ class Source(ABC):
         """
         return self(ids)
 
+    def first_level(self) -> Fields:
+        return self(torch.zeros(1, dtype=torch.int64, device=self.complete.device))
+
+    def example_ids(self) -> Tensor:
+        """Return the levels that compiled code is checked on."""
+        keys = drawn(streams(0, EXAMPLE_LEVELS, self.complete.device), 0)
+        return level_of(keys, self.count)
+
     def hashes(self, ids: Tensor) -> Tensor:
         """Return a hash of each level's content, on the CPU. Two ids may give the same level."""
         return torch.cat([row_hashes(self(part)).cpu() for part in ids.split(_HASHED_AT_ONCE)])
@@ -60,7 +70,9 @@ class Source(ABC):
 
 def source_of(setup: Setup) -> Source:
     if setup.levels is None:
-        return Generator(setup.rules.game, setup.device, setup.compile, setup.threads)
+        slow = setup.rules.game.generator_loops and setup.device.type == "cpu"
+        kind = SlowGenerator if slow else Generator
+        return kind(setup.rules.game, setup.device, setup.compile, setup.threads)
     return Bank(setup.rules.game, setup.levels, setup.device)
 
 
@@ -150,6 +162,35 @@ class Generator(Source):
             found, *results = rounds(results[0], level_keys)
             self.complete &= found.all()
         return [value[:count] for value in results]
+
+
+class SlowGenerator(Generator):
+    """A generator with loops, of which one call takes a second however few its levels. So it keeps
+    the latest levels, which an evaluation asks for again.
+    """
+
+    def __init__(self, game: Game, device: torch.device, compile: bool, threads: bool) -> None:
+        super().__init__(game, device, compile, threads)
+        self._latest: dict[int, tuple[Tensor, ...]] = {}
+        self._is_checked = compile
+
+    def __call__(self, ids: Tensor) -> Fields:
+        if not 0 < len(ids) <= _REMEMBERED:
+            return super().__call__(ids)
+        keys, latest = ids.tolist(), dict(self._latest)
+        if new := [key for key in dict.fromkeys(keys) if key not in latest]:
+            rows = zip(*super().__call__(ids.new_tensor(new)).values(), strict=True)
+            made = dict(zip(new, rows, strict=True))
+            latest = latest | made
+        wanted = {key: latest.pop(key) for key in dict.fromkeys(keys)}
+        self._latest = dict([*latest.items(), *wanted.items()][-_REMEMBERED:])
+        columns = zip(*(wanted[key] for key in keys), strict=True)
+        return dict(zip(self.fields, map(torch.stack, columns), strict=True))
+
+    def first_level(self) -> Fields:
+        if self._is_checked:
+            self(torch.cat([torch.zeros(1, dtype=torch.int64), self.example_ids()]))
+        return super().first_level()
 
 
 def _generate(game: Game, keys: Tensor, level_keys: Tensor) -> list[Tensor]:

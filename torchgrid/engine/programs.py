@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgrid.compiler.job import Function, Job
 from torchgrid.compiler.program import Program
-from torchgrid.engine.level_source import Source
+from torchgrid.engine.level_source import EXAMPLE_LEVELS, Source
 from torchgrid.engine.rows import as_words
 from torchgrid.engine.setup import Setup
 from torchgrid.engine.state import (
@@ -19,7 +19,6 @@ from torchgrid.engine.state import (
     PAUSED,
     SEQUENCE,
     drawn,
-    level_of,
     streams,
     zeros,
 )
@@ -100,7 +99,7 @@ class Programs:
         restart_where(world, own, ring, queue, flags)
 
     def example_observations(self) -> Fields:
-        *_, (world, own, _) = self._examples.steps(_LEVELS)
+        *_, (world, own, _) = self._examples.steps(EXAMPLE_LEVELS)
         return self._setup.observer(self._rules.state(world, own))
 
     def _program(
@@ -204,7 +203,7 @@ def named(flat: Iterable[Tensor], *groups: Iterable[str]) -> list[Fields]:
     return [{name: next(rest) for name in group} for group in groups]
 
 
-_LEVELS, _STEPS = 31, 8
+_STEPS = 8
 
 
 class Examples:
@@ -219,9 +218,9 @@ class Examples:
     def levels(self, rows: int, shift: int = 0) -> tuple[Fields, Tensor]:
         """The game's fields at the start of different levels, and their ids."""
         if self._first is None:
-            ids = level_of(drawn(streams(0, _LEVELS, self._device), 0), self._source.count)
+            ids = self._source.example_ids()
             self._first = self._source(ids), ids
-        index = (torch.arange(rows, device=self._device) + shift) % _LEVELS
+        index = (torch.arange(rows, device=self._device) + shift) % EXAMPLE_LEVELS
         return {name: value[index] for name, value in self._first[0].items()}, self._first[1][index]
 
     def start(self, rows: int) -> tuple[Fields, Fields]:

@@ -18,7 +18,7 @@ from torchgrid.compiler.program import Program, order_all, wait_for
 from torchgrid.engine import checks, snapshot
 from torchgrid.engine.branching import Brancher
 from torchgrid.engine.cpu import memory
-from torchgrid.engine.cpu.resets import IndexReset, SamplerReset
+from torchgrid.engine.cpu.resets import IndexReset, PacedReset, SamplerReset
 from torchgrid.engine.cpu.steps import CpuSteps
 from torchgrid.engine.gpu.resets import MaskedReset, QueueReset, TableReset
 from torchgrid.engine.gpu.steps import GpuSteps
@@ -66,7 +66,7 @@ class Sim:
 
         checks.check_names(self.game)
         self.source = source_of(setup)
-        level = self.source(torch.zeros(1, dtype=torch.int64, device=self.device))
+        level = self.source.first_level()
         self.sample = setup.observer(State.of(level, self.shape))
         self._row_bytes = checks.row_bytes(self.num_envs, level, self.sample)
         with self._fitting():
@@ -425,8 +425,11 @@ class Sim:
 
     def _way_to_reset(self) -> Resets:
         parts, sampler = (self._batch, self.source, self._programs), self._sampler
+        if sampler is None and self.setup.queued:
+            return QueueReset(*parts, self.setup)
         if sampler is None:
-            return QueueReset(*parts, self.setup) if self.setup.queued else IndexReset(*parts)
+            slow = self.game.generator_loops and self.setup.levels is None
+            return PacedReset(*parts, self.setup.rules.max_steps) if slow else IndexReset(*parts)
         if self.setup.queued and TableReset.suits(sampler, self._batch, self.source):
             return TableReset(*parts, sampler)  # type: ignore[arg-type]
         return SamplerReset(*parts, sampler)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchgrid.game.slicing import pause_point
+
 
 def repeat_until(
     turn: Callable[[], None],
@@ -20,5 +22,6 @@ def repeat_until(
     """
     for count in range(1, (1 if device.type == "meta" else at_most) + 1):
         turn()
+        pause_point()
         if device.type == "cpu" and count % between_looks == 0 and finished().all():
             return

@@ -5,9 +5,7 @@ ended, and later the slow ones time out together.
 """
 
 import functools
-from pathlib import Path
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -15,7 +13,6 @@ from torchgrid.env.factory import make
 from torchgrid.evaluation.acting import looking
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.report import Report
-from torchgrid.files import save_figure
 from torchgrid.games import registry
 from torchgrid.trainers.acting.actors import Actor
 from torchgrid.trainers.acting.collector import Collector
@@ -26,7 +23,7 @@ from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import memory_size
 from torchgrid.trainers.networks.previous import at_start, previous
 from torchgrid.trainers.run.policy import as_policy
-from torchgrid.trainers.run_files import CURVE, SCORES, RecentMeans, Row, read_metrics
+from torchgrid.trainers.run_files import SCORES, Row
 from torchgrid.trainers.seeding import derived_seed
 
 _FIRST_GAP, _LEAST_POINTS, _LOOK_EVERY = 30_000, 20, 8
@@ -98,36 +95,3 @@ class Probe:
         scores = {"return": seen["episode_reward"].view(-1), "success": seen["success"].view(-1)}
         scores |= {"task": seen["task"]} if self._tasks else {}
         return Report(TensorDict(scores, [rows]).cpu(), tasks=self._tasks)
-
-
-def draw_curve(folder: Path, config: Config) -> None:
-    from matplotlib.figure import Figure
-
-    rows = [*map(RecentMeans(config.env.num_envs).add, read_metrics(folder))]
-    points = [row for row in rows if "curve/step" in row]
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    lines = {"eval/": ("evaluation", "o"), "eval_train/": ("evaluation on training levels", "s")}
-    lines |= {f"eval/{task}/": (task, "^:") for task in config.eval.tasks}
-    if not points:
-        lines = {"": ("training episodes", "-")} | lines
-    tasks = registry.tasks_of(config.env.id)
-    curves = {f"curve/{task}/": str(task) for task in tasks or ()} or {
-        "curve/": "policy, with 95% interval"
-    }
-    for axes, key in zip(figure.subplots(1, 2), SCORES, strict=True):
-        for prefix, label in curves.items() if points else ():
-            names = "curve/step", *(f"{prefix}{key}{end}" for end in ("", "_low", "_high"))
-            values = np.array([[row.get(name) for row in points] for name in names], float)
-            steps = [step / 1e6 for step in values[0]]
-            axes.plot(steps, values[1], label=label)
-            axes.fill_between(steps, *values[2:], alpha=0.2)
-        for prefix, (label, style) in lines.items():
-            marks = [(row["step"] / 1e6, row[prefix + key]) for row in rows if prefix + key in row]
-            if marks:
-                axes.plot(*zip(*marks, strict=True), style, label=label)
-        axes.set(xlabel="million steps", ylabel=key.replace("_", " "))
-        axes.grid(alpha=0.3)
-    if axes.lines:
-        axes.legend()
-    figure.suptitle(f"{config.env.id}, {config.train.algo.upper()}")
-    save_figure(figure, folder / CURVE)

@@ -11,11 +11,14 @@ from typing import Any
 from tqdm import tqdm
 
 from torchgrid.files import writing
+from torchgrid.games import registry
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.run.curve import draw_curve
+from torchgrid.trainers.curve_picture import Drawing, Picture
 from torchgrid.trainers.run.dashboards import TensorBoard, Wandb
 from torchgrid.trainers.run_files import CURVE, METRICS, RecentMeans, Row
+
+_WITH_NO_FORECAST = "{n_fmt} steps, of at most {total_fmt} [{elapsed}, {rate_fmt}{postfix}]"
 
 
 @contextlib.contextmanager
@@ -61,22 +64,30 @@ class Log:
         if config.log.tensorboard:
             with reported("starting TensorBoard"):
                 self._dashboards["TensorBoard"] = TensorBoard(folder, steps)
+        self._drawing: Drawing | None = None
         total = config.train.total_steps
+        may_end_sooner = config.train.stop_at or config.train.max_seconds
         self._bar = tqdm(
             total=total,
             initial=min(steps, total),
+            bar_format=_WITH_NO_FORECAST if may_end_sooner else None,
             unit=" steps",
             unit_scale=True,
             disable=not config.log.progress,
             mininterval=0.2 if sys.stderr.isatty() else 5,
         )
 
-    def write(self, row: Row, media: Sequence[Path], levels: Sequence[Sequence[Any]]) -> None:
+    def write(self, row: Row) -> None:
         line = json.dumps(row, default=float).encode() + b"\n"
         with writing(self._path):
             while line:  # a disk that fills up takes a part
                 line = line[self._file.write(line) :]
         self._show(row)
+        if row.get("finished"):
+            self._bar.close()
+            self._drawing = Drawing(self._picture())
+
+    def send(self, row: Row, media: Sequence[Path], levels: Sequence[Sequence[Any]]) -> None:
         for name, dashboard in self._dashboards.items():
             with reported(f"logging to {name}"):
                 dashboard.log(row, media, levels)
@@ -92,6 +103,13 @@ class Log:
             self._bar.set_postfix_str(scores, refresh=False)
         self._bar.update(min(row["step"], self._config.train.total_steps) - self._bar.n)
 
+    def _picture(self) -> Picture:
+        env, algo, others = self._config.env, self._config.train.algo, self._config.eval.tasks
+        tasks = [*map(str, registry.tasks_of(env.id) or ())]
+        return Picture(
+            str(self._folder), f"{env.id}, {algo.upper()}", env.num_envs, tasks, [*others]
+        )
+
     def synced_bytes(self) -> int:
         """Flush the metrics file to the disk, and return its length."""
         with writing(self._path):
@@ -102,7 +120,7 @@ class Log:
         self._bar.close()
         self._file.close()
         with reported(f"drawing {CURVE}"):
-            draw_curve(self._folder, self._config)
+            (self._drawing or Drawing(self._picture())).finish()
         for name, dashboard in self._dashboards.items():
             with reported(f"finishing {name}"):
                 dashboard.finish()

@@ -71,6 +71,7 @@ class Run:
         self._progress, self._stop_rule, self._scored_as = _Progress(), StopRule(), config.eval
         self._log: Log | None = None
         self._called_off = False
+        self.on_result: Callable[[Row], None] = lambda row: None
 
     def require_alike(self, saved: dict[str, Any], doing: str) -> None:
         """Refuse other code or data than a checkpoint records."""
@@ -177,6 +178,14 @@ class Run:
         self._write(row, progress.steps // interval > (progress.steps - steps) // interval)
         return steps
 
+    def rehearse(self) -> None:
+        """Take one update and one point of the curve, with no record, to order their programs."""
+        if self._monitor:
+            self._monitor.curve_point(0)
+        self.algorithm.update(0.0)
+        for sim in getattr(self.algorithm.sim, "parts", [self.algorithm.sim]):
+            sim.source.compile()
+
     def is_finished(self) -> bool:
         return self._called_off or self.limit_reached() is not None
 
@@ -204,10 +213,12 @@ class Run:
 
     def _write(self, row: Row, evaluate: bool) -> None:
         assert self._log is not None and self._monitor is not None
-        last, media, table = self.is_finished(), list[Path](), list[list[Any]]()
-        if evaluate or last:
-            media, table = self._monitor.evaluate(row, last, self._learnt_levels)
-        self._log.write(row | ({"finished": 1} if last else {}), media, table)
+        last = self.is_finished()
+        reports = self._monitor.evaluate(row, self._learnt_levels) if evaluate or last else {}
+        self._log.write(row := row | ({"finished": 1} if last else {}))
+        if last:
+            self.on_result(row)
+        self._log.send(row, *self._monitor.illustrate(reports, row["step"], last))
 
     def _score_again(self) -> None:
         """End a resumed run that has nothing left to learn, if it lacks a score of its settings."""

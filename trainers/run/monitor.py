@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
+from torchgrid.evaluation.report import Report
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
@@ -45,26 +46,33 @@ class Monitor:
         assert self._checker is not None
         return self._checker.score(self.policy).success_rate
 
-    def evaluate(
-        self, row: Row, last: bool, learnt_levels: Tensor | None
-    ) -> tuple[list[Path], list[list[Any]]]:
-        """Add the scores to `row`. Returns the films and maps, and for wandb each level's score."""
-        media, table, name, config = [], [], f"step-{row['step']:010d}", self._config
+    def evaluate(self, row: Row, learnt_levels: Tensor | None) -> dict[str, Report]:
+        """Add the scores to `row`. Returns the reports, by the prefix of their metrics."""
+        reports = {}
         for prefix, evaluator in self._evaluators.items():
             with reported("evaluation"):
-                report, main = evaluator.score(self.policy), prefix == "eval"
-                if main:
+                report = evaluator.score(self.policy)
+                if prefix == "eval":
                     shared = shared_levels(self._evaluators, learnt_levels)
                     report = replace(report, shared_levels=shared)
                 means = {k: v for k, v in report.summary().items() if not isinstance(v, list)}
                 row |= {f"{prefix}/{key}": value for key, value in means.items()}
-                with reported("filming"):
-                    filmed = evaluator.film(report, name)
-                    media += filmed.videos
-                    if config.eval.maps:
-                        media += maps(
-                            self._levels, evaluator, filmed, self.policy, self._videos / name
-                        )
+                reports[prefix] = report
+        return reports
+
+    def illustrate(
+        self, reports: dict[str, Report], step: int, last: bool
+    ) -> tuple[list[Path], list[list[Any]]]:
+        """Film those scores. Returns the films and maps, and for wandb each level's score."""
+        media, table, name, config = [], [], f"step-{step:010d}", self._config
+        for prefix, report in reports.items():
+            evaluator, main = self._evaluators[prefix], prefix == "eval"
+            with reported("filming"):
+                filmed = evaluator.film(report, name)
+                media += filmed.videos
+                if config.eval.maps:
+                    media += maps(self._levels, evaluator, filmed, self.policy, self._videos / name)
+            with reported("evaluation"):
                 if main and config.log.wandb:
                     table = level_table(evaluator, report)
                 unsure = main and last and report.success_rate < _PLAINLY_LEARNT

@@ -29,6 +29,7 @@ from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import announce
 from torchgrid.trainers.run.loop import Run
 from torchgrid.trainers.run.own import Callback, Own, OwnNetwork, imported, with_imports
+from torchgrid.trainers.run_files import Row
 
 
 def train(
@@ -124,8 +125,11 @@ def start(
     own: Own,
     resume: bool,
     like: Path | None = None,
+    on_result: Callable[[Row], None] = lambda row: None,
 ) -> Path:
-    """Start or resume a run. `like` is another seed's run, whose code and data it must match."""
+    """Start or resume a run. `like` is another seed's run, whose code and data it must match.
+    `on_result` gets the last row of metrics, before the films are made.
+    """
     if own.algorithm is not None:  # this may be another process than the caller's
         algorithms.register(own.algorithm)
     with ranks.joined(), contextlib.ExitStack() as held:
@@ -142,6 +146,7 @@ def start(
             torch.default_generator.manual_seed(chosen.train.seed)
         held.callback(stop_building)
         run = Run(chosen, run_folder, own, None if saved else chosen.train.init)
+        run.on_result = on_result
         if like is not None:
             run.require_alike(checkpoint.load(like), f"add a seed beside {like}")
         if saved is not None:

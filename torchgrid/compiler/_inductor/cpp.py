@@ -71,11 +71,13 @@ class Compiler:
         return work / LIBRARY
 
 
-def _command(source: str, **options: bool) -> list[str]:
+def _command(source: str, precompiling: bool = False) -> list[str]:
     vectors = (*settings.vectors(), cpu_vec_isa.invalid_vec_isa)[0]
-    chosen = cpp_builder.CppTorchOptions(vec_isa=vectors, shared=not options, **options)
+    chosen = cpp_builder.CppTorchOptions(
+        vec_isa=vectors, shared=not precompiling, precompiling=precompiling
+    )
     line = cpp_builder.CppBuilder("kernels", source, chosen).get_command_line()
-    extra = ["-fPIC"] * bool(options)
+    extra = ["-fPIC"] * precompiling
     return [*shlex.split(line), *extra, *settings.flags(cpp_builder.is_gcc())]
 
 

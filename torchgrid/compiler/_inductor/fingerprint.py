@@ -42,6 +42,8 @@ class Fingerprint(NamedTuple):
     used: list[int]
     sizes: list[tuple[Size, ...]]
     """The sizes of each table and used argument."""
+    shapes: tuple[torch.Size, ...]
+    """Those of all the arguments in the call that was watched."""
     reads_others: bool
     """Whether it reads a tensor that is no argument, table or literal. The build has a copy."""
     exact: bool
@@ -95,7 +97,8 @@ def fingerprint_of(job: Job) -> Fingerprint:
         digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
     reads_others = any(not is_table(v) and id(v) not in watcher.literals for v in others)
     count, exact = len(watcher.lines), watcher.exact and not job.floats
-    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, reads_others, exact)
+    shapes = tuple(value.shape for value in arguments)
+    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, shapes, reads_others, exact)
 
 
 def _is_exact(func: Any, args: Any, kwargs: Any, result: Any) -> bool:

@@ -75,8 +75,9 @@ def trace(job: Job, fingerprint: Fingerprint) -> Traced:
 def _functional_graph(function: Function, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
     def functional(*given: Tensor) -> tuple[Tensor, ...]:
         wrapped = [*map(to_fun, given)]
-        results = [*map(from_fun, function(*wrapped))]
-        for before, after in zip(given, map(from_fun, wrapped), strict=True):
+        results: list[Any] = [*map(from_fun, function(*wrapped))]
+        changed: list[Any] = [*map(from_fun, wrapped)]
+        for before, after in zip(given, changed, strict=True):
             if after is not before:
                 with disable_functional_mode():
                     before.copy_(after)

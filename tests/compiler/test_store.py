@@ -1,0 +1,103 @@
+"""The cache's folder, and `torchgrid cache`."""
+
+import errno
+import os
+import sys
+import tempfile
+
+import pytest
+
+from tests.compiler.helpers import adding, numbers
+from torchgrid.cli import main
+from torchgrid.compiler import cache, store
+from torchgrid.compiler._inductor import cpp, settings
+
+
+def compiled_anew(**options):
+    cache._loaded.clear()
+    program = adding(**options)
+    program.compile(strict=True)
+    return program.run(*numbers(2)[0])[0].tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it has another name")
+def test_it_is_the_users_cache_folder_unless_one_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(settings.temporary_cache()))  # as torch does
+    assert store.folder() == tmp_path / "torchgrid"
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "a b"))
+    assert store.folder() == tmp_path / "a b" / "torchgrid"
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".so"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
+def test_a_damaged_file_is_made_again(suffix, damage, empty_cache, capsys):
+    compiled_anew()
+    (path,) = empty_cache.glob(f"*{suffix}")
+    content = path.read_bytes()
+    path.unlink()  # since a library that is loaded must not be written to
+    place = content.index(b"kernel")
+    if damage != "gone":
+        path.write_bytes(content[:place] + (b"K" + content[place + 1 :]) * (damage == "flipped"))
+    assert compiled_anew() == compiled_anew() == [10, 16]
+    assert capsys.readouterr().err.count("compiling") == 2
+
+
+def test_a_damaged_header_is_made_again(empty_cache, monkeypatch):
+    monkeypatch.setattr(cpp, "_FULL_HEADER", "#include <cstdint>\n")
+    (made,) = empty_cache.glob(f"{cpp.Compiler().header().name}.?ch")
+    size = made.stat().st_size
+    os.truncate(made, size // 2)
+    assert cpp.Compiler().header() and made.stat().st_size > 0.9 * size
+
+
+@pytest.mark.parametrize("cause", [errno.EROFS, errno.ENOSPC])
+def test_it_is_still_used_when_it_takes_nothing_more(cause, empty_cache, monkeypatch, capsys):
+    compiled_anew()
+    before, usual = {*empty_cache.iterdir()}, tempfile.mkdtemp
+
+    def refuse(suffix=None, prefix=None, dir=None):
+        if dir == empty_cache:
+            raise OSError(cause, os.strerror(cause))
+        return usual(suffix, prefix, dir)
+
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    assert compiled_anew() == [10, 16] and capsys.readouterr().err.count("compiling") == 1
+    with pytest.warns(UserWarning, match="compile again next time: it can't write to"):
+        assert compiled_anew(factor=3) == [15, 24]
+    assert {*empty_cache.iterdir()} == before
+
+
+def test_the_files_used_longest_ago_go_first(empty_cache, monkeypatch):
+    def add(name):
+        store.make(lambda work: {name: work / name} if (work / name).write_bytes(bytes(9)) else {})
+
+    monkeypatch.setattr(store, "MAX_BYTES", 30)
+    names = [f"{digit * 32}.pt" for digit in "abcd"]
+    for age, name in enumerate(names[:3]):
+        add(name)
+        os.utime(empty_cache / name, (age, age))
+    store.find(names[0])
+    add(names[3])
+    assert sorted(path.name for path in empty_cache.iterdir()) == [names[0], *names[2:]]
+
+
+def test_the_command_shows_it_and_clears_only_its_own_files(empty_cache, capsys):
+    compiled_anew()
+    (empty_cache / "notes.txt").write_text("mine")
+    assert main(["cache"]) == 0
+    assert f"{empty_cache}\n1 builds, in 0.0 MiB of at most 1,024" in capsys.readouterr().out
+    assert main(["cache", "clear"]) == 0 and "0 builds" in capsys.readouterr().out
+    assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "id"),
+        (["Nothing-v0"], "Nothing-v0"),
+        (["MiniGrid-Empty-5x5-v0", "--env.compile=no"], "CPU"),
+    ],
+)
+def test_filling_refuses_what_has_no_builds(flags, message, empty_cache, capsys):
+    assert main(["cache", "fill", *flags]) == 2 and message in capsys.readouterr().err
