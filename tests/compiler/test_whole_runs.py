@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOM
+from torchgrid.compiler.processes import cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 SMALL = [ROOM, "--env.num-envs=16", "--env.max-steps=9", "--train.total-steps=20000"]
@@ -29,26 +30,39 @@ def output_of(process):
     return printed
 
 
-def processes_using(cache):
-    """The names by id of the other processes that have this cache in their environment."""
+def living():
+    """The name and the parent of each process that has not ended, by its id."""
     found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
+    for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if os.fsencode(cache.parent) in (folder / "environ").read_bytes():
-                found[int(folder.name)] = (folder / "comm").read_text().strip()
+            name, _, rest = path.read_text().partition("(")[2].rpartition(")")
+            state, parent, *_ = rest.split()
+            if state != "Z":
+                found[int(path.parent.name)] = name, int(parent)
     return found
 
 
-def once_it_compiles(run, cache):
-    while "cc1plus" not in (found := processes_using(cache)).values():
+def descendants(run):
+    """The names by id of the processes that the run started, and that those started."""
+    everyone, found, parents = living(), {}, {run.pid}
+    while parents:
+        children = {pid: name for pid, (name, parent) in everyone.items() if parent in parents}
+        found, parents = found | children, children.keys()
+    return found
+
+
+def once_it_compiles(run, pythons=0):
+    while True:
         assert run.poll() is None
-        time.sleep(0.01)
-    return found
+        names = (found := descendants(run)).values()
+        if "cc1plus" in names and sum("python" in name for name in names) >= pythons:
+            return found
+        time.sleep(0.05)
 
 
 def test_a_seed_gives_the_same_weights_whatever_the_cache_held(cache_with_header, tmp_path):
     cold = start("train", *SMALL, "--out", tmp_path / "cold")
-    for pid in once_it_compiles(cold, cache_with_header).keys() - {cold.pid}:
+    for pid in once_it_compiles(cold):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     printed = output_of(cold)
@@ -71,14 +85,11 @@ def test_a_seed_gives_the_same_weights_whatever_the_cache_held(cache_with_header
 
 def test_no_process_outlives_a_run_that_is_killed(empty_cache, tmp_path):
     run = start("train", *SMALL, "--out", tmp_path / "run")
-    while len(
-        [*filter(lambda x: "python" in x, once_it_compiles(run, empty_cache).values())]
-    ) < min(3, len(os.sched_getaffinity(0)) + 1):
-        time.sleep(0.01)  # until there is a worker, besides the run and its picture's helper
+    started = once_it_compiles(run, pythons=min(2, cores()))  # the picture's helper and a worker
     run.kill()
     run.communicate()
     deadline = time.monotonic() + 5
-    while left := processes_using(empty_cache):
+    while left := started.keys() & living().keys():
         assert time.monotonic() < deadline, left
         time.sleep(0.05)
     assert not [*empty_cache.glob("*.?ch")]  # the compiler did not go on to its end

@@ -20,7 +20,7 @@ CAN_FORK = sys.platform == "linux"  # on macOS, the system's libraries do not su
 _MOST_CORES = 8  # a worker and its compiler take about 1 GB
 _WATCH_S = 0.05
 # The command shares a process group with a shell, which kills both once its input is closed.
-_WATCHED = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+_WATCHED = 'exec 3<&0; (read _ <&3; kill -9 -$$) >/dev/null 2>&1 & exec "$@" </dev/null'
 _lifelines: dict[int, bool] = {}
 """The pipe to each command's shell, and whether the command is still wanted."""
 _lifelines_lock = threading.Lock()
