@@ -26,6 +26,7 @@ from benchmarks import (
     tooling,
     training,
     verdicts,
+    waiting,
 )
 from benchmarks.harness import publish
 from torchgrid.cli.bench import hardware
@@ -34,7 +35,8 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "performance.md": (
         training.against_jax,
         training.other_paths,
-        training.whole_run,
+        waiting.whole_run,
+        waiting.whole_tests,
         speed.headline,
         speed.families,
         speed.gridworlds,

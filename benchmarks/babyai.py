@@ -56,7 +56,7 @@ def babyai_speed() -> str:
                 ours, *peers = (max(rates.values()) for rates in by_batch(systems).values())
             beside = (text for peer in peers for text in (rate(peer), f"{ours / peer:,.1f}×"))
             rows.append((env_id, rate(ours), *beside, f"{first:.0f} s"))
-    return table(("task", "`sim.step`", "MiniGrid", "ratio", "EnvPool", "ratio", "first use"), rows)
+    return table(("task", "`sim.step`", "MiniGrid", "ratio", "EnvPool", "ratio", "compiling"), rows)
 
 
 @one_core()

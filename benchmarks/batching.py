@@ -108,7 +108,7 @@ def non_batch() -> str:
         return 1
 
     def batch_with_policy(size: int) -> Work:
-        sim = torchgrid.make(ROOM, size, seed=0).sim
+        sim = torchgrid.make(ROOM, size, seed=0, compile=True).sim
         out = sim.reset()
 
         def work() -> int:
@@ -160,7 +160,7 @@ _MEMORY = """
 import json, torch, torchgrid
 from torchgrid.cli.measuring import peak_bytes, random_actions
 torch.set_num_threads(1)
-sim = torchgrid.make({env_id!r}, {rows}).sim
+sim = torchgrid.make({env_id!r}, {rows}, compile=True).sim
 sim.reset()
 actions, peaks = random_actions(sim), []
 for steps in {stages}:
@@ -188,7 +188,7 @@ def costs() -> str:
     return table(
         ("measure", "result"),
         [
-            ("from `make` to the first step, with an empty cache", f"{first:.0f} s"),
+            ("from `make` to the first compiled step, with an empty cache", f"{first:.0f} s"),
             (
                 "the same for a second game, Dynamic-Obstacles-16x16, whose step is the longest",
                 f"{other:.0f} s",
@@ -197,7 +197,7 @@ def costs() -> str:
                 "in a long run, compiling the generator of MultiRoom-N4-S5-v1, in another process",
                 f"{generator:.0f} s",
             ),
-            ("from `make` to the first step, in a second process", f"{second:.1f} s"),
+            ("from `make` to the first compiled step, in a second process", f"{second:.1f} s"),
             (
                 "peak memory for each further environment",
                 f"{(large - small) / (2**20 - 4096):,.0f} bytes",

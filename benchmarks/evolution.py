@@ -22,6 +22,7 @@ from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run.building import new_algorithm
+from torchgrid.trainers.run.filling import fill_cache
 from torchgrid.trainers.run.policy import as_policy
 
 POPULATIONS = (256, 1024, 4096, 16384)
@@ -38,6 +39,7 @@ def _solve(env_id: str, population: int, seed: int) -> tuple[float, float]:
     """The CPU-seconds and the steps to the target, scored after each half second of learning."""
     flags = {"env.id": env_id, "train.algo": "es", "train.seed": seed, "es.population": population}
     config = planned(ini.read_flags(flags))
+    fill_cache(None, settings=flags)
     learner = new_algorithm(config)
     evaluator = torchgrid.Evaluator(env_id, 512, seed=seed, **config.game_options())
     policy, (score, target) = as_policy(learner.network, Inputs.of(learner.sim)), TARGETS[env_id]

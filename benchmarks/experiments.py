@@ -15,6 +15,7 @@ import torch
 
 import torchgrid
 from benchmarks.harness import DOOR_KEY, IMAGES, Run, in_turns, one_core, table
+from benchmarks.waiting import QUESTION
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.run_files import read_metrics
 
@@ -36,15 +37,9 @@ def _command(folder: str, line: str) -> tuple[float, float]:
 
 def experiments() -> str:
     with tempfile.TemporaryDirectory() as folder:
-        _command(folder, f"train {DOOR_KEY} --out warm --train.total-steps 1")
         _command(folder, f"demos {_GO_TO} --episodes 100000 --out warm-demos")
-        five = f"train {DOOR_KEY} --seeds 0-4 --train.total-steps 5e5"
-        lines = (
-            f"{five} --out q/bonus",
-            f"{five} --out q/plain --ppo.explore none",
-            "report q --out report",
-        )
-        question = sum(_command(folder, line)[0] for line in lines)
+        for line in QUESTION:
+            _command(folder, line)
         shutil.copy(Path(folder, "report", "curves.png"), IMAGES / "curves.png")
 
         for index in range(200):
@@ -62,7 +57,6 @@ def experiments() -> str:
         )
         clone = read_metrics(Path(folder, "clone"))[-1]
     rows = [
-        ("two settings × five seeds on DoorKey-8x8, to the report", f"{question:.0f} s"),
         ("a report on 200 such runs, in ten groups", f"{many:.1f} s"),
         ("100,000 demonstrations of GoToLocal", f"{seconds:.0f} s, {memory:.0f} MB at most"),
         (
@@ -74,7 +68,7 @@ def experiments() -> str:
 
 
 def _stepping(env_id: str | list[str], rows: int) -> Run:
-    sim = torchgrid.make(env_id, rows, seed=0).sim
+    sim = torchgrid.make(env_id, rows, seed=0, compile=True).sim
     sim.reset()
     actions = itertools.cycle(torch.randint(7, (64, rows)))
     return lambda: rows * _calls_a_second(lambda: sim.step(next(actions)))

@@ -12,6 +12,7 @@ from unittest import mock
 from benchmarks.harness import DOOR_KEY, from_peers_venv, one_core, table
 from torchgrid.trainers import train
 from torchgrid.trainers.acting.bonuses import FirstVisit, NewObjects
+from torchgrid.trainers.run.filling import fill_cache
 from torchgrid.trainers.run_files import RecentMeans, read_metrics
 
 SEEDS = (0, 1, 2)
@@ -22,6 +23,7 @@ Rows = list[dict[str, Any]]
 
 
 def _run(env_id: str, seed: int, settings: dict[str, Any]) -> Rows:
+    fill_cache(env_id, settings=QUIET | settings)
     with tempfile.TemporaryDirectory() as folder:
         return read_metrics(train(env_id, folder, seed=seed, settings=QUIET | settings))
 

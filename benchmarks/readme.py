@@ -4,6 +4,7 @@ import re
 import textwrap
 
 from benchmarks.harness import ROOT, table
+from benchmarks.waiting import COLD, WARM
 
 Table = dict[str, list[str]]
 
@@ -31,8 +32,8 @@ def headlines() -> str:
     soon = _read("results.md", "door_key")["CPU-seconds to a return of 0.95"][0].split("**")[1]
     text = (
         f"`torchgrid train` on that task reaches a return of 0.95 after {soon} CPU-seconds of "
-        f"updates. It takes {waits['warm'][0]} from the command to the last video, and "
-        f"{waits['empty'][0]} the first time, when it compiles."
+        f"updates. It takes {waits[WARM][0]} from the command to its exit, film included, and "
+        f"{waits[COLD][0]} the first time, when it compiles on two cores."
     )
     return f"{table(('layer', 'steps a second', 'beside'), rows)}\n\n{textwrap.fill(text, 100)}"
 

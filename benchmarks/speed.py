@@ -108,7 +108,7 @@ def headline() -> str:
 def _gymnasium_run() -> Run:
     import gymnasium
 
-    env: Any = gymnasium.make(f"torchgrid/{DOOR_KEY}").unwrapped
+    env: Any = gymnasium.make(f"torchgrid/{DOOR_KEY}", compile=True).unwrapped
     env.reset(seed=0)
     actions = itertools.cycle(random.Random(0).choices(range(7), k=4096))
 
@@ -153,10 +153,10 @@ def gridworlds() -> str:
 
 @one_core()
 def planning() -> str:
-    sim = torchgrid.make(DOOR_KEY, 256, seed=0).sim
+    sim = torchgrid.make(DOOR_KEY, 256, seed=0, compile=True).sim
     sim.reset()
     rows, actions = torch.randint(256, (256,)), itertools.cycle(torch.randint(7, (64, 256)))
-    planner = torchgrid.make(DOOR_KEY, 256, seed=0).sim
+    planner = torchgrid.make(DOOR_KEY, 256, seed=0, compile=True).sim
     planner.reset()
 
     def through_a_snapshot() -> None:

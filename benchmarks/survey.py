@@ -17,6 +17,7 @@ import torchgrid
 from benchmarks.harness import ROOT, RUNS
 from torchgrid.games import registry
 from torchgrid.trainers import load_policy, train
+from torchgrid.trainers.run.filling import fill_cache
 from torchgrid.trainers.run_files import read_metrics
 
 FOLDER, RESULTS = RUNS / "atlas", ROOT / "benchmarks" / "atlas.jsonl"
@@ -99,6 +100,7 @@ def run(job: Job) -> Result:
         settings |= {"train.total_steps": 511_500_000, "train.min_steps": 500_000}
         settings["train.stop_at"] = 0.95 * CAPS.get(job.id, 1)
     resume = (folder / "config.ini").exists()
+    fill_cache(job.id, settings=settings)  # or eager steps would count against its seconds
     last = read_metrics(train(job.id, folder, seed=job.seed, settings=settings, resume=resume))[-1]
     evaluator = torchgrid.Evaluator(job.id, seed=job.seed)
     result = {

@@ -42,7 +42,7 @@ def _minigrid_frames(env_id: str, tile: int) -> Run:
 
 
 def _our_frames(env_id: str, view: torchgrid.RenderView) -> Run:
-    env = torchgrid.make(env_id, seed=0)
+    env = torchgrid.make(env_id, seed=0, compile=True)
     env.sim.sight.compile()  # as a long film has it
     env.reset()
     actions = random_actions(env.sim)
@@ -109,7 +109,7 @@ def levels() -> str:
     solved = [
         _job(
             "assert torchgrid.solve(env).solved.all()",
-            f"env = torchgrid.make({DOOR_KEY!r}, {n}, seed=0); env.reset()",
+            f"env = torchgrid.make({DOOR_KEY!r}, {n}, seed=0, compile=True); env.reset()",
         )
         for n in (1024, 10240)
     ]

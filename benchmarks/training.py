@@ -1,9 +1,6 @@
 """PPO's speed end to end, beside a fully jitted JAX PPO."""
 
 import contextlib
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,18 +11,17 @@ from benchmarks.harness import (
     DOOR_KEY,
     Run,
     by_batch,
-    cache_in,
     in_turns,
     one_core,
     peer_runs,
     table,
 )
 from torchgrid.cli.bench import rate
+from torchgrid.compiler.program import make_planned
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.run import loop, training
 from torchgrid.trainers.run.own import Own
-from torchgrid.trainers.run_files import read_metrics
 
 _ROWS, _BATCHES, _SECONDS = 256, (256, 1024), 0.5
 _NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -63,6 +59,8 @@ def ppo_run(
         with training.using_threads(config.train.threads):
             run = loop.Run(config, Path(folder), own)
         with run.logging():
+            timed()
+            make_planned(everything=True)
             timed()
             yield timed
 
@@ -115,23 +113,3 @@ def other_paths() -> str:
         runs = {name: stack.enter_context(ppo_run(case, True)) for name, case in cases.items()}
         rates = in_turns(runs, rounds=9)
     return table(("PPO with", "steps a second"), ((name, rate(x)) for name, x in rates.items()))
-
-
-@one_core()
-def whole_run() -> str:
-    rows: list[tuple[str, ...]] = []
-    with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | cache_in(folder)
-        for name, more in (
-            ("empty", []),
-            ("warm", []),
-            ("warm, no evaluation", ["--eval.episodes=0"]),
-        ):
-            out, start = Path(folder, str(len(rows))), time.time()
-            command = [sys.executable, "-m", "torchgrid", "train", DOOR_KEY, "--out", str(out)]
-            subprocess.run([*command, *more], env=variables, check=True, capture_output=True)
-            whole, last = time.time() - start, read_metrics(out)[-1]
-            films = [path.stat().st_mtime - start for path in out.glob("videos/*")]
-            times = (max(films, default=None), whole, last["cpu_seconds"])
-            rows.append((name, *("" if x is None else f"{x:.1f} s" for x in times)))
-    return table(("the cache", "to the last video", "to the exit", "of which in updates"), rows)

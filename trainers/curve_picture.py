@@ -27,6 +27,9 @@ class Picture(NamedTuple):
 @contextlib.contextmanager
 def helper() -> Iterator[None]:
     """Have another process draw the next picture. It loads matplotlib meanwhile, for a second."""
+    if "torch" in sys.modules:  # a process that goes on does better to load it once itself
+        yield
+        return
     pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
     process = subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True

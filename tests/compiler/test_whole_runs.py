@@ -66,7 +66,7 @@ def test_a_seed_gives_the_same_weights_whatever_the_cache_held(cache_with_header
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     printed = output_of(cold)
-    assert printed.count("for the cache") == 1 and "eager" not in printed
+    assert printed.count("for the cache") == 1 and "eager" not in printed, printed
     assert (tmp_path / "cold" / "curve.png").exists()  # though its helper was killed too
 
     for path in cache_with_header.glob("*.pt"):

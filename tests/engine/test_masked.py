@@ -36,7 +36,7 @@ def test_the_masked_restart_gives_what_the_indexed_one_does(env_id):
 
 def test_so_it_does_through_torch_compile(monkeypatch):
     eager(compile=True)  # which must leave torch.compile in working order
-    monkeypatch.setattr(Program, "through_inductor", lambda self, strict: None)
+    monkeypatch.setattr(Program, "_load_or_plan", lambda self, strict: None)
     assert all(program.compiled for program in beside_the_indexed(compile=True)._steps.programs)
 
 

@@ -57,7 +57,8 @@ def make(
         device: Where the state and the results are.
         seed: Fixes every level and random event. None takes one from the system.
         compile: None compiles where it can, and otherwise warns once. True compiles or raises, and
-            False runs eager. Compiling happens at the first reset, and is cached on disk.
+            False runs eager. Builds are cached on disk. Without one, None starts eager and changes
+            over with the same results, and True waits at the first reset.
         max_steps: The time limit. None gives each level the game's own.
         view: "agent" or "full". None is "agent" for MiniGrid and "full" for GridWorlds.
         view_size: The side of the agent's view. GridWorlds games also take (rows, columns).

@@ -50,8 +50,8 @@ def _agent(observed: Fields) -> tuple[Tensor, Tensor]:
     first = planes.new_zeros(count, dtype=torch.int64)
     agent = observed.get("current_agent", first).reshape(count, -1)[:, 0] % layers
     facing = observed.get("direction", first).reshape(count, -1)[:, 0] % 4
-    place = planes.flatten(2)[torch.arange(count, device=planes.device), agent].byte().argmax(1)
-    return place, facing
+    own = planes.flatten(2)[torch.arange(count, device=planes.device), agent]
+    return own.int().argmax(1), facing  # with AVX2, Inductor's argmax of bytes is wrong
 
 
 @table

@@ -46,12 +46,20 @@ class Descriptions:
         low, high = (self._before_kind.gather(1, end[:, None])[:, 0] for end in (start, stop))
         chosen = (self._sums[:, :-1] <= rng.integers(low, high)[:, None]).sum(1)
         missing = 1 - (high - low).double() / ((stop - start) * self._of_a_kind)
-        found = rng.integers(0, 2**30) >= missing**_TRIES * 2**30
+        found = rng.integers(0, 2**30) >= _power(missing, _TRIES) * 2**30
         sort, place = (
             chosen // self._places,
             chosen % self._places if self._places > 1 else ANYWHERE,
         )
         return Description(DOOR + sort // (_HUES + 1), sort % (_HUES + 1), place), found
+
+
+def _power(base: Tensor, exponent: int) -> Tensor:
+    """By multiplying, since compiled `pow` may round otherwise than eager."""
+    if exponent == 1:
+        return base
+    half = _power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
 
 
 def _counters(bearing: Tensor) -> Tensor:
