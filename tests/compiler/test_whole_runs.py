@@ -17,6 +17,7 @@ from torchgrid.compiler.processes import cores
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 SMALL = [ROOM, "--env.num-envs=16", "--env.max-steps=9", "--train.total-steps=20000"]
 SMALL += ["--train.recurrent=no", "--eval.episodes=4", "--eval.curve-episodes=4"]
+SMALL += ["--train.max-seconds=600"]
 
 
 def start(*words):
@@ -66,14 +67,14 @@ def test_a_seed_gives_the_same_weights_whatever_the_cache_held(cache_with_header
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     printed = output_of(cold)
-    assert printed.count("for the cache") == 1 and "eager" not in printed, printed
+    assert "compiling 3 programs, and" in printed and "eager" not in printed, printed
     assert (tmp_path / "cold" / "curve.png").exists()  # though its helper was killed too
 
     for path in cache_with_header.glob("*.pt"):
         path.unlink()
     output_of(start("cache", "fill", *SMALL))
     printed = output_of(start("train", *SMALL, "--out", tmp_path / "warm"))
-    assert "compiling" not in printed and "steps, of at most 20.0k" in printed
+    assert "compiling" not in printed and "steps, of at most 20.0k" in printed, printed
     assert (tmp_path / "warm" / "curve.png").read_bytes() == (
         tmp_path / "cold/curve.png"
     ).read_bytes()
