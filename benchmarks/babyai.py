@@ -18,12 +18,9 @@ from PIL import Image
 from tensordict import TensorDict
 
 import torchgrid
-from benchmarks.batching import FIRST_STEP
 from benchmarks.harness import (
     ROOT,
     by_batch,
-    cache_in,
-    in_new_process,
     in_turns,
     one_core,
     our_runs,
@@ -45,18 +42,16 @@ _GREYS = {"#": 0, ".": 255, "o": 254}
 @one_core()
 def babyai_speed() -> str:
     rows = []
-    with tempfile.TemporaryDirectory() as cache:
-        for env_id in _TIMED:
-            first = in_new_process(FIRST_STEP.format(env_id=env_id), **cache_in(cache))
-            with contextlib.ExitStack() as stack:
-                systems = {"ours": our_runs(env_id, (1024, 4096))} | {
-                    peer: stack.enter_context(peer_runs("peer.py", (peer, env_id), sizes))
-                    for peer, sizes in (("minigrid", (1,)), ("envpool", (64, 512)))
-                }
-                ours, *peers = (max(rates.values()) for rates in by_batch(systems).values())
-            beside = (text for peer in peers for text in (rate(peer), f"{ours / peer:,.1f}×"))
-            rows.append((env_id, rate(ours), *beside, f"{first:.0f} s"))
-    return table(("task", "`sim.step`", "MiniGrid", "ratio", "EnvPool", "ratio", "compiling"), rows)
+    for env_id in _TIMED:
+        with contextlib.ExitStack() as stack:
+            systems = {"ours": our_runs(env_id, (1024, 4096))} | {
+                peer: stack.enter_context(peer_runs("peer.py", (peer, env_id), sizes))
+                for peer, sizes in (("minigrid", (1,)), ("envpool", (64, 512)))
+            }
+            ours, *peers = (max(rates.values()) for rates in by_batch(systems).values())
+        beside = (text for peer in peers for text in (rate(peer), f"{ours / peer:,.1f}×"))
+        rows.append((env_id, rate(ours), *beside))
+    return table(("task", "`sim.step`", "MiniGrid", "ratio", "EnvPool", "ratio"), rows)
 
 
 @one_core()

@@ -140,7 +140,7 @@ def non_batch() -> str:
     )
 
 
-FIRST_STEP = """
+_FIRST_STEP = """
 import time, torch, torchgrid
 start = time.perf_counter()
 sim = torchgrid.make({env_id!r}, 4096, compile=True).sim
@@ -174,7 +174,7 @@ print(json.dumps(peaks))
 def costs() -> str:
     with tempfile.TemporaryDirectory() as cache:
         first, second, other = (
-            in_new_process(FIRST_STEP.format(env_id=env_id), **cache_in(cache))
+            in_new_process(_FIRST_STEP.format(env_id=env_id), **cache_in(cache))
             for env_id in (DOOR_KEY, DOOR_KEY, "MiniGrid-Dynamic-Obstacles-16x16-v0")
         )
         code = _GENERATOR.format(env_id="MiniGrid-MultiRoom-N4-S5-v1")
