@@ -1,4 +1,4 @@
-"""A policy that follows any BabyAI instruction."""
+"""A policy that solves the tasks of BabyAI and MiniGrid."""
 
 import functools
 from collections.abc import Callable
@@ -8,67 +8,107 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchgrid.engine.rows import true_rows
+from torchgrid.engine.sim import Sim
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.env.mixing import MixedEnv
 from torchgrid.errors import InputError
-from torchgrid.game import Fields, Rng, State
+from torchgrid.game import Fields, Game, Rng, State
 from torchgrid.game.bit_rows import MAX_WIDTH, packed
 from torchgrid.game.rng import mix
 from torchgrid.game.tables import lookup
 from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
 from torchgrid.games.minigrid.task import DONE, FORWARD, LEFT, RIGHT, TOGGLE, front_of
+from torchgrid.games.registry import title
 from torchgrid.solver import routes
+from torchgrid.solver.exploring import best_actions
+from torchgrid.solver.maps import Map, Mapper
 from torchgrid.solver.subgoals import next_subgoal, open_clauses
+from torchgrid.solver.wants import needs_the_state, rule_of
 
 _ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `routes`
 _WATCHED = "board", "level_id", "step_count", "achieved", "carrying", "held_marks"
 _CELLS_AT_ONCE = 2**18  # a search's boards stay in cache
 
 
-def expert(env: GridEnv) -> Callable[[TensorDictBase], TensorDictBase]:
-    """Make a policy that follows a BabyAI environment's instructions, from any state.
+def expert(env: GridEnv, explore: bool = False) -> Callable[[TensorDictBase], TensorDictBase]:
+    """Make a policy that solves a BabyAI or MiniGrid environment, or a mixture, from any state.
 
-    It reads that environment's whole state and not the observation, so it never explores, and it
-    can drive no other environment. It needs no memory of the episode, so it can label the states
-    that another policy reaches. Its paths are short, but not always the shortest.
+    It reads that environment and not the observation, so it can drive no other. It can label the
+    states that another policy reaches. Its paths are short, but not always the shortest.
 
     Args:
         env: What `make` or `from_minigrid` returned, or an Evaluator's `env`.
+        explore: Use only what the episode has shown, and search for the rest, so that a policy
+            can imitate it. It then keeps a map, and must be called at every step, whoever acts.
 
     Returns:
         A policy for TorchRL's `rollout`: it writes the `action` for the environment as it stands.
 
     Raises:
-        InputError: It is not a BabyAI environment, or its boards are over 62 cells wide.
+        InputError: It has no expert for the game, or the boards are over 62 cells wide.
     """
-    if (
-        not isinstance(env, GridEnv)
-        or isinstance(env, MixedEnv)
-        or not isinstance(env.sim.game, BabyTask)
-    ):
-        raise InputError(
-            f"the expert takes a BabyAI environment, not {getattr(env, 'id', env)!r:.60}: "
-            "for other games use torchgrid.solve"
-        )
-    if env.sim.shape[1] > MAX_WIDTH or env.sim.shape[0] * env.sim.shape[1] > routes.MAX_CELLS:
-        raise InputError(f"the expert takes boards of up to {MAX_WIDTH} by {MAX_WIDTH} cells")
-    return _Expert(env)
+    if not isinstance(env, GridEnv):
+        raise InputError(f"the expert takes what `make` returns, not {env!r:.60}")
+    return _Policy(env, explore)
+
+
+class _Policy:
+    def __init__(self, env: GridEnv, explore: bool) -> None:
+        self._env, self._explore = env, explore
+        self._wire()
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._env.sim.require_reset()
+        if self._env.sim is not self._sim:  # it has moved to another device
+            self._wire()
+        return tensordict.set("action", torch.cat([each() for each in self._experts]))
+
+    def _wire(self) -> None:
+        self._sim = sim = self._env.sim
+        self._experts: list[Callable[[], Tensor]] = [
+            _Expert(part)
+            if isinstance(part.game, BabyTask) and not self._explore
+            else functools.partial(_from_its_map, Mapper(part, self._explore))
+            for part in checked_parts(sim, self._explore)
+        ]
+
+
+def _from_its_map(mapper: Mapper) -> Tensor:
+    return best_actions(Map.joined([mapper.look()]))
+
+
+def has_expert(game: Game) -> bool:
+    return isinstance(game, BabyTask) or rule_of(game) is not None
+
+
+def checked_parts(sim: Sim, explore: bool) -> list[Sim]:
+    """Return the `Sim` of each task, if the expert can play them all."""
+    for part in (parts := getattr(sim, "parts", [sim])):
+        name, (height, width) = title(part.game), part.shape
+        if not has_expert(part.game) or (explore and rule_of(part.game) is None):
+            raise InputError(
+                f"the expert takes the tasks of BabyAI and MiniGrid, not {name}: for other games "
+                "use torchgrid.solve"
+            )
+        if explore and needs_the_state(part.game):
+            raise InputError(f"the expert can't explore {name}, where it needs the state")
+        if width > MAX_WIDTH or height * width > routes.MAX_CELLS:
+            raise InputError(f"the expert takes boards of up to {MAX_WIDTH} by {MAX_WIDTH} cells")
+    return parts
 
 
 class _Expert:
-    """It keeps each row's route until something on the board, or in hand, changes."""
+    """BabyAI's, from the state. It keeps each row's route until the board or the hands change."""
 
     _has_route: Tensor
     _faced: Tensor
 
-    def __init__(self, env: GridEnv) -> None:
-        self._env = env
+    def __init__(self, sim: Sim) -> None:
+        self._sim = sim
         self._planned_for: Fields = {}
 
-    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        sim = self._env.sim
-        sim.require_reset()
+    def __call__(self) -> Tensor:
+        sim = self._sim
         state = State.of(sim.world, sim.shape)
         stale = self._changed(state)
         move = routes.move_at(self._moves, state.board, state.agent, state.direction)
@@ -84,16 +124,14 @@ class _Expert:
         shut = kind_of(state.board[self._faced]) == CLOSED_DOOR
         action = lookup(_ACTIONS, move).masked_fill((move == routes.FORWARD) & shut, TOGGLE)
         action = torch.where(move == routes.ARRIVED, self._last_action, action)
-        return tensordict.set(
-            "action", action.masked_fill(state.pending & open_clauses(state) != 0, DONE)
-        )
+        return action.masked_fill(state.pending & open_clauses(state) != 0, DONE)
 
     def _changed(self, state: State) -> Tensor:
         """The marks move only with their objects, so within a level the board stands for them."""
-        sim, cells = self._env.sim, state.board.cells
+        sim, cells = self._sim, state.board.cells
         now = {name: sim.state[name].clone() for name in _WATCHED}
         before, self._planned_for = self._planned_for, now
-        if not before or before["board"].device != cells.device:
+        if not before:
             self._moves = packed(state.board, cells == 0)[:, None, :, None].repeat(1, 4, 1, 4)
             self._last_action = torch.zeros_like(state.agent)
             self._has_route = torch.zeros_like(state.agent, dtype=torch.bool)
@@ -107,7 +145,7 @@ class _Expert:
 
     def _plan(self, rows: Tensor) -> Tensor:
         """Returns their first moves."""
-        sim = self._env.sim
+        sim = self._sim
         state = State.of({k: v.index_select(0, rows) for k, v in sim.world.items()}, sim.shape)
         key = mix(sim.state["event_key"][rows], sim.state["step_count"][rows])
         goal, self._last_action[rows], floor = next_subgoal(state, Rng(key))

@@ -1,5 +1,6 @@
 """Acting: a network plays a batch of environments, into buffers that are made once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Collector:
         settings: Of which it reads `rollout_steps` and those of the rewards.
         random: Draws the actions. None is torch's global generator.
         choice: How the network's outputs become actions.
+        before_step: Called before each step, as to read the state. A GPU then uses no graph.
 
     Raises:
         InputError: A rollout would be over 16 GiB.
@@ -49,6 +51,7 @@ class Collector:
         settings: RolloutSettings,
         random: torch.Generator | None = None,
         choice: type[Choice] = Choice,
+        before_step: Callable[[], object] | None = None,
     ) -> None:
         steps, rows, device = settings.rollout_steps, sim.num_envs, sim.device
         if steps * rows * sim.sample["observation"].nbytes > MAX_ROLLOUT_BYTES:
@@ -62,7 +65,7 @@ class Collector:
             )
         keep_freed_memory(device, steps * rows * _BYTES_A_SAMPLE)
         self._sim, self._random, self._bonus = sim, random, settings.bonus
-        self._actor = Actor(sim, network, choice)
+        self._actor, self._before_step = Actor(sim, network, choice), before_step
         self._cells = NewCells(sim, steps) if settings.bonus else None
         self._plain = plain = getattr(sim, "inner", sim)  # without any transform
         self._explorers = {name: EXPLORERS[name](plain, settings) for name in settings.explore}
@@ -118,7 +121,7 @@ class Collector:
         sim.reserve(len(self._steps))
         self._uniform.uniform_(generator=on_device(self._random, sim.device))
         self._actor.exploration.fill_(exploration)
-        captured = self._actor.check() and not sim.waits
+        captured = self._actor.check() and not sim.waits and not self._before_step
         if captured and self._actor.guard:
             self._graph.keep_for(self._actor.guard.identity())
         first_memory, next_values = self._graph() if captured else self._play()
@@ -190,6 +193,8 @@ class Collector:
             if cells:
                 cells.note(t)
             self._note_untransformed(t)
+            if self._before_step:
+                self._before_step()
             memory = actor.act(seen[t], memory, starts, uniform, chosen)
             sim.step_into(chosen[0], [*results.values()], following)
             taken: Fields = {}

@@ -91,8 +91,8 @@ class Train(Section):
         None, "stop after this much CPU time in updates; none: no limit"
     )
     threads: Count = key(1, "torch's CPU threads; small networks gain little from more", le=1024)
-    encoder: Annotated[Literal["auto", "mlp", "conv", "centred"], Word] = key(
-        "auto", "mlp, conv or centred; auto: conv for pixels and for views of over 256 cells"
+    encoder: Annotated[Literal["auto", "mlp", "conv", "centred", "maze"], Word] = key(
+        "auto", "mlp, conv, centred or maze; auto: conv for pixels and for views of over 256 cells"
     )
     hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], BeforeValidator(as_list)] = (
         key((64, 64), "the width of each hidden layer", min_length=1, max_length=32)

@@ -46,15 +46,15 @@ class GradientProgram:
         self._steps = [*objective.examples(sim, 1)[0]]
         self._loops: list[Loop | None] = []
         self._trained: list[Tensor] = []
-        self._calls: list[tuple[PythonState, bool, nn.Module, list[Tensor], Tensor]] = []
+        self._calls: list[tuple[PythonState, bool, bool, nn.Module, list[Tensor], Tensor]] = []
         flat = self._examples(rows).flat()
         trial = tried(lambda: self._loss(iter(flat), self._note_call)[0], True)
-        for state, casts, cell, inputs, memory in self._calls:
+        for state, casts, learns, cell, inputs, memory in self._calls:
             # A step is compiled on its own, so it must not rest on what was set up just for a call.
             loop = None if casts or state.change() else Loop(cell, inputs, memory)
             self._loops.append(loop if loop and loop.can_repeat else None)
-        for each in filter(None, self._loops):
-            each.compile()
+            if loop and loop.can_repeat:
+                loop.compile(learns)
         self._tensors, self._trained = trial.tensors, trial.trained
         self.run = module_program("the gradient", self._gradient, self._examples, trial, rows).run
 
@@ -69,7 +69,11 @@ class GradientProgram:
     def _note_call(
         self, cell: nn.Module, places: Tensor, _: Tensor, memory: Tensor, read: Sequence[Tensor]
     ) -> None:
-        during = PythonState({"memory": cell}), torch.is_autocast_enabled("cpu")
+        during = (
+            PythonState({"memory": cell}),
+            torch.is_autocast_enabled("cpu"),
+            torch.is_grad_enabled(),
+        )
         self._calls.append((*during, cell, [each[places[0]] for each in read], memory))
 
     def _gradient(self, flat: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:

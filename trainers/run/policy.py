@@ -21,6 +21,7 @@ from torchgrid.trainers.acting.transformed import TransformedSim
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.networks.maze.network import MazeNetwork
 from torchgrid.trainers.networks.network import Network, act, memory_size
 from torchgrid.trainers.networks.previous import PREVIOUS, previous, reads_previous
 from torchgrid.trainers.networks.sampling import sample
@@ -157,6 +158,8 @@ def new_network(config: Config, inputs: Inputs) -> nn.Module:
     train = config.train
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(train.seed)
+        if train.encoder == "maze":
+            return MazeNetwork(inputs, train.hidden, train.memory, train.layer_norm)
         return Network(inputs, **{key: getattr(train, key) for key in NETWORK_KEYS})
 
 

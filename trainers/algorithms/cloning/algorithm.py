@@ -5,13 +5,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from torchgrid.engine.sim import Sim
+from torchgrid.games.minigrid.task import TOGGLE
 from torchgrid.solver.demo_files import demos_digest
 from torchgrid.trainers import ranks
 from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.algorithms.cloning.dagger import Lessons
 from torchgrid.trainers.algorithms.cloning.demonstrations import chosen_demos
 from torchgrid.trainers.algorithms.cloning.settings import CloningSettings
 from torchgrid.trainers.algorithms.ppo.loss import Updater
@@ -34,7 +35,8 @@ _DEFAULTS = {
 def cloning_loss(
     logits: Tensor, value: Tensor, batch: Minibatch, weights: Weights
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    policy_loss = functional.cross_entropy(logits[None], batch.action[None])
+    taken = torch.arange(logits.shape[0], device=logits.device)[:, None] == batch.action
+    policy_loss = -torch.where(taken, logits.log_softmax(0), 0).sum(0).mean()
     value_loss = (value - batch.target).square().mean()
     logged = {"policy_loss": policy_loss, "value_loss": value_loss}
     return policy_loss + weights.value * value_loss, logged
@@ -57,9 +59,15 @@ class Cloning(Algorithm):
         return {f"{config.train.algo}.data": (data, demos_digest(Path(data)))} if data else {}
 
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
-        self.demos = chosen_demos(sim, self.config, self.settings.data)
         super().__init__(sim, network, seed)
-        check = logits_check(len(sim.game.actions), int(self.demos.data["action"].max()) + 1)
+        taken = len(sim.game.actions)
+        if self.settings.dagger:
+            self.lessons = Lessons(sim, network, self.config, self.random)
+            taken = min(taken, TOGGLE + 1)
+        else:
+            self.demos = chosen_demos(sim, self.config, self.settings.data)
+            taken = int(self.demos.data["action"].max()) + 1
+        check = logits_check(len(sim.game.actions), taken)
 
         def loss(logits: Tensor, *rest: Any) -> tuple[Tensor, dict[str, Tensor]]:
             check(logits.shape[0])
@@ -70,9 +78,16 @@ class Cloning(Algorithm):
 
     @property
     def learnt_levels(self) -> Tensor | None:  # type: ignore[override]
-        return self.demos.levels
+        return None if self.settings.dagger else self.demos.levels
 
     def update(self, progress: float) -> tuple[int, dict[str, Any]]:
+        rollout, advantage, metrics = self.lessons.next() if self.settings.dagger else self._drawn()
+        left = 1 - progress if self.config.ppo.anneal else 1.0
+        logged = self.updater.update(rollout, advantage, left)
+        del logged["explained_variance"]
+        return rollout.steps, metrics | logged
+
+    def _drawn(self) -> tuple[Rollout, Tensor, dict[str, float]]:
         sim, data, settings = self.sim, self.demos.data, self.config.ppo
         self.random.manual_seed(
             derived_seed(derived_seed(self.seed, ranks.rank(), 1), self.updates)
@@ -95,7 +110,4 @@ class Cloning(Algorithm):
             seen |= previous(action.long(), reward, starts[..., 0])
         unused = zero, zero, zero, zero, zero.bool(), zero.bool()
         rollout = Rollout(seen, memory, starts[..., 0], taken(data["action"]), *unused, {})
-        left = 1 - progress if settings.anneal else 1.0
-        logged = self.updater.update(rollout, taken(self.demos.returns), left)
-        del logged["explained_variance"]
-        return steps.numel() * ranks.count(), logged
+        return rollout, taken(self.demos.returns), {}

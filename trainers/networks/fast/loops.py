@@ -50,11 +50,12 @@ class Loop:
     def can_repeat(self) -> bool:
         return not self._trial.changed and not self._trial.draws
 
-    def compile(self) -> None:
+    def compile(self, learns: bool) -> None:
         build = functools.partial(module_program, trial=self._trial, rows=len(self._memory))
         self._forward = build("a step of the memory", self._forward_step, self._examples)
-        examples = functools.partial(self._examples, backward=True)
-        self._backward = build("the gradient of that step", self._backward_step, examples)
+        if learns:
+            examples = functools.partial(self._examples, backward=True)
+            self._backward = build("the gradient of that step", self._backward_step, examples)
 
     def forward(self, places: Tensor, goes_on: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
         """Return the memory `[T + 1, N, size]` before each step and after the last. `rest` has the
