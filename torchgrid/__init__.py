@@ -18,18 +18,19 @@ if TYPE_CHECKING:
     from torchgrid.engine.snapshot import load_snapshot, save_snapshot
     from torchgrid.env.factory import make
     from torchgrid.env.grid_env import GridEnv
+    from torchgrid.evaluation.demos import write_demos
     from torchgrid.evaluation.evaluator import Evaluator
     from torchgrid.evaluation.filming import film, film_together, record
     from torchgrid.evaluation.maps import draw_policy
     from torchgrid.evaluation.report import Report
     from torchgrid.game import Game
+    from torchgrid.interop.minari import to_minari
     from torchgrid.interop.minigrid import from_minigrid
     from torchgrid.interop.sb3 import sb3_vec_env
     from torchgrid.levels.bank import Levels
     from torchgrid.levels.generating import generate_levels
     from torchgrid.levels.loading import load_levels, parse_levels
     from torchgrid.render.views import RenderView
-    from torchgrid.solver.demos import write_demos
     from torchgrid.solver.expert import expert
     from torchgrid.solver.solution import Solution, solve
 
@@ -50,10 +51,11 @@ _HOMES = {
     "film_together": "evaluation.filming",
     "load_snapshot": "engine.snapshot",
     "save_snapshot": "engine.snapshot",
-    "write_demos": "solver.demos",
+    "write_demos": "evaluation.demos",
     "expert": "solver.expert",
     "film": "evaluation.filming",
     "from_minigrid": "interop.minigrid",
+    "to_minari": "interop.minari",
     "generate_levels": "levels.generating",
     "load_levels": "levels.loading",
     "make": "env.factory",
@@ -91,6 +93,7 @@ __all__ = [
     "save_snapshot",
     "sb3_vec_env",
     "solve",
+    "to_minari",
     "write_demos",
 ]
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torchgrid.trainers.learning.minibatch import Minibatch
     from torchgrid.trainers.learning.updater import Updater
     from torchgrid.trainers.networks.grounding import Grounding
+    from torchgrid.trainers.networks.maze.network import MazeNetwork
     from torchgrid.trainers.networks.memory import GRU, LSTM, Memory, MinGRU
     from torchgrid.trainers.networks.network import Network
     from torchgrid.trainers.networks.observation import ObservationEncoder
@@ -42,6 +43,7 @@ _HOMES = {
     "advantages": "acting.rollout",
     "recipe": "config.recipe",
     "Network": "networks.network",
+    "MazeNetwork": "networks.maze.network",
     "GRU": "networks.memory",
     "LSTM": "networks.memory",
     "Memory": "networks.memory",
@@ -67,6 +69,7 @@ __all__ = [
     "EpsilonGreedy",
     "FirstVisit",
     "Grounding",
+    "MazeNetwork",
     "Memory",
     "MinGRU",
     "Minibatch",

@@ -18,8 +18,8 @@ from tests.trainers.test_reports import no_figure, reported  # noqa: F401
 from tests.trainers.test_runs import QUICK, Own, quick, weights
 from torchgrid import InputError
 from torchgrid.cli import main
+from torchgrid.evaluation import demos
 from torchgrid.games import registry
-from torchgrid.solver import demos
 from torchgrid.solver.demo_files import load_demos
 from torchgrid.trainers import evaluate, load_policy, train
 from torchgrid.trainers.algorithms.cloning.demonstrations import chosen_demos

@@ -157,8 +157,12 @@ def _add_experiments(commands: Any) -> None:
     parser.add_argument("--resume", action="store_true", help="changes nothing: see --out")
     parser.set_defaults(run="experiments.run_sweep", sections=None)
 
-    parser = commands.add_parser("demos", help="write episodes of the expert or the solver")
+    parser = commands.add_parser("demos", help="write episodes of an expert or any policy")
     parser.add_argument("id", metavar="ID")
+    parser.add_argument(
+        "--policy", metavar="RUN", help="a run's folder, expert, explorer or random"
+    )
+    parser.add_argument("--keep", default="successes", help="successes, failures or all")
     parser.add_argument("--episodes", type=literal, default=10_000, metavar="N")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="chooses the levels")

@@ -85,10 +85,23 @@ def run_play(arguments: argparse.Namespace) -> None:
     record = arguments.record and Path(arguments.record).expanduser()
     if record and (record.exists() or not record.parent.is_dir()):
         raise InputError(f"can't record to {record}: name a new file in a folder that exists")
-    registry.find(arguments.id)  # one task
     options = game_options(arguments) | _screen_options(arguments)
     options["compile"] = False
-    env = make(arguments.id, seed=arguments.seed, **options)
+    options.pop("weights")
+    tasks = registry.tasks_of(arguments.id) or [arguments.id]
+    envs = [make(task, seed=arguments.seed, **options) for task in tasks]
+    episodes: list[Episode] = []
+    try:
+        while _play(envs[0], arguments, episodes, len(envs) > 1):
+            envs, arguments.level = [*envs[1:], envs[0]], None
+    finally:
+        if record and episodes:
+            episodes[-1].save(record)
+            print(f"recorded {len(episodes[-1].actions)} steps in {record}")
+
+
+def _play(env: GridEnv, arguments: argparse.Namespace, played: list[Episode], mixed: bool) -> bool:
+    """Note in `played` the latest episode with a step. Returns whether to go to the next task."""
     env.reset(level_ids=None if arguments.level is None else [arguments.level])
 
     names = env.sim.game.actions
@@ -99,23 +112,21 @@ def run_play(arguments: argparse.Namespace) -> None:
     ]
     keys = ",  ".join([*shown, "r: restart", "n: next level", "q: quit"])
 
-    episode = played = _begin(env)
-    try:
-        with _screen(env, keys, arguments) as screen:
-            screen.show("")
-            while (key := screen.next_key()) not in _QUIT:
-                if key in ("r", "n"):
-                    env.reset(level_ids=[episode.level_id] if key == "r" else None)
-                    episode = _begin(env)
-                elif key in actions and not _ending(env):
-                    episode.actions.append(actions[key])
-                    env.sim.advance([actions[key]])
-                    played = episode
-                screen.show(_ending(env))
-    finally:
-        if record and played.actions:
-            played.save(record)
-            print(f"recorded {len(played.actions)} steps in {record}")
+    episode = _begin(env)
+    with _screen(env, keys, arguments) as screen:
+        screen.show("")
+        while (key := screen.next_key()) not in _QUIT:
+            if key == "n" and mixed:
+                return True
+            if key in ("r", "n"):
+                env.reset(level_ids=[episode.level_id] if key == "r" else None)
+                episode = _begin(env)
+            elif key in actions and not _ending(env):
+                episode.actions.append(actions[key])
+                env.sim.advance([actions[key]])
+                played[:] = [episode]
+            screen.show(_ending(env))
+    return False
 
 
 def _begin(env: GridEnv) -> Episode:

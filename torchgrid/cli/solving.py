@@ -7,13 +7,13 @@ import torch
 
 from torchgrid.cli.options import film_options, game_options
 from torchgrid.env.factory import make
+from torchgrid.evaluation.demos import NAMED_POLICIES, write_demos
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film_together
 from torchgrid.games import registry
 from torchgrid.render.video import checked_path
 from torchgrid.render.views import view_of
 from torchgrid.solver.demo_files import load_demos
-from torchgrid.solver.demos import write_demos
 from torchgrid.solver.solution import solve
 
 
@@ -41,7 +41,15 @@ def run_solve(arguments: argparse.Namespace) -> None:
 
 def run_demos(arguments: argparse.Namespace) -> None:
     options = game_options(arguments) | {"seed": arguments.seed}
-    out = write_demos(arguments.id, arguments.episodes, arguments.out, **options)
+    policy = arguments.policy
+    if policy not in (None, *NAMED_POLICIES):
+        from torchgrid.trainers.run import checkpoint
+        from torchgrid.trainers.run.policy import policy_from
+
+        like = make(arguments.id, len(registry.tasks_of(arguments.id) or [0]), **options).sim
+        policy = policy_from(checkpoint.load(policy), sim=like).to(like.device)
+    chosen = {"policy": policy, "keep": arguments.keep}
+    out = write_demos(arguments.id, arguments.episodes, arguments.out, **chosen, **options)
     print(f"{arguments.episodes:,} episodes are in {out}")
     options.update(seed=0, compile=False)
     scored, written = (

@@ -36,10 +36,12 @@ class Mixture:
     `game`, `source` and `sample` are those of the first task, and stand for what all share.
     """
 
-    _like: Fields | None = None
+    _like: Fields | None
 
     def __init__(self, parts: Sequence[Sim], tasks: Sequence[int]) -> None:
         first, self.parts, self._tasks = parts[0], [*parts], tasks
+        self._like = None
+        vars(self).pop("_small", None)
         ends = [0, *itertools.accumulate(part.num_envs for part in parts)]
         self._blocks = [slice(*pair) for pair in itertools.pairwise(ends)]
         self.num_envs, self.device, self.shape = ends[-1], first.device, first.shape
@@ -49,6 +51,16 @@ class Mixture:
         self.setup = replace(first.setup, rules=rules, num_envs=self.num_envs)
         sizes = torch.tensor(ends).diff()
         self.task = torch.tensor(tasks).repeat_interleave(sizes).to(self.device)
+
+    def share_out(self, rows: Sequence[int], seed: int) -> None:
+        """Give each task so many rows. If that is a change, all start new episodes."""
+        if [*rows] != [part.num_envs for part in self.parts]:
+            sized = zip(self.parts, rows, strict=True)
+            Mixture.__init__(
+                self, [Sim(replace(p.setup, num_envs=n), 0) for p, n in sized], self._tasks
+            )
+            self.seed(seed)
+            self.reset()
 
     def seed(self, seed: int | None, mask: Any = None) -> None:
         seed = secrets.randbits(63) if seed is None else check_int("seed", seed, 0, MAX_SEED)
@@ -230,6 +242,12 @@ class Mixture:
             if values[values.argmax()] >= len(self.game.actions):
                 raise checks.out_of_range(actions, len(self.game.actions))
         return actions
+
+
+def shown_by(sim: Any) -> dict[str, int]:
+    """The fields beside the picture of a `Sim` or a mixture, each with its most values."""
+    each = [part.setup.observer.shown for part in getattr(sim, "parts", [sim])]
+    return {name: max(own[name] for own in each) for name in each[0]}
 
 
 def _joined(results: Iterable[Fields]) -> Fields:

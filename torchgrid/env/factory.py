@@ -21,7 +21,7 @@ from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Game, Shape
 from torchgrid.games import registry
 from torchgrid.levels.loading import as_levels
-from torchgrid.observe.observer import Observer
+from torchgrid.observe.observer import Observer, mission_length_of
 from torchgrid.render.viewer import Viewer
 
 
@@ -45,6 +45,7 @@ def make(
     frame_size: int = 512,
     fps: int = 8,
     weights: Any = None,
+    mission_length: int | None = None,
     **parameters: Any,
 ) -> GridEnv:
     """Make a batch of one game, as a TorchRL environment.
@@ -72,6 +73,8 @@ def make(
         frame_size: About the longer side of a frame, in pixels.
         fps: Frames a second, of the video and the window.
         weights: For a mixture, each task's share of the rows. None shares them equally.
+        mission_length: Pad `mission` with zeros to so many entries, for a network that is to fit
+            other tasks too. A mixture is padded to its longest without this.
         parameters: The game's own, under the original's names, such as `size` or `height`.
 
     Returns:
@@ -86,6 +89,7 @@ def make(
         options: dict[str, Any] = {"compile": compile, "max_steps": max_steps, "levels": levels}
         options |= {"view": view, "view_size": view_size, "encoding": encoding}
         options |= {"tile_size": tile_size, "binary_reward": binary_reward} | parameters
+        options["mission_length"] = mission_length or longest_mission(tasks, parameters) or None
         rows = shares(check_int("num_envs", num_envs, 1, MAX_ENVS), len(tasks), weights)
         envs = [make(task, n, device, 0, **options) for task, n in zip(tasks, rows, strict=True)]
         title = ",".join(env.id for env in envs)
@@ -101,7 +105,9 @@ def make(
     device = checked_device(device)
     check_choice("compile", compile, (None, True, False))
     check_choice("binary_reward", binary_reward, (True, False))
-    observer = Observer.of(game, view, registry.plain(view_size), encoding, tile_size)
+    observer = Observer.of(
+        game, view, registry.plain(view_size), encoding, tile_size, mission_length
+    )
     viewer = Viewer(env_id, render_mode, video_path, frame_size, fps)
 
     chosen = game.default_levels if levels is None else levels
@@ -116,6 +122,12 @@ def make(
 
 
 _OPTIONS = list(inspect.signature(make).parameters)[1:-1]
+
+
+def longest_mission(tasks: Sequence[str | Game], options: dict[str, Any]) -> int:
+    """The most entries of `mission` in any of the tasks, with these options of `make`."""
+    parameters = {k: v for k, v in options.items() if k not in (*_OPTIONS, "file")}
+    return max(mission_length_of(registry.configured(task, parameters, _OPTIONS)) for task in tasks)
 
 
 def _rules(

@@ -14,6 +14,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from torchgrid.engine.checks import checked_device
+from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.sim import Sim
 from torchgrid.env import extensions
@@ -75,7 +76,7 @@ class GridEnv(EnvBase):
             observation=Categorical(high + 1, picture, dtype=torch.uint8)
             if high < 255
             else Unbounded(picture, dtype=torch.uint8),
-            **{name: Categorical(n, shape(name)) for name, n in schema_of(sim.game).shown.items()},
+            **{name: Categorical(n, shape(name)) for name, n in shown_by(sim).items()},
             success=flag(),
             is_init=flag(),
             step_count=Categorical(sim.setup.rules.max_steps + 1, (rows, 1)),

@@ -47,8 +47,12 @@ class MixedEnv(GridEnv):
 
     def state_text(self, env_id: int = 0) -> str:
         sim, row = self.sim.holder(check_int("env_id", env_id, 0, self.sim.num_envs - 1))
-        own = self._envs[cast(Mixture, self.sim).parts.index(sim)]
-        return GridEnv(own.id, sim, own.viewer, own.levels).state_text(row)
+        return next(env for env in self.each_task() if env.sim is sim).state_text(row)
+
+    def each_task(self) -> list[GridEnv]:
+        """An environment over each task's rows, which shares their state."""
+        pairs = zip(self._envs, cast(Mixture, self.sim).parts, strict=True)
+        return [GridEnv(own.id, sim, own.viewer, own.levels) for own, sim in pairs]
 
 
 def shares(total: int, tasks: int, weights: Any) -> list[int]:
@@ -74,6 +78,8 @@ def shares(total: int, tasks: int, weights: Any) -> list[int]:
 
 
 def _specs(sim: Sim) -> dict[str, str]:
-    highs = {"observation": sim.setup.observer.high + 1} | sim.game.shown()
+    highs = {"observation": sim.setup.observer.high + 1} | sim.setup.observer.shown
     shapes = {k: f"{[*v.shape[1:]]} of {highs[k]} values" for k, v in sim.sample.items()}
+    if "mission" in shapes and not parts_of(sim.game).missions.mission_vocabulary:
+        shapes["mission"] = f"{[*sim.sample['mission'].shape[1:]]} and no sentence"
     return shapes | {"action": f"one of {sim.game.actions}"}

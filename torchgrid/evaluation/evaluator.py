@@ -1,6 +1,7 @@
 """Scoring a policy on one episode for each level, and filming the episodes that matter."""
 
 import functools
+import inspect
 import math
 import os
 import random
@@ -18,7 +19,7 @@ from torchrl.envs.utils import ExplorationType
 from torchgrid.engine.checks import listed_levels
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.state import TRUNCATED, drawn, flat, streams
-from torchgrid.env.factory import make
+from torchgrid.env.factory import longest_mission, make
 from torchgrid.env.mixing import MixedEnv, shares
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.evaluation.acting import Actor
@@ -317,6 +318,7 @@ class Evaluator:
 
 
 functools.update_wrapper(Evaluator.__new__, Evaluator.__init__)  # so that `help` has the arguments
+_OWN_OPTIONS = inspect.signature(Evaluator.__init__).parameters
 
 
 class _EachTask(Evaluator):
@@ -325,6 +327,9 @@ class _EachTask(Evaluator):
     def __init__(self, env_id: Any, *arguments: Any, weights: Any = None, **options: Any) -> None:
         tasks = registry.tasks_of(env_id) or []
         shares(len(tasks), len(tasks), weights)
+        parameters = {k: v for k, v in options.items() if k not in _OWN_OPTIONS}
+        length = options.get("mission_length") or longest_mission(tasks, parameters)
+        options["mission_length"] = length or None
         self._each = [Evaluator(task, *arguments, **options) for task in tasks]
         envs = [each.env for each in self._each]
         self.env = MixedEnv(envs, Viewer(",".join(env.id for env in envs)), 0)

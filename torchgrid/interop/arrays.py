@@ -14,7 +14,6 @@ from torchgrid.env.factory import make
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
-from torchgrid.game.schema import schema_of
 from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.interop.rows import BatchRow
 from torchgrid.render.views import RenderView
@@ -101,9 +100,10 @@ class ArrayBatch:
         shape, missions = sim.sample["observation"].shape[1:], parts_of(sim.game).missions
         high = 255 if self.minigrid else sim.setup.observer.high
         parts: dict[str, spaces.Space] = {self.picture: spaces.Box(0, high, tuple(shape), np.uint8)}
-        for name, count in schema_of(sim.game).shown.items():
+        for name, count in sim.setup.observer.shown.items():
             many = name == "mission"
             sizes = [*missions.mission_sizes()]
+            sizes += [1] * ((sim.setup.observer.mission_length or 0) - len(sizes))
             parts[name] = spaces.MultiDiscrete(sizes) if many else spaces.Discrete(count)
         if mission_text:
             parts["mission"] = _mission_space(sim)

@@ -22,17 +22,36 @@ class Observer:
     full: bool
     encoding: str
     tile_size: int
+    mission_length: int | None = None
+    """What `mission` is padded to. A game that has none then shows zeros."""
 
     @classmethod
     def of(
-        cls, game: Game, view: str | None, view_size: object, encoding: str, tile_size: int
+        cls,
+        game: Game,
+        view: str | None,
+        view_size: object,
+        encoding: str,
+        tile_size: int,
+        mission_length: int | None = None,
     ) -> "Observer":
         vision = parts_of(game).vision
         view = vision.default_view if view is None else view
         check_choice("view", view, ("agent", "full"))
         check_choice("encoding", encoding, ("symbolic", "one_hot", "rgb"))
         tile_size = check_int("tile_size", tile_size, 1, 64)
-        return cls(game, vision.window_size(view_size), view == "full", encoding, tile_size)
+        if mission_length is not None:
+            least, why = max(1, mission_length_of(game)), "the game's own missions need that"
+            mission_length = check_int("mission_length", mission_length, least, _LONGEST, why)
+            mission_length = None if mission_length == mission_length_of(game) else mission_length
+        window = vision.window_size(view_size)
+        return cls(game, window, view == "full", encoding, tile_size, mission_length)
+
+    @property
+    def shown(self) -> dict[str, int]:
+        """The fields beside the picture, each with its number of values."""
+        own = schema_of(self.game).shown
+        return own | {"mission": own.get("mission", 1)} if self.mission_length else own
 
     @property
     def high(self) -> int:
@@ -52,6 +71,11 @@ class Observer:
             vision, size = parts_of(self.game).vision, None if self.full else self.window
             observation = vision.observe(state, size, self.encoding == "one_hot")
         shown = {name: getattr(state, name).clone() for name in schema.shown}
+        if self.mission_length:
+            rows = observation.shape[0]
+            own = shown.get("mission", observation.new_zeros(rows, 0, dtype=torch.int64))
+            zeros = own.new_zeros(rows, self.mission_length - own.shape[1:].numel())
+            shown["mission"] = torch.cat([own if own.dim() > 1 else own[:, None], zeros], 1)
         return {"observation": observation.contiguous(), **shown}
 
     def _pixels(self, state: State) -> Tensor:
@@ -82,7 +106,11 @@ class Observer:
         return pixels.view(-1, cells.shape[1] * size, cells.shape[2] * size, 3)
 
 
-_UNSEEN = 256
+_UNSEEN, _LONGEST = 256, 4096
+
+
+def mission_length_of(game: Game) -> int:
+    return len(parts_of(game).missions.mission_sizes()) if "mission" in game.shown() else 0
 
 
 @table

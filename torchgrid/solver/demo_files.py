@@ -1,11 +1,12 @@
 """A folder of demonstrations: a memory-mapped TensorDict with a row for each step, and notes."""
 
+import ast
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ class Demos:
     options: dict[str, str] | None
     """What `options_of` gave. This and `level_hashes` are optional in the format."""
     level_hashes: Tensor | None
+    made_with: dict[str, str] = field(default_factory=dict)
+    """The `repr` of each option of `make` that is known."""
 
 
 def options_of(sim: Sim) -> dict[str, str]:
@@ -72,23 +75,58 @@ def load_demos(folder: Path) -> Demos:
     """Only what matches its checksum is opened."""
     if (notes := _notes(folder))["checksums"] != _checksums(folder):
         raise _damaged(folder)
-    hashes = folder / f"{LEVELS}.memmap"
+    hashes, options = folder / f"{LEVELS}.memmap", notes.get("options") or {}
+    options = {k: repr(v) if k in ("view", "encoding") else v for k, v in options.items()}
+    if "view_size" in options and len(sides := {*ast.literal_eval(options["view_size"])}) == 1:
+        options["view_size"] = repr(*sides)
     return Demos(
         TensorDict.load_memmap(folder, allow_pickle=False),
         notes["id"],
         notes.get("options"),
         torch.from_numpy(np.fromfile(hashes, np.int64)) if hashes.exists() else None,
+        options | notes.get("made_with", {}),
     )
 
 
+def is_plain_rollout(folder: Path) -> bool:
+    """Whether it is a TensorDict that `write_demos` did not write."""
+    ours = (folder / NOTES).exists() or (folder / f"{LEVELS}.memmap").exists()
+    return not ours and (folder / "meta.json").is_file()
+
+
+def load_rollout(folder: Path) -> TensorDict:
+    """Open a TorchRL rollout `[..., T]` that was saved with `memmap`, as one row for each step."""
+    try:
+        data = TensorDict.load_memmap(folder, allow_pickle=False)
+    except Exception as error:
+        raise InputError(f"the rollout in {folder} can't be opened: {error}") from None
+    for name in ("action", ("next", "reward"), ("next", "done")):
+        if name not in data.keys(True) or not data.batch_dims or not data.numel():
+            raise InputError(f"{folder} is no TorchRL rollout: it has no steps with {name!r}")
+    if data["action"].is_floating_point() or data["action"].numel() != data.numel():
+        raise InputError(f"each 'action' in {folder} must be one whole number, and not one-hot")
+    starts = data["next", "done"].reshape(data.shape).roll(1, -1)
+    starts[..., 0] = True
+    if "is_init" in data:
+        starts |= data["is_init"].reshape(data.shape)
+    data = data.copy().unlock_()
+    data.update({"is_init": starts[..., None], "action": data["action"].reshape(data.shape).long()})
+    data = data.reshape(-1)
+    padding = data["done"].view(-1) if "done" in data else torch.zeros((), dtype=torch.bool)
+    return cast(TensorDict, data[~padding] if padding.any() else data)
+
+
 def demos_digest(folder: Path) -> str:
-    sums = _notes(folder)["checksums"]
+    sums = _checksums(folder) if is_plain_rollout(folder) else _notes(folder)["checksums"]
     return digest_of([(name, sums[name]) for name in sums if name.endswith(".memmap")])
 
 
 def _notes(folder: Path) -> dict[str, Any]:
     if not (folder / NOTES).is_file():
-        raise InputError(f"there is no {NOTES} in {folder}: name what `torchgrid demos` wrote")
+        raise InputError(
+            f"there is no {NOTES} in {folder}: name what `torchgrid demos` wrote, or a saved "
+            "TensorDict"
+        )
     try:
         notes = json.loads((folder / NOTES).read_bytes())
         newer, whole = notes["version"] > VERSION, notes.keys() >= {"id", "checksums"}

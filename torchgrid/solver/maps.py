@@ -88,12 +88,13 @@ class Mapper:
         self.memory = _blank(sim.state["board"], sim.state["event_key"])
         look = functools.partial(_look, setup, names, explores and not setup.observer.full)
         job = Job(f"the expert's map of {title(sim.game)}", look, functools.partial(_examples, sim))
-        self._program = sim.compiled_job(job, sim.num_envs)
+        program = sim.compiled_job(job, sim.num_envs)
         own = (sim.state[name] for name in EPISODE)
         self._arguments = [*self.memory.values(), *sim.world.values(), *own]
+        self._run = program.sized(self._arguments)
 
     def look(self) -> Look:
-        return self._program.run(*self._arguments)
+        return self._run(*self._arguments)
 
 
 def _blank(board: Tensor, key: Tensor) -> Fields:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn import functional
 
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.rows import true_rows
@@ -96,6 +97,41 @@ class Solution:
         )
 
 
+@dataclass(frozen=True)
+class _EachTask(Solution):
+    """Of a mixture."""
+
+    _each: list[Solution] = field(repr=False)
+
+    @classmethod
+    def of(cls, env: MixedEnv, max_states: int, max_memory: int) -> "_EachTask":
+        each = [solve(part, max_states, max_memory) for part in env.each_task()]
+        longest = max(own.actions.shape[1] for own in each)
+        return cls(
+            torch.cat([functional.pad(x.actions, (0, longest - x.actions.shape[1])) for x in each]),
+            torch.cat([own.lengths for own in each]),
+            torch.cat([own.returns for own in each]),
+            [word for own in each for word in own.status],
+            env,
+            env.get_state(),
+            each,
+        )
+
+    def episode(self, row: int = 0) -> Episode:
+        part, own = self._env.sim.holder(check_int("row", row, 0, len(self.status) - 1))
+        return next(each for each in self._each if each._env.sim is part).episode(own)
+
+    def trajectories(self) -> TensorDict:
+        parts, first = [], 0
+        for task, own in enumerate(self._each):
+            if own.lengths.any() or not self.lengths.any():
+                parts.append(steps := own.trajectories())
+                steps["traj_ids"] += first
+                steps["task"] = torch.full_like(steps["traj_ids"], task)
+            first += len(own.status)
+        return TensorDict.cat(parts)
+
+
 def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) -> Solution:
     """Search breadth first from each row's present state, which stays as it is.
 
@@ -115,7 +151,7 @@ def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) ->
     """
     sim = env.sim
     if isinstance(env, MixedEnv):
-        raise InputError("the solver takes one task, not a mixture")
+        return _EachTask.of(env, max_states, max_memory)
     if sim.game.random_steps:
         raise InputError(
             f"{env.id} can't be solved exactly: its steps are random, so no fixed "

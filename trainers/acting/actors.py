@@ -48,6 +48,11 @@ class Actor:
         self._policy = self.guard.check() if self.guard else None
         return self._policy is not None
 
+    @property
+    def takes_fewer_rows(self) -> bool:
+        """Whether `act` may be given only some rows. A user's code may depend on their number."""
+        return self._policy is not None and self._policy.takes_any_rows
+
     def freeze(self) -> None:
         """Take the weights as they are now. They must not change until the next call."""
         if self._policy:
@@ -56,7 +61,7 @@ class Actor:
     def values(self, observed: Fields, memory: Tensor, starts: Tensor) -> Tensor:
         """Return what the `choice` takes each observation to be worth, `[B]`."""
         if self._policy and len(memory) == self.sim.num_envs:
-            chosen = _blank_choices(len(memory), memory.device)
+            chosen = blank_choices(len(memory), memory.device)
             self._policy.act(observed, memory, starts, torch.zeros_like(chosen[1]), chosen)
             return chosen[2]
         outputs = self.outputs(observed, memory, starts)[0]
@@ -127,9 +132,9 @@ class _CompiledPolicy:
             raise Untraceable("it changes the weights of an ObservationEncoder as it runs")
         self._tensors = trial.tensors
         program = module_program("the policy", self._act, self._examples, trial, sim.num_envs)
-        self._run = (
-            program.run if self._searches else program.sized(program.job.example(sim.num_envs))
-        )
+        self.takes_any_rows = sim.device.type == "cpu" and not trial.executed.foreign
+        self._sized = functools.cache(lambda rows: program.sized(program.job.example(rows)))
+        self._program = program
 
     def freeze(self) -> None:
         tables = (encoder.table() for encoder in self._encoders)
@@ -147,7 +152,8 @@ class _CompiledPolicy:
         if self._searches:
             firsts, spread = first_alike(self._keys(observed))
             seen = spread, *rows_of(observed, rounded_up(firsts)).values()
-        results = self._run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
+        run = self._program.run if self._searches else self._sized(uniform.shape[0])
+        results = run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
         return results[0] if results else memory
 
     def _act(self, flat: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -169,7 +175,7 @@ class _CompiledPolicy:
         own = (x.to(device) for x in (uniform, memory, torch.arange(rows) % 3 == 1))
         seen = example_observations(self._actor.sim, network, rows + self._searches).values()
         fixed = [torch.full((), 0.5, device=device), *(each.table() for each in self._encoders)]
-        batch = [*_blank_choices(rows, device), *own]
+        batch = [*blank_choices(rows, device), *own]
         if self._searches:
             return Arguments(
                 [*batch, torch.randint(rows, [rows], generator=random).int()], [*seen], fixed
@@ -177,7 +183,7 @@ class _CompiledPolicy:
         return Arguments([*batch, *seen], [], fixed)
 
 
-def _blank_choices(rows: int, device: torch.device) -> list[Tensor]:
+def blank_choices(rows: int, device: torch.device) -> list[Tensor]:
     types = torch.int64, None, None
     return [torch.zeros(rows, dtype=dtype, device=device) for dtype in types]
 

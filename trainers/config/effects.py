@@ -14,12 +14,14 @@ from torchgrid.trainers.config.settings import Rule
 Key = tuple[str, str]
 
 FILMING = "eval.select eval.views eval.frame_size eval.fps eval.maps env.render_mode"
-_ONLY_IN_TRAINING = "env.num_envs eval.interval eval.curve_episodes log.progress log.tensorboard"
+_ONLY_IN_TRAINING = (
+    "env.num_envs env.final_weights eval.interval eval.curve_episodes log.progress log.tensorboard"
+)
 _UNUSED_BY = {
     "eval": _ONLY_IN_TRAINING,
     "film": f"{_ONLY_IN_TRAINING} env.render_mode env.compile eval.episodes eval.regret "
     "eval.videos eval.select eval.maps eval.tasks",
-    "this command": "env.num_envs env.render_mode",
+    "this command": "env.num_envs env.render_mode env.final_weights",
 }
 
 
@@ -87,7 +89,13 @@ def _rules(config: Config, own_network: bool) -> Iterator[Rule]:
     yield from config.algorithm.without_effect(config)
 
     yield own_network, " ".join(f"train.{key}" for key in NETWORK_KEYS), "the network is your own"
-    yield not train.recurrent, "train.memory", "[train] recurrent is off"
+    fixed = "train.recurrent train.grounding train.object_prior train.previous"
+    yield train.encoder == "maze", fixed, "[train] encoder is maze"
+    yield (
+        not train.recurrent and train.encoder != "maze",
+        "train.memory",
+        "[train] recurrent is off",
+    )
     yield train.stop_at is None, "train.min_steps", "[train] stop_at is none"
     yield env.encoding != "rgb", "env.tile_size", f"[env] encoding is {env.encoding}"
     yield not (env.split or scoring.split), "env.test_share", "no split is given"

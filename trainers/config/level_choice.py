@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from torchgrid.env.factory import longest_mission
 from torchgrid.errors import InputError
 from torchgrid.games import registry
 from torchgrid.levels.bank import Levels
@@ -56,7 +57,10 @@ class LevelChoice:
         dropped = {"weights", *(config.env.model_extra or {})}
         options = {k: v for k, v in config.game_options().items() if k not in dropped}
         mixed = registry.tasks_of(config.env.id) or []
-        return {task: options for task in config.eval.tasks if task not in mixed}
+        found = {task: dict(options) for task in config.eval.tasks if task not in mixed}
+        for task, own in found.items() if config.env.mission_length else ():
+            own["mission_length"] = max(own["mission_length"], longest_mission([task], {}))
+        return found
 
     def files(self) -> dict[str, tuple[str, str]]:
         """The path and the digest of each level file in use, by its key."""

@@ -48,6 +48,9 @@ class Env(Section):
     weights: Annotated[tuple[float, ...], BeforeValidator(as_list)] | None = key(
         None, "each task's share of a mixture's rows; none: equal"
     )
+    final_weights: Annotated[tuple[float, ...], BeforeValidator(as_list)] | None = key(
+        None, "the shares at the end of the run, to which they move; none: they stay"
+    )
     num_envs: Count = key(256, "environments in each process; ES uses its population")
     device: Annotated[str, Word] = key(
         "cpu", "a torch device; under torchrun, `cuda` is the local GPU"
@@ -64,6 +67,7 @@ class Env(Section):
         "symbolic", "symbolic, one_hot or rgb"
     )
     tile_size: Count = key(8, "pixels along a cell in the rgb encoding")
+    mission_length: Count | None = key(None, "pad missions to so many tokens; none: the longest")
     binary_reward: bool = key(False, "pay 1 for success and nothing else")
     levels: FullPath | None = key(None, "a level file, folder or bank; none: generated levels")
     split: Split = key(None, "train or test: only that part of the levels")
@@ -107,6 +111,9 @@ class Train(Section):
     )
     layer_norm: bool = key(False, "normalise each hidden layer before its activation")
     previous: bool = key(False, "let the network read the last action and reward too")
+    follow_progress: bool = key(
+        False, "give more of a mixture's rows to tasks whose success is changing"
+    )
     checkpoint_seconds: float = key(30.0, "time between checkpoints; 0: after every update", ge=0)
 
     @model_validator(mode="before")
@@ -191,7 +198,7 @@ class Config:
     def game_options(self) -> dict[str, Any]:
         """The options of `make` that training and evaluation share."""
         own = {"id", "num_envs", "render_mode", "levels", "split", "test_share", "level_count"}
-        return self.env.model_dump(exclude=own)
+        return self.env.model_dump(exclude=own | {"final_weights"})
 
     def __getattr__(self, section: str) -> Any:
         if section not in vars(self).get("of_algorithms", ()):

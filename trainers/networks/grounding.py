@@ -1,6 +1,7 @@
 """Filters over the cells, conditioned on the mission."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class Grounding(nn.Module):
 
     A layer reads each word at its place in the sentence, and from that makes a few filters over one
     cell. All cells pass through the same filters, so what is learnt about the red ball in one place
-    holds for the blue key in another.
+    holds for the blue key in another. It reads as many words as that environment's missions have.
 
     Args:
         sim: The `env.sim` of an environment with a mission.
@@ -48,11 +49,21 @@ class Grounding(nn.Module):
         self._as_made = layout_of(self.read, self.filters, self.merge)
 
     def forward(self, observation: Tensor, mission: Tensor) -> Tensor:
+        if mission.shape[1] != (length := self._inputs.mission_length):
+            mission = functional.pad(mission, (0, length - mission.shape[1]))
         if current_trace() is not None and self._inputs.kind == "cells" and self._is_plain():
             return self._traced(observation, mission)
         meaning, filters = self._understood(mission)
         matches = (filters @ self._cells(observation, meaning.dtype).mT).relu()
         return self.merge(torch.cat([matches.flatten(1), meaning], 1))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Take the weights of shorter missions too. Padding at the further places adds nothing."""
+        given, own = state.get(name := f"{prefix}read.weight"), self.read.weight.detach().clone()
+        if given is not None and given.shape[1] < own.shape[1] and not given.shape[1] % self._words:
+            own[:, :: self._words] = 0
+            state[name] = torch.cat([given, own[:, given.shape[1] :].to(given)], 1)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _traced(self, observation: Tensor, mission: Tensor) -> Tensor:
         """Compute `forward` for MiniGrid's cells, in a form that compiles well. The words are

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import torch
 
+from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
@@ -35,8 +36,23 @@ class Inputs:
     added: tuple[str, ...] = ()
     """The further fields that a transform writes."""
 
+    @property
+    def mission_length(self) -> int:
+        return self.shown.get("mission", (0, 0))[0]
+
     def require_same(self, other: "Inputs", what: str) -> None:
-        """Refuse to carry a network over from these inputs to others."""
+        """Refuse to carry a network over from these inputs to others. A sentence may have another
+        length, and a mission fewer values.
+        """
+        if self.mission_length and other.mission_length and self.sentence == other.sentence:
+            (length, values), (its_length, its_values) = (
+                self.shown["mission"],
+                other.shown["mission"],
+            )
+            fitted = (
+                (length, its_values) if self.sentence else (its_length, max(values, its_values))
+            )
+            other = replace(other, shown=other.shown | {"mission": fitted})
         ours, theirs = self._described(), other._described()
         for name in sorted(ours.keys() | theirs.keys()):
             if ours.get(name) != theirs.get(name):
@@ -65,7 +81,7 @@ class Inputs:
             kind, channels = "cells", sum(CELL_CLASSES)
         elif observer.high == 1 and observation.element_size() == 1:
             kind = "bits"
-        shown = {name: (sim.sample[name].numel(), n) for name, n in sim.game.shown().items()}
+        shown = {name: (sim.sample[name].numel(), n) for name, n in shown_by(sim).items()}
         tile = observer.tile_size if pixels else 1
         actions = len(sim.game.actions)
         sentence = bool(parts_of(sim.game).missions.mission_vocabulary)

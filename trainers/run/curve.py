@@ -14,11 +14,12 @@ from torchgrid.evaluation.acting import looking
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.report import Report
 from torchgrid.games import registry
-from torchgrid.trainers.acting.actors import Actor
+from torchgrid.trainers.acting.actors import Actor, blank_choices
 from torchgrid.trainers.acting.collector import Collector
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.networks.fast.repeats import rows_of
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.network import memory_size
 from torchgrid.trainers.networks.previous import at_start, previous
@@ -26,7 +27,7 @@ from torchgrid.trainers.run.policy import as_policy
 from torchgrid.trainers.run_files import SCORES, Row
 from torchgrid.trainers.seeding import derived_seed
 
-_FIRST_GAP, _LEAST_POINTS, _LOOK_EVERY = 30_000, 20, 8
+_FIRST_GAP, _LEAST_POINTS, _LOOK_EVERY, _FEWEST_ROWS = 30_000, 20, 8, 8
 
 
 def next_point(config: Config, steps: int) -> float:
@@ -54,7 +55,8 @@ class Probe:
             self._score = functools.partial(evaluator.score, policy)
             return
         self._sim = sim = make(config.env.id, episodes * max(1, len(self._tasks)), **options).sim
-        collects = any(isinstance(each, Collector) for each in vars(algorithm).values())
+        owners = algorithm, getattr(algorithm, "lessons", algorithm)
+        collects = any(isinstance(x, Collector) for each in owners for x in vars(each).values())
         # Compiling is worth its time only if the algorithm's own acting is compiled.
         with looking(network, sim.device, self._seed):
             self._actor = Actor(sim, network, algorithm.choice, compile=collects)
@@ -76,22 +78,31 @@ class Probe:
         seen = sim.reset()
         memory = torch.zeros(rows, memory_size(self._network), device=sim.device)
         starts = memory.new_zeros((1, rows), dtype=torch.bool)
-        chosen = [
-            memory.new_zeros(rows, dtype=torch.int64),
-            *(memory.new_zeros(rows) for _ in "pv"),
-        ]
+        actions, live = memory.new_zeros(rows, dtype=torch.int64), None
+        chosen = blank_choices(rows, sim.device)
         with looking(self._network, sim.device, self._seed):
             self._actor.check()
             self._actor.freeze()
             before = at_start(self._network, rows, sim.device)
             for step in range(1, sim.setup.rules.max_steps + 1):
-                observed = {name: seen[name] for name in sim.sample} | before
-                dice = torch.rand(rows, device=sim.device)
-                memory = self._actor.act(observed, memory, starts, dice, chosen)
-                seen = sim.advance(chosen[0])
-                before = before and previous(chosen[0], seen["reward"], starts[0])
-                if step % _LOOK_EVERY == 0 and seen["done"].all():
+                given = {name: seen[name] for name in sim.sample} | before
+                given["dice"] = torch.rand(rows, device=sim.device)
+                given = given if live is None else rows_of(given, live)
+                dice = given.pop("dice")
+                memory = self._actor.act(given, memory, starts[:, : len(dice)], dice, chosen)
+                actions = chosen[0] if live is None else actions.index_copy(0, live, chosen[0])
+                seen = sim.advance(actions)
+                before = before and previous(actions, seen["reward"], starts[0])
+                if step % _LOOK_EVERY:
+                    continue
+                done = seen["done"].view(-1) if live is None else seen["done"].view(-1)[live]
+                if not (count := len(done) - int(done.sum())):
                     break
+                # A few long episodes are most of the steps, so the others' rows are left out.
+                if self._actor.takes_fewer_rows and 2 * max(count, _FEWEST_ROWS) <= len(done):
+                    kept = done.byte().argsort(stable=True)[: len(done) // 2]
+                    live, memory = kept if live is None else live[kept], memory[kept]
+                    chosen = blank_choices(len(kept), sim.device)
         scores = {"return": seen["episode_reward"].view(-1), "success": seen["success"].view(-1)}
         scores |= {"task": seen["task"]} if self._tasks else {}
         return Report(TensorDict(scores, [rows]).cpu(), tasks=self._tasks)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchgrid.env.factory import longest_mission
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film_together
@@ -208,4 +209,12 @@ def _on_another_task(layer: ini.Layer, trained: Config, env_id: str, given: ini.
             file=sys.stderr,
         )
     kept = {key: value for key, value in layer.items() if key not in dropped}
-    return kept | ini.read_flags({"env.id": env_id, "env.weights": None})
+    flags: dict[str, Any] = {"env.id": env_id, "env.weights": None, "env.final_weights": None}
+    if new <= old or trained.env.mission_length:
+        own = (
+            longest_mission([*old], trained.game_options())
+            if new <= old
+            else longest_mission([*new], {})
+        )
+        flags["env.mission_length"] = max(own, trained.env.mission_length or 0) or None
+    return kept | ini.read_flags(flags)

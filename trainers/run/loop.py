@@ -33,7 +33,9 @@ from torchgrid.trainers.run.monitor import Monitor
 from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run.signals import deferred_signals
 from torchgrid.trainers.run.stopping import StopRule
+from torchgrid.trainers.run.task_weights import TaskWeights
 from torchgrid.trainers.run_files import Row, read_metrics
+from torchgrid.trainers.seeding import derived_seed
 
 
 @dataclass
@@ -69,6 +71,10 @@ class Run:
         self._learnt_levels = torch.cat(known).unique() if known else None
         self._monitor = None if ranks.rank() else Monitor(config, levels, algorithm, run_folder)
         self._progress, self._stop_rule, self._scored_as = _Progress(), StopRule(), config.eval
+        self._weights = None
+        if config.env.final_weights or config.train.follow_progress:
+            seed = derived_seed(config.train.seed, ranks.rank(), 4)
+            self._weights = TaskWeights(config, algorithm.sim, seed)
         self._log: Log | None = None
         self._called_off = False
         self.on_result: Callable[[Row], None] = lambda row: None
@@ -159,6 +165,7 @@ class Run:
         progress.cpu_seconds += running_time() - cpu
         progress.steps += steps
         if self._log is None or monitor is None:
+            self._share_out({})
             return steps
         row = {"step": 0, **metrics} | {"step": progress.steps, "cpu_seconds": progress.cpu_seconds}
         row["steps_per_second"] = steps / (time.perf_counter() - clock)
@@ -169,9 +176,11 @@ class Run:
             promising = train.stop_at if self.algorithm.choice is Choice else train.stop_at / 2
             rule.note(row, promising, rows, monitor.success_rate)
         row.setdefault("episodes", 0)
-        if progress.steps >= progress.next_point or self.is_finished():
+        due = progress.steps >= progress.next_point or self.is_finished()
+        if due:
             row |= first or monitor.curve_point(progress.steps)
             progress.next_point = next_point(self._config, progress.steps)
+        row |= self._share_out(row if due else {})
         calls = self._own.callbacks
         self._called_off = True in [call(row, monitor.policy) is True for call in calls]
         interval = self._config.eval.interval or -(-train.total_steps // 3)
@@ -198,6 +207,13 @@ class Run:
             "stop_at": self._stop_rule.checked >= (train.stop_at or math.inf),
         }
         return next((key for key in reached if reached[key]), None)
+
+    def _share_out(self, point: Row) -> Row:
+        """Follow any curriculum, if the first process has a new point of the curve."""
+        if self._weights is None or not (point := ranks.from_first(point)):
+            return {}
+        steps = self._progress.steps
+        return self._weights.note(point, steps, steps / self._config.train.total_steps)
 
     def _checked(self, result: Any) -> tuple[int, Row]:
         name = f"{type(self.algorithm).__name__}.update"
@@ -232,7 +248,8 @@ class Run:
     def _stateful(self) -> dict[str, Any]:
         """What each process saves, in the order in which to restore it."""
         sim = self.algorithm.sim
-        parts = {"sim": sim, "algorithm": self.algorithm}
+        parts = {"task_weights": self._weights, "sim": sim, "algorithm": self.algorithm}
+        parts |= {f"sampler {n}": own.sampler for n, own in enumerate(getattr(sim, "parts", ()))}
         parts |= {"sampler": sim.sampler, "transform": getattr(sim, "transform", None)}
         return {name: part for name, part in parts.items() if part is not None}
 

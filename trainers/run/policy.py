@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.envs.utils import ExplorationType, exploration_type
 
+from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
@@ -20,6 +21,7 @@ from torchgrid.trainers.acting.choice import BUILT_IN, Choice
 from torchgrid.trainers.acting.transformed import TransformedSim
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
+from torchgrid.trainers.networks.fast.repeats import rows_of
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.maze.network import MazeNetwork
 from torchgrid.trainers.networks.network import Network, act, memory_size
@@ -48,8 +50,12 @@ class _Chooser(nn.Module):
             logits, _, memory = self.outputs(data, data.get("memory"))
         return (self.chosen(logits), memory) if memory_size(self.network) else self.chosen(logits)
 
-    def outputs(self, data: Any, memory: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits and values of one step of a batch of any shape, and the memory after it."""
+    def outputs(
+        self, data: Any, memory: Tensor | None, live: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits and values of one step of a batch of any shape, and the memory after it.
+        If the rows that are `live` are given, the others get zeros.
+        """
         observation, size = data["observation"], memory_size(self.network)
         lead, starts = (
             observation.shape[: observation.dim() - self._dimensions],
@@ -61,9 +67,14 @@ class _Chooser(nn.Module):
             memory = torch.zeros(rows, size, device=observation.device)
         if starts is None:
             starts = memory.new_zeros(rows, dtype=torch.bool)
-        logits, value, memory = act(
-            self.network, observed, memory.reshape(rows, size), starts.reshape(1, rows)
-        )
+        memory, starts = memory.reshape(rows, size), starts.reshape(1, rows)
+        if live is None:
+            logits, value, memory = act(self.network, observed, memory, starts)
+        else:
+            own = act(self.network, rows_of(observed, live), memory[live], starts[:, live])
+            logits, value, memory = (
+                x.new_zeros(rows, *x.shape[1:]).index_copy_(0, live, x) for x in own
+            )
         value = self.choice.values(logits.T, value)
         return logits.reshape(*lead, -1), value.reshape(lead), memory.reshape(*lead, size)
 
@@ -99,7 +110,7 @@ class _Policy(TensorDictModule):
                 logits = self.logits_and_value(data)[0]
             else:
                 before = data.get("memory", None) if recurrent else None
-                logits, _, memory = self.module.outputs(data, before)
+                logits, _, memory = self.module.outputs(data, before, self._live(data))
                 if recurrent:
                     data["earlier_memory"] = torch.zeros_like(memory) if before is None else before
                     data["memory"] = memory
@@ -109,6 +120,14 @@ class _Policy(TensorDictModule):
             noted = action, data["step_count"][..., 0], data["episode_reward"][..., 0]
             data.update(dict(zip(_ACTED, map(Tensor.clone, noted), strict=True)))
         return data
+
+    def _live(self, data: TensorDictBase) -> Tensor | None:
+        """In an evaluation most rows end long before the last. A built-in network skips them."""
+        done, built_in = data.get("done", None), type(self.module.network) in (Network, MazeNetwork)
+        if done is None or not (built_in and done.is_cpu and data.batch_dims == 1):
+            return None
+        live = true_rows(~done.view(-1))
+        return live if 0 < 2 * len(live) <= len(done) else None
 
     def get_dist(self, data: TensorDictBase) -> torch.distributions.Categorical:
         """Return the distribution of the actions, which TorchRL's losses ask an actor for."""
@@ -233,6 +252,9 @@ def policy_from(
     if sim is not None:
         inputs = Inputs.of(sim)
         require_fit(contents, inputs, title(sim.game))
+        if contents["inputs"] is not None and not contents["own_network"]:
+            played, inputs = inputs, Inputs(**contents["inputs"])
+            warn_if_cut(config, inputs, played, title(sim.game))
     elif contents["inputs"] is not None:
         inputs = Inputs(**contents["inputs"])
     else:
@@ -262,6 +284,15 @@ def _choice_of(contents: dict[str, Any], own: Own) -> type[Choice]:
 def _like_training(config: Config) -> Sim:
     options: dict[str, Any] = config.game_options() | {"device": "cpu", "compile": False}
     return make(config.env.id, config.env.num_envs, **options).sim
+
+
+def warn_if_cut(config: Config, trained: Inputs, played: Inputs, what: str) -> None:
+    if played.mission_length > trained.mission_length and config.train.encoder != "maze":
+        warnings.warn(
+            f"the network reads the first {trained.mission_length} words of an instruction, and "
+            f"those of {what} may have {played.mission_length}",
+            stacklevel=2,
+        )
 
 
 def require_fit(contents: dict[str, Any], inputs: Inputs, what: str) -> None:

@@ -14,6 +14,7 @@ from torchgrid.files import level_id_text, unused_path
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.run.policy import warn_if_cut
 
 _CHECKING = 2**62  # added to the seed, which is below that
 
@@ -65,9 +66,9 @@ def evaluators(
     }
     for prefix, evaluator in found.items():
         if prefix.startswith("eval/"):
-            Inputs.of(found["eval"].env.sim).require_same(
-                Inputs.of(evaluator.env.sim), evaluator.env.id
-            )
+            trained, played = (Inputs.of(each.env.sim) for each in (found["eval"], evaluator))
+            trained.require_same(played, evaluator.env.id)
+            warn_if_cut(config, trained, played, evaluator.env.id)
     return found
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchgrid.compiler.program import stop_building
 from torchgrid.engine.checks import fitting
+from torchgrid.env.factory import longest_mission
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers import ranks
@@ -25,6 +26,7 @@ from torchgrid.trainers.config.effects import unused_keys, warn_of_unused
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.learning.objective import ExtraLoss
+from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.log import announce
 from torchgrid.trainers.run.loop import Run
@@ -190,16 +192,28 @@ def _plan(
     return config, run, saved
 
 
+def _padded_to(trained: Inputs, config: Config) -> dict[str, int]:
+    """A network for longer sentences than the task's keeps all its weights."""
+    tasks = registry.tasks_of(config.env.id) or [config.env.id]
+    own = longest_mission(tasks, config.game_options())
+    longer = (
+        trained.sentence and config.env.mission_length is None and 0 < own < trained.mission_length
+    )
+    return {"env.mission_length": trained.mission_length} if longer else {}
+
+
 def new_config(given: ini.Layer) -> Config:
     """The settings of a new run. With `init`, the network is that run's unless told otherwise."""
     given = folder.with_namesake(given, ini.resolve(given).train.seed)
     config = planned(given)
     if config.train.init is None:
         return config
-    earlier = Config.from_values(checkpoint.load(config.train.init)["config"]).train
-    return planned(
-        ini.read_flags({f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS}) | given
-    )
+    saved = checkpoint.load(config.train.init)
+    earlier = Config.from_values(saved["config"]).train
+    kept = {f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS}
+    if saved["inputs"] is not None:
+        kept |= _padded_to(Inputs(**saved["inputs"]), config)
+    return planned(ini.read_flags(kept) | given)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.games import registry
+from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.task import TOGGLE
 from torchgrid.solver.demo_files import demos_digest
 from torchgrid.trainers import ranks
@@ -18,6 +21,7 @@ from torchgrid.trainers.algorithms.cloning.settings import CloningSettings
 from torchgrid.trainers.algorithms.ppo.loss import Updater
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.learning.minibatch import Minibatch, Weights
+from torchgrid.trainers.networks.maze.network import MazeNetwork
 from torchgrid.trainers.networks.network import logits_check, memory_size
 from torchgrid.trainers.networks.previous import previous, reads_previous
 from torchgrid.trainers.seeding import derived_seed
@@ -30,6 +34,8 @@ _DEFAULTS = {
     "ppo.minibatches": 8,
     "ppo.gamma": 0.98,
 }
+_DAGGER = {"train.total_steps": 5_000_000, "ppo.minibatches": 16, "ppo.learning_rate": 3e-3}
+_IN_MAZES = {"train.encoder": "maze", "train.hidden": (128, 128, 128), "train.layer_norm": True}
 
 
 def cloning_loss(
@@ -51,12 +57,26 @@ class Cloning(Algorithm):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return _DEFAULTS
+        if not cast(CloningSettings, config.algorithm).dagger:
+            return _DEFAULTS
+        env, games = (
+            config.env,
+            map(registry.first_game, registry.tasks_of(config.env.id) or [config.env.id]),
+        )
+        usual_view = env.encoding == "symbolic" and env.view != "full" and env.view_size == 7
+        mazes = usual_view and all(isinstance(game, BabyTask) for game in games)
+        chosen = config.train.encoder if "encoder" in config.train.model_fields_set else "maze"
+        return _DEFAULTS | _DAGGER | (_IN_MAZES if mazes and chosen == "maze" else {})
 
     @classmethod
     def files(cls, config: Config) -> dict[str, tuple[str, str]]:
-        data = cast(CloningSettings, config.algorithm).data
-        return {f"{config.train.algo}.data": (data, demos_digest(Path(data)))} if data else {}
+        own, found = cast(CloningSettings, config.algorithm), {}
+        for index, folder in enumerate(() if own.dagger else own.folders):
+            found[f"{config.train.algo}.data{f'.{index}' * bool(index)}"] = (
+                folder,
+                demos_digest(Path(folder)),
+            )
+        return found
 
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
         super().__init__(sim, network, seed)
@@ -65,7 +85,12 @@ class Cloning(Algorithm):
             self.lessons = Lessons(sim, network, self.config, self.random)
             taken = min(taken, TOGGLE + 1)
         else:
-            self.demos = chosen_demos(sim, self.config, self.settings.data)
+            if isinstance(network, MazeNetwork):
+                raise InputError(
+                    "the maze network builds its map over whole episodes, and cloning reads "
+                    "parts of them: use --bc.dagger"
+                )
+            self.demos = chosen_demos(sim, self.config, self.settings.folders)
             taken = int(self.demos.data["action"].max()) + 1
         check = logits_check(len(sim.game.actions), taken)
 

@@ -26,14 +26,15 @@ class Lessons:
         self, sim: Sim, network: nn.Module, config: Config, random: torch.Generator
     ) -> None:
         self._sim, self._ppo, self._patience = sim, config.ppo, config.algorithm.patience  # type: ignore[attr-defined]
-        parts = checked_parts(sim, explore=False)
-        self._mappers = [Mapper(part, not needs_the_state(part.game)) for part in parts]
+        self._parts: list[Sim] = []
+        self._follow_parts()
         self._looks: list[Look] = []
         self._collector = Collector(sim, network, config.ppo, random, before_step=self._look)
 
     def next(self) -> tuple[Rollout, Tensor, dict[str, float]]:
         """Return the labelled rollout, its advantages under the learner, and numbers to log."""
         self._looks.clear()
+        self._follow_parts()
         played = self._collector.collect()
         labels = best_actions(Map.joined(self._looks)).view_as(played.action)
         metrics = self._with_restarts(played.metrics())
@@ -42,14 +43,22 @@ class Lessons:
         return replace(played, action=labels), advantage, metrics
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_parts()
         maps = [{k: v.clone() for k, v in each.memory.items()} for each in self._mappers]
         return {"collector": self._collector.state_dict(), "maps": maps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._collector.load_state_dict(state["collector"])
+        self._follow_parts()
         for mapper, saved in zip(self._mappers, state["maps"], strict=True):
             for name, value in mapper.memory.items():
                 value.copy_(saved[name])
+
+    def _follow_parts(self) -> None:
+        """A curriculum gives a mixture new ones."""
+        if (parts := checked_parts(self._sim, explore=False)) != self._parts:
+            self._parts = parts
+            self._mappers = [Mapper(part, not needs_the_state(part.game)) for part in parts]
 
     def _look(self) -> None:
         self._looks += [mapper.look() for mapper in self._mappers]

@@ -1,14 +1,16 @@
 """The demonstrations that a run may learn from: those of its task, its view and its levels."""
 
+import itertools
 import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn import functional
 
 from torchgrid.engine.level_source import Generator, Source
 from torchgrid.engine.sim import Sim
@@ -16,7 +18,13 @@ from torchgrid.env.factory import make
 from torchgrid.errors import InputError
 from torchgrid.game import State
 from torchgrid.games import registry
-from torchgrid.solver.demo_files import Demos, load_demos, options_of
+from torchgrid.solver.demo_files import (
+    Demos,
+    is_plain_rollout,
+    load_demos,
+    load_rollout,
+    options_of,
+)
 from torchgrid.trainers.config.schema import Config
 
 _CHECKED_EPISODES, _MOST_STORED = 256, 2**32
@@ -33,19 +41,42 @@ class Chosen:
     """A hash of each of their levels, if those are known."""
 
 
-def chosen_demos(sim: Sim, config: Config, folder: str | None) -> Chosen:
+def chosen_demos(sim: Sim, config: Config, folders: Sequence[str]) -> Chosen:
     """Load the demonstrations. A run with stored levels, a split or a `level_count` gets those of
-    its own levels alone.
+    its own levels alone. One folder stays on the disk, and several are joined in memory.
     """
-    if folder is None:
-        raise InputError("--algo bc needs --bc.data, a folder that `torchgrid demos` wrote")
-    demos = load_demos(Path(folder))
-    own = _task_of(demos, sim, config)
-    levels = (
-        _guessed_levels(demos, own, config, folder)
-        if demos.level_hashes is None
-        else demos.level_hashes
-    )
+    if not folders:
+        raise InputError(
+            "--algo bc needs --bc.data, a folder that `torchgrid demos` wrote, or --bc.dagger"
+        )
+    each = [_from_folder(sim, config, folder) for folder in folders]
+    if len(each) == 1:
+        return each[0]
+    keys = *sim.sample, "action", "is_init", ("next", "reward")
+    data = torch.cat([part.data.select(*keys).to_tensordict() for part in each])
+    firsts = itertools.accumulate((len(part.data) for part in each), initial=0)
+    steps = torch.cat([part.steps + first for part, first in zip(each, firsts, strict=False)])
+    levels = [part.levels for part in each if part.levels is not None]
+    returns = torch.cat([part.returns for part in each])
+    return Chosen(data, returns, steps, torch.cat(levels) if levels else None)  # type: ignore[arg-type]
+
+
+def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
+    if is_plain_rollout(Path(folder)):
+        demos, levels, owns = Demos(load_rollout(Path(folder)), "", None, None), None, []
+        _fit(demos.steps, sim, config)
+        _warn_of_unknown_levels(folder)
+    else:
+        demos = load_demos(Path(folder))
+        demos = replace(demos, steps=demos.steps.copy().unlock_())
+        _fit(demos.steps, sim, config)
+        tasks = registry.tasks_of(demos.id) or [demos.id]
+        owns, levels = (
+            [_task_of(demos, str(task), sim, config) for task in tasks],
+            demos.level_hashes,
+        )
+        if levels is None:
+            levels = _guessed_levels(demos, owns[0], config, folder)
     returns = returns_of(demos.steps["next", "reward"], demos.steps["is_init"], config.ppo.gamma)
     steps, env = torch.arange(len(demos.steps)), config.env
     if not (env.levels or env.split or env.level_count):
@@ -57,8 +88,8 @@ def chosen_demos(sim: Sim, config: Config, folder: str | None) -> Chosen:
                 "[env] split or level_count: write it again"
             )
         return Chosen(demos.steps, returns, steps, None)
-    allowed = own.source.hashes(torch.arange(own.source.count or 0, device=sim.device))
-    kept = torch.isin(levels, allowed)
+    allowed = [x.source.hashes(torch.arange(x.source.count or 0, device=sim.device)) for x in owns]
+    kept = torch.isin(levels, torch.cat(allowed))
     if not kept.any():
         raise InputError(
             f"none of the demonstrations in {folder} is of a training level: give "
@@ -73,9 +104,13 @@ def chosen_demos(sim: Sim, config: Config, folder: str | None) -> Chosen:
     return Chosen(demos.steps, returns, steps[kept[demos.steps["traj_ids"]]], levels[kept])
 
 
-def _task_of(demos: Demos, sim: Sim, config: Config) -> Sim:
-    """Return the `Sim` of the demonstrations' task, which in a mixture is one of its parts."""
-    data, tasks = demos.steps, registry.tasks_of(config.env.id) or [config.env.id]
+def _fit(data: TensorDict, sim: Sim, config: Config) -> None:
+    """Pad the missions to the run's length, and refuse any other difference."""
+    if "mission" in sim.sample and _is_shorter(data, sim, config):
+        given = data.get("mission", torch.zeros(len(data), 0, dtype=torch.int64))
+        data["mission"] = functional.pad(
+            given, (0, sim.sample["mission"].shape[1] - given.shape[1])
+        )
     for name, sample in sim.sample.items():
         found = [*data[name].shape[1:]] if name in data else "absent"
         if found != [*sample.shape[1:]]:
@@ -83,16 +118,27 @@ def _task_of(demos: Demos, sim: Sim, config: Config) -> Sim:
                 f"the demonstrations don't fit {config.env.id}: {name!r} is {found} there, "
                 f"and {[*sample.shape[1:]]} here"
             )
-    if data["action"].max() >= len(sim.game.actions):
+    if data["action"].max() >= len(sim.game.actions) or data["action"].min() < 0:
         raise InputError(f"the demonstrations have an 'action' that {config.env.id} lacks")
+
+
+def _is_shorter(data: TensorDict, sim: Sim, config: Config) -> bool:
+    padded = config.env.mission_length or registry.tasks_of(config.env.id)
+    own = data["mission"].shape[-1] if "mission" in data else 0
+    return bool(padded) and own < sim.sample["mission"].shape[-1]
+
+
+def _task_of(demos: Demos, task: str, sim: Sim, config: Config) -> Sim:
+    """Return the `Sim` of a task of the demonstrations, which in a mixture is one of its parts."""
+    tasks = registry.tasks_of(config.env.id) or [config.env.id]
     parts = getattr(sim, "parts", [sim])
-    own = dict(zip(tasks, parts, strict=True)).get(demos.id)
+    own = dict(zip(tasks, parts, strict=True)).get(task)
     if own is None:  # those of an instance of a `Game` go by its class, or by an id that equals it
         names = ((p, (type(p.game).__name__, registry.name_of(p.game))) for p in parts)
-        own = next((part for part, known in names if demos.id in known), None)
+        own = next((part for part, known in names if task in known), None)
     if own is None:
         raise InputError(
-            f"the demonstrations are of {demos.id}, not of {config.env.id}: clone them on their "
+            f"the demonstrations are of {task}, not of {config.env.id}: clone them on their "
             f"own task, and score the clone with `torchgrid eval DIR --env {config.env.id}`"
         )
     here = options_of(own)
@@ -120,11 +166,13 @@ def _guessed_levels(demos: Demos, sim: Sim, config: Config, folder: str) -> Tens
             f"the demonstrations in {folder} have another view or other parameters than "
             "this run: give both commands the same --env flags"
         )
-    warnings.warn(
-        f"{folder} does not say which levels it holds, so they may be the scored ones",
-        stacklevel=2,
-    )
+    _warn_of_unknown_levels(folder)
     return None
+
+
+def _warn_of_unknown_levels(folder: str) -> None:
+    text = f"{folder} does not say which levels it holds, so they may be the scored ones"
+    warnings.warn(text, stacklevel=2)
 
 
 def _sources(sim: Sim, config: Config, last_id: int) -> Iterator[Source]:
