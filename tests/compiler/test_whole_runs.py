@@ -20,9 +20,11 @@ SMALL += ["--train.recurrent=no", "--eval.episodes=4", "--eval.curve-episodes=4"
 SMALL += ["--train.max-seconds=600"]
 
 
-def start(*words):
+def start(*words, **options):
     command = [sys.executable, "-m", "torchgrid", *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
 
 
 def output_of(process):
@@ -73,7 +75,7 @@ def test_a_seed_gives_the_same_weights_whatever_the_cache_held(cache_with_header
     for path in cache_with_header.glob("*.pt"):
         path.unlink()
     output_of(start("cache", "fill", *SMALL))
-    printed = output_of(start("train", *SMALL, "--out", tmp_path / "warm"))
+    printed = output_of(start("train", *SMALL, "--out", tmp_path / "warm", cwd=tmp_path))
     assert "compiling" not in printed and "steps, of at most 20.0k" in printed, printed
     assert (tmp_path / "warm" / "curve.png").read_bytes() == (
         tmp_path / "cold/curve.png"

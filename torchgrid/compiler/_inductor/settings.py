@@ -67,7 +67,14 @@ def temporary_cache() -> Path:
 
 def digest(job: Job) -> str:
     """Describe every setting and version that affects a build, for its key in the cache."""
-    return repr((of_machine(), config.get_hash(), sorted(of_inductor(job).items())))
+    return repr((of_machine(), _of_the_user(config.get_hash()), sorted(of_inductor(job).items())))
+
+
+@functools.cache
+def _of_the_user(changes: bytes) -> str:
+    """Inductor's own hash has folders in it, such as the working one, which affect no build."""
+    settings = sorted(config.get_config_copy().items())
+    return repr([(name, value) for name, value in settings if not name.endswith("_dir")])
 
 
 def of_machine() -> str:
