@@ -83,7 +83,8 @@ def write_demos(
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} is in use: name a new folder")
     mixed, counts = registry.tasks_of(env_id), [episodes]
-    few = make(env_id, len(mixed or [env_id]), **options)
+    tasks: list[Any] = [*(mixed or [env_id])]
+    few = make(env_id, len(tasks), **options)
     parts = getattr(few.sim, "parts", [few.sim])
     if mixed:
         counts = shares(episodes, len(mixed), options.pop("weights", None))
@@ -98,7 +99,7 @@ def write_demos(
     notes["made_with"] = {k: repr(options[k]) for k in _FOR_GYMNASIUM if options.get(k)}
 
     def batches() -> Iterator[Fields]:
-        for index, (task, part) in enumerate(zip(mixed or [env_id], parts, strict=True)):
+        for index, (task, part) in enumerate(zip(tasks, parts, strict=True)):
             rows = _SOLVER_ROWS if _solves(policy, part.game) else _EXPERT_ROWS
             most = max(1, _BYTES_A_STEP // part.sample["observation"].nbytes)
             rows = min(counts[index], rows, most)

@@ -248,7 +248,11 @@ class Run:
     def _stateful(self) -> dict[str, Any]:
         """What each process saves, in the order in which to restore it."""
         sim = self.algorithm.sim
-        parts = {"task_weights": self._weights, "sim": sim, "algorithm": self.algorithm}
+        parts: dict[str, Any] = {
+            "task_weights": self._weights,
+            "sim": sim,
+            "algorithm": self.algorithm,
+        }
         parts |= {f"sampler {n}": own.sampler for n, own in enumerate(getattr(sim, "parts", ()))}
         parts |= {"sampler": sim.sampler, "transform": getattr(sim, "transform", None)}
         return {name: part for name, part in parts.items() if part is not None}

@@ -59,10 +59,8 @@ class Cloning(Algorithm):
     def defaults(cls, config: Config) -> dict[str, Any]:
         if not cast(CloningSettings, config.algorithm).dagger:
             return _DEFAULTS
-        env, games = (
-            config.env,
-            map(registry.first_game, registry.tasks_of(config.env.id) or [config.env.id]),
-        )
+        env, tasks = config.env, registry.tasks_of(config.env.id) or [config.env.id]
+        games = (registry.find(str(task)) for task in tasks)
         usual_view = env.encoding == "symbolic" and env.view != "full" and env.view_size == 7
         mazes = usual_view and all(isinstance(game, BabyTask) for game in games)
         chosen = config.train.encoder if "encoder" in config.train.model_fields_set else "maze"

@@ -58,7 +58,7 @@ def chosen_demos(sim: Sim, config: Config, folders: Sequence[str]) -> Chosen:
     steps = torch.cat([part.steps + first for part, first in zip(each, firsts, strict=False)])
     levels = [part.levels for part in each if part.levels is not None]
     returns = torch.cat([part.returns for part in each])
-    return Chosen(data, returns, steps, torch.cat(levels) if levels else None)  # type: ignore[arg-type]
+    return Chosen(data, returns, steps, torch.cat(levels) if levels else None)
 
 
 def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:

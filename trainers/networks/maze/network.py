@@ -160,7 +160,7 @@ def _facts(around: Surroundings, held: Tensor, action: Tensor) -> Tensor:
     faced, (ahead, right) = around.classes[:, _FRONT], around.start
     kind, distance = kinds_of(faced), ahead.abs() + right.abs()
     opens = (kind == own_map.LOCKED) & (held - faced == (own_map.KEY - own_map.LOCKED) * HUES)
-    flags = ahead > 0, ahead < 0, right > 0, right < 0, ahead.abs() > right.abs(), distance > 7
+    flags = [ahead > 0, ahead < 0, right > 0, right < 0, ahead.abs() > right.abs(), distance > 7]
     flags += opens, faced == own_map.WALL
     bits = 1 << action + 1 | 1 << kind + 9 | 1 << kinds_of(held) + 16
     bits = materialize(bits + sum(flag.int() << bit for bit, flag in enumerate(flags, 22)))
