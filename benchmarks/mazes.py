@@ -1,4 +1,4 @@
-"""BabyAI's hard tasks. Each run is kept in `runs/mazes`, so a second call does only what is left."""
+"""BabyAI's hard tasks. The runs are kept in `runs/mazes`, so a second call does what is left."""
 
 import collections
 import re
@@ -23,7 +23,7 @@ _DAGGER, _ONCE = "--algo bc --bc.dagger", "--eval.interval 1e12 --eval.videos 0"
 _SHORT = f"BossLevel {_DAGGER} --train.total-steps 2e6 {_ONCE} --eval.curve-episodes 0"
 _REWARDS = (
     "--train.encoder maze --train.hidden 64,128 --train.layer-norm --ppo.minibatches 8 "
-    f"--ppo.learning-rate 2e-3 --ppo.anneal-steps none {_ONCE}"
+    f"--ppo.learning-rate 2e-3 --ppo.barrier 0.015 --ppo.anneal-steps none {_ONCE}"
 )
 COMMANDS = {
     "boss": f"BossLevel {_DAGGER} --train.total-steps 2e7",
@@ -49,7 +49,7 @@ _ABLATIONS = {
 def finished(name: str) -> Row:
     """The last row of a run's metrics, once it has been trained."""
     run = FOLDER / name
-    if not (read_metrics(run) or [{}])[-1].get("finished"):
+    if not (run.exists() and (read_metrics(run) or [{}])[-1].get("finished")):
         tasks, *flags = COMMANDS[name].split()
         ids = ",".join(f"BabyAI-{task}-v0" for task in tasks.split(","))
         flags += ["--eval.episodes", "512", "--out", str(run), *["--resume"] * run.exists()]
