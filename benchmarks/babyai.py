@@ -19,6 +19,7 @@ from tensordict import TensorDict
 
 import torchgrid
 from benchmarks.harness import (
+    DOOR_KEY,
     ROOT,
     by_batch,
     in_turns,
@@ -128,6 +129,42 @@ def expert() -> str:
     return table(("the expert", "result"), rows)
 
 
+@one_core()
+def explorer() -> str:
+    """Its speed is of 4,096 rows that keep playing, and the bot's of the episodes that it wins."""
+    env_id, levels = "BabyAI-BossLevel-v0", 200
+    own, _ = _by_the_expert(torchgrid.make(env_id, 2048, seed=_SEED, compile=True), True)
+    originals = [real(env_id, _SEED + index) for index in range(levels)]
+    same, _ = _by_the_expert(torchgrid.from_minigrid(originals, compile=False), True)
+    lengths, seconds = torch.tensor([*map(_by_the_bot, originals)]).T
+    both = (lengths > 0) & same["success"][:, 0]
+    theirs = float(lengths.sum() / seconds[lengths > 0].sum())
+    ours = _labels_a_second(env_id, explore=True)
+    rows = [
+        ("BossLevel: levels solved, of 2,048", f"{own['success'].float().mean():.1%}"),
+        (
+            f"its steps ÷ the bot's, on the {int(both.sum())} of {levels} levels that both solve",
+            f"{same['step_count'][both].sum() / lengths[both].sum():.2f}",
+        ),
+        ("actions a CPU-second, in 4,096 rows", f"{rate(ours)}, or {ours / theirs:.0f}× the bot"),
+        ("the same on DoorKey-8x8", rate(_labels_a_second(DOOR_KEY, explore=True))),
+    ]
+    return table(("the exploring expert", "result"), rows)
+
+
+def _labels_a_second(env_id: str, explore: bool) -> float:
+    env, steps, seconds = torchgrid.make(env_id, 4096, seed=_SEED, compile=True), 150, 0.0
+    env.reset()
+    policy = torchgrid.expert(env, explore)
+    policy(TensorDict())
+    for _ in range(steps):
+        start = time.process_time()
+        action = policy(TensorDict())["action"]
+        seconds += time.process_time() - start
+        env.sim.step(action)
+    return steps * env.sim.num_envs / seconds
+
+
 def _survey(env_id: str) -> dict[str, float]:
     own, _ = _by_the_expert(torchgrid.make(env_id, _LEVELS, seed=_SEED, compile=False))
     originals = [real(env_id, _SEED + index) for index in range(_BOT_LEVELS)]
@@ -142,10 +179,10 @@ def _survey(env_id: str) -> dict[str, float]:
     }
 
 
-def _by_the_expert(env: torchgrid.GridEnv) -> tuple[Fields, float]:
+def _by_the_expert(env: torchgrid.GridEnv, explore: bool = False) -> tuple[Fields, float]:
     """The last results of one episode in each row, and the CPU-seconds spent on choosing."""
     env.reset()
-    policy, seconds = torchgrid.expert(env), 0.0
+    policy, seconds = torchgrid.expert(env, explore), 0.0
     while True:
         start = time.process_time()
         action = policy(TensorDict())["action"]
