@@ -82,7 +82,7 @@ def test_bench_measures_every_layer(env_id, batches, tmp_path, capsys):
         (f"train {DOOR_KEY},{ROOM}", "'action' is"),
         (f"train {DOOR_KEY},{DOOR_KEY} --env.weights 1", "weights must be 2"),
         ("train nowhere:Mine-v0", "importing nowhere failed"),
-        (f"solve {DOOR_KEY},{DOOR_KEY}", "one task"),
+        (f"solve {DOOR_KEY},{DOOR_KEY} --video a.mp4", "one task"),
         ("report nowhere", "no run in nowhere"),
         ("demos GridWorlds-Snake-v0 --out d --env.compile no", "random"),
         (f"train {DOOR_KEY} --out /dev/null/run", "/dev/null/run"),

@@ -62,6 +62,15 @@ def test_play_record_and_replay_on_a_terminal(tmp_path):
     assert len(decode(tmp_path / "a.mp4")) == 6
 
 
+def test_the_next_level_of_a_mixture_is_of_its_next_task(tmp_path):
+    game = Session(tmp_path, "play", f"{DOOR_KEY},BabyAI-GoToRedBall-v0", "--record", "game.json")
+    game.expect("q: quit")
+    game.expect("red ball", "n")
+    game.expect("step 1", "a")
+    assert game.ends_restored("q") == 0
+    assert Episode.load(tmp_path / "game.json").env_id == "BabyAI-GoToRedBall-v0"
+
+
 @pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")

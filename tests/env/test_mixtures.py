@@ -43,7 +43,7 @@ def test_rows_follow_the_weights_and_no_task_goes_without():
 @pytest.mark.parametrize(
     ("other", "options", "cause"),
     [
-        ("MiniGrid-Fetch-5x5-N2-v0", {}, "'mission' is absent"),
+        ("BabyAI-GoToLocal-v0", {}, "'mission' is .* no sentence"),
         (UNLOCK, {"view": "full"}, "'observation' is"),
         (UNLOCK, {"weights": [1]}, "weights must be 2"),
         (UNLOCK, {"weights": [1, -1]}, "weights must be 2"),
@@ -73,3 +73,17 @@ def test_a_run_on_a_mixture_reports_each_task_and_resumes(algo, tmp_path):
     }
     part = quick(tmp_path / "b", settings, f"{UNLOCK},{EMPTY}", callbacks=[lambda *_: True])
     assert torch.equal(weights(train(out=part, resume=True)), weights(whole))
+
+
+def test_the_solver_takes_each_task_of_a_mixture():
+    env = eager(["MiniGrid-DoorKey-5x5-v0", "MiniGrid-Fetch-5x5-N2-v0"], 6)
+    solution = torchgrid.solve(env)
+    steps = solution.trajectories()
+    ends = steps[steps["next", "success"].view(-1)]
+    assert ends["traj_ids"].tolist() == [*range(6)] and ends["task"].tolist() == [0] * 3 + [1] * 3
+    assert solution.episode(4).actions == solution.actions[4, : solution.lengths[4]].tolist()
+    for action in solution.actions.T:
+        results = env.sim.advance(action)
+    assert (
+        torch.equal(results["step_count"].view(-1), solution.lengths) and results["success"].all()
+    )

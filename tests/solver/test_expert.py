@@ -3,7 +3,7 @@ import torch
 from tensordict import TensorDict
 
 import torchgrid
-from tests.helpers import BABYAI_IDS, DOOR_KEY, drawn, eager, every, random_actions
+from tests.helpers import BABYAI_IDS, drawn, eager, every, random_actions
 from torchgrid import InputError
 
 
@@ -57,4 +57,4 @@ def test_torchrl_and_the_evaluator_take_it_through_resets():
 
 def test_other_games_are_sent_to_the_solver():
     with pytest.raises(InputError, match=r"use torchgrid\.solve"):
-        torchgrid.expert(eager(DOOR_KEY))
+        torchgrid.expert(eager("GridWorlds-Snake-v0"))

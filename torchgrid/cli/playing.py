@@ -87,7 +87,6 @@ def run_play(arguments: argparse.Namespace) -> None:
         raise InputError(f"can't record to {record}: name a new file in a folder that exists")
     options = game_options(arguments) | _screen_options(arguments)
     options["compile"] = False
-    options.pop("weights")
     tasks = registry.tasks_of(arguments.id) or [arguments.id]
     envs = [make(task, seed=arguments.seed, **options) for task in tasks]
     episodes: list[Episode] = []

@@ -1,7 +1,7 @@
 """`torchgrid solve` and `torchgrid demos`."""
 
 import argparse
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -10,6 +10,7 @@ from torchgrid.env.factory import make
 from torchgrid.evaluation.demos import NAMED_POLICIES, write_demos
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film_together
+from torchgrid.game import Game
 from torchgrid.games import registry
 from torchgrid.render.video import checked_path
 from torchgrid.render.views import view_of
@@ -18,11 +19,18 @@ from torchgrid.solver.solution import solve
 
 
 def run_solve(arguments: argparse.Namespace) -> None:
-    video, view = arguments.video and checked_path(arguments.video), view_of(arguments.view)
-    registry.find(arguments.id)  # one task
+    tasks = registry.tasks_of(arguments.id) or [arguments.id]
+    if arguments.video:
+        registry.find(arguments.id)  # one task
     options = game_options(arguments)
     options["compile"] = bool(options["compile"])  # one level is solved before it would compile
-    env = make(arguments.id, seed=arguments.seed, **options)
+    for task in tasks:
+        _solve_one(task, arguments, options)
+
+
+def _solve_one(task: str | Game, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    video, view = arguments.video and checked_path(arguments.video), view_of(arguments.view)
+    env = make(task, seed=arguments.seed, **options)
     env.reset(level_ids=None if arguments.level is None else [arguments.level])
     print(f"level {int(env.sim.state['level_id'])}\n{env.state_text()}")
 

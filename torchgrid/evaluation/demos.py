@@ -89,13 +89,9 @@ def write_demos(
     if mixed:
         counts = shares(episodes, len(mixed), options.pop("weights", None))
         options["mission_length"] = few.sim.sample.get("mission", torch.zeros(0)).numel() or None
-    shared = dict(set.intersection(*({*options_of(part).items()} for part in parts)))
-    notes = {
-        "id": few.id,
-        "seed": seed,
-        "episodes": episodes,
-        "options": dict(sorted(shared.items())),
-    }
+    first, *others = map(options_of, parts)
+    shared = {k: v for k, v in first.items() if all(each.get(k) == v for each in others)}
+    notes = {"id": few.id, "seed": seed, "episodes": episodes, "options": shared}
     notes["made_with"] = {k: repr(options[k]) for k in _FOR_GYMNASIUM if options.get(k)}
 
     def batches() -> Iterator[Fields]:
