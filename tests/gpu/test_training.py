@@ -150,6 +150,7 @@ def test_a_checkpoint_goes_on_on_the_other_device(algo, gpu, tmp_path, monkeypat
 def test_dagger_and_its_expert_run_on_the_device(gpu):
     settings = {"train.algo": "bc", "bc.dagger": True, "train.encoder": "maze", "train.hidden": 8}
     settings |= {"ppo.rollout_steps": 4, "env.device": gpu, "env.compile": False}
-    learner = learner_for("BabyAI-GoToLocal-v0", **settings)
-    before = weights(learner).clone()
-    assert 0 < learner.update(0.0)[1]["agreement"] < 1 and not torch.equal(weights(learner), before)
+    learner, _ = learner_for("BabyAI-GoToLocal-v0", **settings)
+    before = weights(learner.network).clone()
+    assert 0 < learner.update(0.0)[1]["agreement"] < 1
+    assert not torch.equal(weights(learner.network), before)
