@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 
+import torchgrid
 from benchmarks.harness import IMAGES, RUNS, table
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.filming import film
@@ -51,7 +52,7 @@ def finished(name: str) -> Row:
     run = FOLDER / name
     if not (run.exists() and (read_metrics(run) or [{}])[-1].get("finished")):
         tasks, *flags = COMMANDS[name].split()
-        ids = ",".join(f"BabyAI-{task}-v0" for task in tasks.split(","))
+        ids = ",".join(map(_id_of, tasks.split(",")))
         flags += ["--eval.episodes", "512", "--out", str(run), *["--resume"] * run.exists()]
         subprocess.run([sys.executable, "-m", "torchgrid", "train", ids, *flags], check=True)
     return read_metrics(run)[-1]
@@ -64,7 +65,7 @@ def maze_results() -> str:
         teacher = "DAgger" if "dagger" in COMMANDS[name] else "rewards, by PPO"
         task = "19 levels, one network: their mean" if name == "paper" else task
         rows.append((task, teacher, f"{last['step'] / 1e6:.0f} M", *_scored(last)))
-    each = {task: finished("paper")[f"eval/BabyAI-{task}-v0/success_rate"] for task in _PAPER}
+    each = {task: finished("paper")[f"eval/{_id_of(task)}/success_rate"] for task in _PAPER}
     lowest = ", ".join(f"{k} {each[k]:.2f}" for k in sorted(each, key=each.__getitem__)[:5])
     header = "task", "learnt from", "steps", "CPU-minutes", "success"
     return f"{table(header, rows)}\n\nThe lowest of the 19 are {lowest}."
@@ -101,6 +102,10 @@ def boss_kinds() -> str:
         (kind, len(each), f"{statistics.mean(each):.2f}") for kind, each in sorted(kinds.items())
     )
     return table(("the instruction has", "levels", "success"), rows)
+
+
+def _id_of(task: str) -> str:
+    return max(each for each in torchgrid.list_envs() if each.startswith(f"BabyAI-{task}-v"))
 
 
 def _kinds_of(text: str) -> list[str]:
