@@ -5,12 +5,18 @@ import torch
 from tensordict import TensorDict
 
 import torchgrid
-from tests.helpers import eager
+from tests.helpers import ROOM, eager
+from tests.trainers.helpers import learner_for
 from torchgrid.errors import InputError
 from torchgrid.trainers import MazeNetwork, evaluate, load_policy, train
+from torchgrid.trainers.acting.actors import Actor
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.networks.maze import own_map
 from torchgrid.trainers.networks.previous import previous
 from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.curve import Probe
+from torchgrid.trainers.run.task_weights import TaskWeights
 from torchgrid.trainers.run_files import read_metrics
 
 BOSS, LOCAL = "BabyAI-BossLevel-v0", "BabyAI-GoToLocal-v0"
@@ -114,9 +120,6 @@ def test_a_mixtures_rows_follow_the_schedule(tmp_path):
 
 
 def test_the_rows_go_to_the_task_that_is_being_learnt():
-    from torchgrid.trainers.config import ini
-    from torchgrid.trainers.run.task_weights import TaskWeights
-
     config = ini.resolve(ini.read_flags({"env.id": CLASSIC, "train.follow_progress": True}))
     sim, tasks = eager(CLASSIC, 100).sim, CLASSIC.split(",")
     weights = TaskWeights(config, sim, 0)
@@ -160,3 +163,24 @@ def test_a_mission_is_padded_and_never_cut():
     )
     with pytest.raises(InputError, match="mission_length must be a whole number from 72"):
         eager(BOSS, 1, mission_length=24)
+
+
+def test_skipping_the_rows_that_have_ended_changes_no_score(tmp_path, monkeypatch):
+    policy = load_policy(train(LOCAL, tmp_path, settings=TINY))
+    evaluator = torchgrid.Evaluator("BabyAI-GoToObjS4-v0", 64, max_steps=70, compile=False)
+    skipping = evaluator.score(policy).per_episode
+    assert 32 < skipping["success"].sum() < 64
+    monkeypatch.setattr(type(policy), "skips_ended", False)
+    assert (evaluator.score(policy).per_episode == skipping).all()
+
+
+def test_a_point_of_the_curve_is_the_same_with_every_row(monkeypatch):
+    learner, _ = learner_for(ROOM, **{"env.compile": True, "env.max_steps": 300})
+    config = learner.config
+    probe, sizes = Probe(config, LevelChoice(config), learner), set()
+    act = Actor.act
+    monkeypatch.setattr(Actor, "act", lambda *a: sizes.add(len(a[4])) or act(*a))
+    fewer = probe.point(0)
+    assert len(sizes) > 1
+    monkeypatch.setattr(Actor, "takes_fewer_rows", False)
+    assert probe.point(0) == fewer

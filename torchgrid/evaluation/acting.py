@@ -13,6 +13,9 @@ from torchrl.modules.utils import get_primers_from_module
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.evaluation.transforming import PlayedAction, own_copy
 
+ENDED = "_ended"
+"""For a policy that `skips_ended`: the rows whose actions no longer count."""
+
 
 @contextlib.contextmanager
 def looking(policy: Any, device: torch.device, seed: int | None) -> Iterator[None]:
@@ -43,6 +46,7 @@ class Actor:
     ) -> None:
         self._module = policy if isinstance(policy, torch.nn.Module) else None
         self._mode, self._seed = mode, seed
+        self._tells_ended = getattr(policy, "skips_ended", False)
         self._grid = self._env = env
         parts = [] if transform is None else [own_copy(transform)]
         if (
@@ -82,4 +86,5 @@ class Actor:
 
     def go_on(self, transition: TensorDictBase) -> TensorDictBase:
         """What the policy is given next, with whatever it left under `next` for itself."""
-        return transition.exclude("next").update(transition["next"].exclude("reward"))
+        data = transition.exclude("next").update(transition["next"].exclude("reward"))
+        return data.set(ENDED, data["done"]) if self._tells_ended else data

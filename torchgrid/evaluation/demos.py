@@ -7,7 +7,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -83,7 +83,7 @@ def write_demos(
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} is in use: name a new folder")
     mixed, counts = registry.tasks_of(env_id), [episodes]
-    tasks: list[Any] = [*(mixed or [env_id])]
+    tasks = cast(list[str | Game], mixed) if mixed else [cast(str | Game, env_id)]
     few = make(env_id, len(tasks), **options)
     parts = getattr(few.sim, "parts", [few.sim])
     if mixed:

@@ -14,6 +14,7 @@ from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
 from torchgrid.errors import InputError
+from torchgrid.evaluation.acting import ENDED
 from torchgrid.game import Fields
 from torchgrid.games.registry import title
 from torchgrid.trainers import saving
@@ -121,13 +122,17 @@ class _Policy(TensorDictModule):
             data.update(dict(zip(_ACTED, map(Tensor.clone, noted), strict=True)))
         return data
 
+    @property
+    def skips_ended(self) -> bool:
+        return type(self.module.network) in (Network, MazeNetwork)
+
     def _live(self, data: TensorDictBase) -> Tensor | None:
         """In an evaluation most rows end long before the last. A built-in network skips them."""
-        done, built_in = data.get("done", None), type(self.module.network) in (Network, MazeNetwork)
-        if done is None or not (built_in and done.is_cpu and data.batch_dims == 1):
+        ended = data.get(ENDED, None)
+        if ended is None or not ended.is_cpu:
             return None
-        live = true_rows(~done.view(-1))
-        return live if 0 < 2 * len(live) <= len(done) else None
+        live = true_rows(~ended.view(-1))
+        return live if 0 < 2 * len(live) <= len(ended) else None
 
     def get_dist(self, data: TensorDictBase) -> torch.distributions.Categorical:
         """Return the distribution of the actions, which TorchRL's losses ask an actor for."""

@@ -15,6 +15,7 @@ from torchgrid.trainers import ranks
 from torchgrid.trainers.acting.collector import Collector
 from torchgrid.trainers.acting.rollout import Rollout, advantages
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.settings import RolloutSettings
 
 
 class Lessons:
@@ -29,7 +30,8 @@ class Lessons:
         self._parts: list[Sim] = []
         self._follow_parts()
         self._looks: list[Look] = []
-        self._collector = Collector(sim, network, config.ppo, random, before_step=self._look)
+        plain = RolloutSettings(rollout_steps=config.ppo.rollout_steps)  # with no bonuses
+        self._collector = Collector(sim, network, plain, random, before_step=self._look)
 
     def next(self) -> tuple[Rollout, Tensor, dict[str, float]]:
         """Return the labelled rollout, its advantages under the learner, and numbers to log."""
