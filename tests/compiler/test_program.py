@@ -127,8 +127,9 @@ def test_the_light_header_divides_as_torch_does():
     program = Program(Job("quotients", function, lambda rows: [[x[:rows], y[:rows]]]), CPU)
     program.compile(strict=True)
     torch.testing.assert_close([*program.run(x, y)], function(x, y))
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        program.run(x, y * 0)
+    if torch.__version__ >= "2.13":  # before, Inductor's own code ends the process
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            program.run(x, y * 0)
 
 
 def test_a_read_after_a_point_write_sees_it():

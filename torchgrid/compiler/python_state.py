@@ -43,6 +43,7 @@ def package_of(module: object) -> str:
 
 
 def is_standard(package: str) -> bool:
+    package = package.replace("typing_extensions", "typing")  # which it patches
     return package in sys.stdlib_module_names or package.startswith("namedtuple_")
 
 
