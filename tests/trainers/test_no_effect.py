@@ -135,7 +135,7 @@ def test_the_object_prior_can_be_left_out_or_added():
         ("ppo.lr", "Did you mean learning_rate?"),
         ("train.lr", "Did you mean learning_rate? That belongs under [ppo]."),
         ("ppo.ent_coef", "Did you mean entropy?"),
-        ("bc.xyz", "Its keys are data."),
+        ("bc.xyz", "Its keys are data, dagger, patience."),
     ],
 )
 def test_an_unknown_key_gets_a_suggestion(name, hint):
