@@ -8,7 +8,7 @@ from typing import Any
 
 from torchgrid.errors import InputError
 from torchgrid.games import registry
-from torchgrid.solver.demo_files import load_demos
+from torchgrid.solver.demo_files import Demos, load_demos
 
 _AT_ONCE = 1024  # episodes
 
@@ -38,7 +38,7 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str, **about: Any) -> 
     demos = load_demos(Path(folder).expanduser())
     if registry.tasks_of(demos.id) or f"torchgrid/{demos.id}" not in gymnasium.registry:
         raise InputError(f"a Minari dataset has one registered task, and {demos.id} is not one")
-    env = gymnasium.make(f"torchgrid/{demos.id}", **_options(demos.id, demos.made_with))
+    env = gymnasium.make(f"torchgrid/{demos.id}", **_options(demos))
     names = {key: "observation" if key == "image" else key for key in env.observation_space.keys()}  # type: ignore[attr-defined]  # noqa: SIM118
     data = demos.steps
     ends = [*data["is_init"].view(-1).nonzero().view(-1).tolist(), len(data)]
@@ -65,8 +65,13 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str, **about: Any) -> 
     return dataset
 
 
-def _options(env_id: str, recorded: dict[str, str]) -> dict[str, Any]:
-    """Those that are not the task's defaults."""
-    usual = registry.plain_parameters(registry.find(env_id))
-    options = {name: ast.literal_eval(text) for name, text in recorded.items()}
+def _options(demos: Demos) -> dict[str, Any]:
+    """Those of `make` that were recorded, and are not the task's defaults."""
+    usual = registry.plain_parameters(registry.find(demos.id))
+    options = {
+        name: text if name in ("view", "encoding") else ast.literal_eval(text)
+        for name, text in ((demos.options or {}) | demos.made_with).items()
+    }
+    if len(sides := {*options.get("view_size", ())}) == 1:
+        options["view_size"] = sides.pop()
     return {name: value for name, value in options.items() if usual.get(name) != value}

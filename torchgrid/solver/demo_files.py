@@ -1,6 +1,5 @@
 """A folder of demonstrations: a memory-mapped TensorDict with a row for each step, and notes."""
 
-import ast
 import json
 import zlib
 from collections.abc import Iterator
@@ -33,7 +32,7 @@ class Demos:
     """What `options_of` gave. This and `level_hashes` are optional in the format."""
     level_hashes: Tensor | None
     made_with: dict[str, str] = field(default_factory=dict)
-    """The `repr` of each option of `make` that is known."""
+    """The `repr` of some further options of `make`."""
 
 
 def options_of(sim: Sim) -> dict[str, str]:
@@ -75,16 +74,13 @@ def load_demos(folder: Path) -> Demos:
     """Only what matches its checksum is opened."""
     if (notes := _notes(folder))["checksums"] != _checksums(folder):
         raise _damaged(folder)
-    hashes, options = folder / f"{LEVELS}.memmap", notes.get("options") or {}
-    options = {k: repr(v) if k in ("view", "encoding") else v for k, v in options.items()}
-    if "view_size" in options and len(sides := {*ast.literal_eval(options["view_size"])}) == 1:
-        options["view_size"] = repr(*sides)
+    hashes = folder / f"{LEVELS}.memmap"
     return Demos(
         TensorDict.load_memmap(folder, allow_pickle=False),
         notes["id"],
         notes.get("options"),
         torch.from_numpy(np.fromfile(hashes, np.int64)) if hashes.exists() else None,
-        options | notes.get("made_with", {}),
+        notes.get("made_with", {}),
     )
 
 
