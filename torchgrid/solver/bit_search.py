@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchgrid.engine.rows import true_rows
-from torchgrid.game.tables import constant
+from torchgrid.game.tables import lookup
 from torchgrid.games.minigrid.view import HEADINGS
+from torchgrid.solver.routes import UNKNOWN
 
-ARRIVED, FORWARD, TURN_LEFT, TURN_RIGHT, NO_WAY = range(5)
 _BETWEEN_LOOKS = 4
 
 
@@ -52,11 +52,11 @@ def flooded(start: Tensor, floor: Tensor) -> Tensor:
 def first_moves(
     goal: Tensor, floor: Tensor, row: Tensor, column: Tensor, direction: Tensor
 ) -> Tensor:
-    """The first move of a shortest way to face the goal. It searches back from the goal, until it
-    finds the agent's pose, or one that a move leads to.
+    """The first move, as `routes` numbers them, of a shortest way to face the goal. It searches
+    back from the goal, until it finds the agent's pose, or one that a move leads to.
     """
     device, height = goal.device, goal.shape[1]
-    down, across = (constant(device, axis)[direction] for axis in zip(*HEADINGS, strict=True))
+    down, across = (lookup(axis, direction) for axis in zip(*HEADINGS, strict=True))
     poses = torch.stack(  # after each move, `[direction, row, column]`
         [
             torch.stack([direction, direction, direction - 1, direction + 1]) & 3,
@@ -66,7 +66,7 @@ def first_moves(
     )
     found = _facing(goal.expand(4, -1, -1).contiguous(), floor)
     rows = torch.arange(len(goal), device=device)
-    moves = torch.full_like(rows, NO_WAY)
+    moves = torch.full_like(rows, UNKNOWN)
     while len(rows):
         count, start = len(rows), found
         words = (poses[0] * count + torch.arange(count, device=device)) * height + poses[1]
@@ -77,7 +77,7 @@ def first_moves(
             found = _facing(found, floor).bitwise_or_(found)
             found.view(2, 2, count, height).bitwise_or_(sideways.flip(0))
         times, move = (torch.stack(reached) >> poses[2] & 1).sum(0).max(0)
-        moves[rows] = torch.where(times > 0, move, NO_WAY)
+        moves[rows] = torch.where(times > 0, move, UNKNOWN)
         going = true_rows((times == 0) & has((found ^ start).amax(0)))
         rows, floor = rows[going], floor.index_select(0, going)
         poses, found = poses[:, :, going], found.index_select(1, going)

@@ -17,7 +17,7 @@ from torchgrid.game.rng import mix
 from torchgrid.game.tables import lookup
 from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
-from torchgrid.games.minigrid.task import DONE, FORWARD, LEFT, RIGHT, TOGGLE, front_of
+from torchgrid.games.minigrid.task import DONE, TOGGLE, front_of
 from torchgrid.games.registry import title
 from torchgrid.solver import routes
 from torchgrid.solver.exploring import best_actions
@@ -25,7 +25,6 @@ from torchgrid.solver.maps import Map, Mapper
 from torchgrid.solver.subgoals import next_subgoal, open_clauses
 from torchgrid.solver.wants import needs_the_state, rule_of
 
-_ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `routes`
 _WATCHED = "board", "level_id", "step_count", "achieved", "carrying", "held_marks"
 _CELLS_AT_ONCE = 2**18  # a search's boards stay in cache
 
@@ -122,7 +121,7 @@ class _Expert:
         self._has_route = move != routes.UNKNOWN
         self._faced = front_of(state)
         shut = kind_of(state.board[self._faced]) == CLOSED_DOOR
-        action = lookup(_ACTIONS, move).masked_fill((move == routes.FORWARD) & shut, TOGGLE)
+        action = lookup(routes.ACTIONS, move).masked_fill((move == routes.FORWARD) & shut, TOGGLE)
         action = torch.where(move == routes.ARRIVED, self._last_action, action)
         return action.masked_fill(state.pending & open_clauses(state) != 0, DONE)
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from torchgrid.engine.rows import true_rows
 from torchgrid.game.tables import lookup
 from torchgrid.games.minigrid.cells import COLOURS
-from torchgrid.games.minigrid.task import DONE, DROP, FORWARD, LEFT, PICKUP, RIGHT, TOGGLE
+from torchgrid.games.minigrid.task import DROP, PICKUP, TOGGLE
 from torchgrid.games.minigrid.view import HEADINGS
-from torchgrid.solver import bit_search
+from torchgrid.solver import bit_search, routes
 from torchgrid.solver.bit_search import around, cuts_nothing, flooded, has, holds, only
 from torchgrid.solver.maps import Map
 
-_ACTIONS = (DONE, FORWARD, LEFT, RIGHT, LEFT)  # for each move of `bit_search`
 _AT_ONCE = 4096  # boards, which then stay in cache
 
 
@@ -39,9 +38,9 @@ def _best_actions(known: Map) -> Tensor:
     there = known.action
     for region, action in ((toggle, TOGGLE), (pick, PICKUP), (drop, DROP)):
         there = there.masked_fill(holds(region, *front), action)
-    opens = (move == bit_search.FORWARD) & holds(known.shut, *front)
-    on_the_way = lookup(_ACTIONS, move).masked_fill(opens, TOGGLE)
-    return torch.where(move == bit_search.ARRIVED, there, on_the_way)
+    opens = (move == routes.FORWARD) & holds(known.shut, *front)
+    on_the_way = lookup(routes.ACTIONS, move).masked_fill(opens, TOGGLE)
+    return torch.where(move == routes.ARRIVED, there, on_the_way)
 
 
 def _goals(known: Map, reach: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -76,12 +75,13 @@ def _clearing(known: Map, near: Tensor) -> tuple[Tensor, Tensor]:
     doors, places = known.locked & near, known.places & (known.empty | known.items)
     places = _if(~has(places & known.empty & near), places)
     wanted = known.unseen | known.face | known.toggle | known.pick | known.moved | known.locked
-    wanted = (wanted | places | _keys_of(known, doors) | _if(has(doors), known.boxes)) & ~near
+    keys = _keys_of(known, doors)
+    wanted = (wanted | places | keys | _if(has(doors), known.boxes)) & ~near
     beyond = flooded(around(wanted), (known.floor | known.items) & ~near)
     blocking = (around(beyond | wanted) | places) & known.items & near
 
     toggle = _unlocked_by_hand(known, doors)
-    pick = _if(~has(toggle), _first(blocking, _keys_of(known, doors) & near))
+    pick = _if(~has(toggle), _first(blocking, keys & near))
     return toggle | _if(~has(toggle | pick), known.boxes & near), pick
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchgrid.game import Board
 from torchgrid.game.bit_rows import down, left, packed, right, up
 from torchgrid.game.tables import lookup
+from torchgrid.games.minigrid import task
 
 # A cost counts obstacles, then steps. Its lowest bits are the position of the first obstacle.
 MAX_CELLS = _STEP = 2**12
@@ -48,6 +49,7 @@ def first_obstacle(cost: Tensor) -> Tensor:
 
 
 ARRIVED, FORWARD, TURN_LEFT, TURN_RIGHT, UNKNOWN = range(5)
+ACTIONS = (task.DONE, task.FORWARD, task.LEFT, task.RIGHT, task.LEFT)  # for each of those moves
 
 
 def moves_to_face(
