@@ -149,3 +149,11 @@ def test_annealing_starts_anew_with_cycles_that_double_and_ends_with_the_run():
     learner, _ = learner_for(DOOR_KEY, **{"ppo.anneal_steps": 100, "train.total_steps": 900})
     shares = [learner.left(steps / 900) for steps in (0, 50, 100, 200, 300, 600, 900)]
     assert shares == [1, 0.5, 1, 0.5, 1, 0.5, 0]
+
+
+def test_late_in_a_run_the_rate_is_halved_and_the_discount_looks_further():
+    settings = {"ppo.anneal_steps": 100, "train.total_steps": 700, "ppo.gamma": 0.9}
+    learner, _ = learner_for(DOOR_KEY, **settings, **{"ppo.late_steps": 300})
+    steps = [0, 200, 300, 500]
+    assert [learner.left(step / 700) for step in steps] == [1, 0.5, 0.5, 0.25]
+    assert [learner.discount(step / 700) for step in steps] == [0.9, 0.9, 0.95, 0.95]

@@ -8,6 +8,8 @@ import torchgrid
 from tests.helpers import ROOM, eager
 from tests.trainers.helpers import learner_for
 from torchgrid.errors import InputError
+from torchgrid.games import registry
+from torchgrid.solver.expert import mapped_parts
 from torchgrid.trainers import MazeNetwork, evaluate, load_policy, train
 from torchgrid.trainers.acting.actors import Actor
 from torchgrid.trainers.config import ini
@@ -184,3 +186,19 @@ def test_a_point_of_the_curve_is_the_same_with_every_row(monkeypatch):
     assert len(sizes) > 1
     monkeypatch.setattr(Actor, "takes_fewer_rows", False)
     assert probe.point(0) == fewer
+
+
+def test_pqn_trains_the_maze_network_and_the_run_names_its_priors(tmp_path, capsys):
+    own = {k.replace("ppo.", "pqn."): v for k, v in TINY.items()} | {"train.encoder": "maze"}
+    rows = read_metrics(train(LOCAL, tmp_path, algo="pqn", settings=own))
+    assert rows[0]["loss"] != rows[-1]["loss"] and "eval/success_rate" in rows[-1]
+    assert "priors: the maze network maps its views" in capsys.readouterr().err
+
+
+def test_dagger_refuses_a_task_that_decides_for_itself_who_wins():
+    class Strict(type(registry.find(LOCAL))):
+        def goal(self, state, move):
+            return super().goal(state, move)[0], move.action == 0
+
+    with pytest.raises(InputError, match="the expert takes the tasks of BabyAI and MiniGrid"):
+        mapped_parts(eager(Strict()).sim)

@@ -96,6 +96,12 @@ def checked_parts(sim: Sim, explore: bool) -> list[Sim]:
     return parts
 
 
+def mapped_parts(sim: Sim) -> list[Sim]:
+    """`checked_parts` for a `Mapper`, which explores wherever the task allows that."""
+    parts = getattr(sim, "parts", [sim])
+    return [checked_parts(part, not needs_the_state(part.game))[0] for part in parts]
+
+
 class _Expert:
     """BabyAI's, from the state. It keeps each row's route until the board or the hands change."""
 

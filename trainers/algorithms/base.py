@@ -81,7 +81,7 @@ class Algorithm(ABC):
         return {}
 
     def left(self, progress: float) -> float:
-        """Anneal as the keys `anneal` and `anneal_steps` of `RolloutSettings` say.
+        """Anneal as the keys `anneal`, `anneal_steps` and `late_steps` of `RolloutSettings` say.
 
         With `anneal_steps` it starts anew in cycles that double (Loshchilov and Hutter, 2017), so
         an easy task ends soon and a hard one gets longer tries. The last ends with the run.
@@ -92,6 +92,25 @@ class Algorithm(ABC):
         Returns:
             What is left of the learning rate, from 1 down to 0.
         """
+        return self._left_of_cycle(progress) / (2 if self._is_late(progress) else 1)
+
+    def discount(self, progress: float) -> float:
+        """Give the key `gamma` of `RolloutSettings`, which looks twice as far from `late_steps` on.
+
+        Args:
+            progress: What `update` was given.
+
+        Returns:
+            The discount for this update.
+        """
+        gamma: float = self.settings.gamma
+        return (1 + gamma) / 2 if self._is_late(progress) else gamma
+
+    def _is_late(self, progress: float) -> bool:
+        late = getattr(self.settings, "late_steps", None)
+        return late is not None and round(progress * self.config.train.total_steps) >= late
+
+    def _left_of_cycle(self, progress: float) -> float:
         if not getattr(self.settings, "anneal", True):
             return 1.0
         total = self.config.train.total_steps

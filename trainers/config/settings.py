@@ -92,6 +92,9 @@ class RolloutSettings(Settings):
         None, "anneal over so many steps, then anew over twice as many, and so on; none: once"
     )
     gamma: Share = key(0.97, "the discount")
+    late_steps: Count | None = key(
+        None, "from so many steps on, halve all that is annealed, and 1 - `gamma`; none: never"
+    )
     scale_rewards: bool = key(
         False, "divide the game's rewards by the largest in size so far, if that is over 1"
     )

@@ -41,6 +41,11 @@ def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
         lines.append(f"bonuses, which no score includes: {', '.join(bonuses)}")
     if object_prior:
         lines.append("a prior: the first layer starts with more weight on MiniGrid's objects")
+    if config.train.encoder == "maze":
+        lines.append(
+            "priors: the maze network maps its views by MiniGrid's rules of movement, and knows "
+            "how BabyAI's rooms, phrases and keys work"
+        )
     sys.stderr.write("".join(f"torchgrid: {line}\n" for line in lines))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgrid.engine.sim import Sim
-from torchgrid.solver.expert import checked_parts
+from torchgrid.solver.expert import mapped_parts
 from torchgrid.solver.exploring import best_actions
 from torchgrid.solver.maps import Look, Map, Mapper
 from torchgrid.solver.wants import needs_the_state
@@ -58,7 +58,7 @@ class Lessons:
 
     def _follow_parts(self) -> None:
         """A curriculum gives a mixture new ones."""
-        if (parts := checked_parts(self._sim, explore=False)) != self._parts:
+        if (parts := mapped_parts(self._sim)) != self._parts:
             self._parts = parts
             self._mappers = [Mapper(part, not needs_the_state(part.game)) for part in parts]
 

@@ -71,7 +71,7 @@ class PPO(Algorithm):
             rollout.reward = reward.detach().to(rollout.value)
         collected = running_time()
 
-        advantage = self.advantages(rollout, settings.gamma, settings.gae_lambda)
+        advantage = self.advantages(rollout, self.discount(progress), settings.gae_lambda)
         learnt = self.updater.update(*self.curriculum.note(rollout, advantage), left)
         metrics = rollout.metrics() | learnt
         metrics["acting_seconds"] = collected - started
