@@ -11,7 +11,7 @@ PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 HAS_TORCH = $(BIN)/python -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null
 PIN = $(if $(TORCH),'$(TORCH)',$$($(HAS_TORCH) || echo -c constraints.txt))
 
-.PHONY: demo test test-every-id test-stand-in test-torch lint bench atlas faults kernels
+.PHONY: demo test test-every-id test-stand-in test-torch lint bench atlas xland-parity faults kernels
 
 demo: $(VENV)/installed
 	$(BIN)/torchgrid train MiniGrid-DoorKey-8x8-v0
@@ -48,6 +48,12 @@ bench: $(VENV)/installed-dev .venv-peers/installed
 # Every id with the recipe, which takes many hours. It goes on where an earlier call stopped.
 atlas: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks atlas $(if $(WRITE),--write)
+
+# XLand against the real one, on 20,000 crowded rooms. `make test` replays a recording of 480.
+xland-parity: $(VENV)/installed-dev .venv-peers/installed
+	mkdir -p runs
+	.venv-peers/bin/python benchmarks/xland_recording.py runs/xland.npz 20000
+	XLAND_RECORDING=runs/xland.npz $(BIN)/python -m pytest tests/games/test_xland.py -k original
 
 # 1,000 full disks, cuts and flipped bits in a short run.
 faults: $(VENV)/installed-dev

@@ -19,6 +19,7 @@ from benchmarks import (
     learning,
     mazes,
     own_networks,
+    own_objects,
     q_learning,
     readme,
     reference,
@@ -28,6 +29,7 @@ from benchmarks import (
     training,
     verdicts,
     waiting,
+    xland,
 )
 from benchmarks.harness import publish
 from torchgrid.cli.bench import hardware
@@ -52,6 +54,8 @@ PAGES: dict[str, tuple[Callable[[], str], ...]] = {
     "networks.md": (own_networks.own_networks,),
     "babyai.md": (babyai.babyai_speed, babyai.explorer, babyai.expert, babyai.expert_speed),
     "mazes.md": (mazes.maze_results, mazes.boss_kinds, mazes.maze_ablation),
+    "objects.md": (own_objects.object_pictures, own_objects.own_objects),
+    "xland.md": (xland.xland_speed, xland.xland_rl2),
     "wfc.md": (babyai.wfc_speed,),
     "gpu.md": (gpu.gpu, kernels.kernels),
     "results.md": (atlas.atlas, learning.door_key, q_learning.pqn),

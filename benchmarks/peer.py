@@ -17,7 +17,7 @@ import numpy as np
 Work = Callable[[], int]
 ANSWER = "steps per CPU-second:"
 SECONDS = 0.2  # of each timed run
-_SCAN = 64
+_SCAN, _XLAND_SCAN = 64, 200  # the second is near the length of an episode
 
 
 def minigrid(env_id: str, batch: int) -> Work:
@@ -82,6 +82,25 @@ def xland(env_id: str, batch: int) -> Work:
     )
 
 
+def xland_rulesets(path: str, batch: int) -> Work:
+    """R1-9x9, where each level draws one of the rulesets in an .npz."""
+    import jax
+    import xminigrid
+    from xminigrid.types import RuleSet
+
+    env, parameters = xminigrid.make("XLand-MiniGrid-R1-9x9")
+    with np.load(path) as file:
+        stored = [jax.numpy.asarray(file[name]) for name in ("goals", "rules", "init_tiles")]
+
+    def reset(key: Any) -> Any:
+        key, own = jax.random.split(key)
+        index = jax.random.randint(own, (), 0, len(stored[0]))
+        return env.reset(parameters.replace(ruleset=RuleSet(*(x[index] for x in stored))), key)
+
+    step = functools.partial(env.step, parameters)
+    return _scanned(reset, step, env.num_actions(parameters), batch, _XLAND_SCAN)
+
+
 def navix(env_id: str, batch: int) -> Work:
     import navix
 
@@ -98,7 +117,7 @@ def navix(env_id: str, batch: int) -> Work:
     return _scanned(reset, env._step, len(env.action_set), batch)  # its `step` also resets
 
 
-def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
+def _scanned(reset: Any, step: Any, actions: int, batch: int, scan: int = _SCAN) -> Work:
     """`vmap` over environments inside a jitted `scan`, as both JAX libraries advise.
 
     Their own resets make a level for every row at every step under `vmap`. Here the resets are
@@ -125,14 +144,14 @@ def _scanned(reset: Any, step: Any, actions: int, batch: int) -> Work:
         return key, *jax.lax.scan(advance, timestep, actions)
 
     timestep, key = jax.jit(fresh)(jax.random.key(0)), jax.random.key(1)
-    pool = np.random.default_rng(0).integers(actions, size=(31, _SCAN, batch), dtype=np.int32)
+    pool = np.random.default_rng(0).integers(actions, size=(31, scan, batch), dtype=np.int32)
     draws = itertools.cycle([jax.numpy.asarray(part) for part in pool])
 
     def work() -> int:
         nonlocal timestep, key
         key, timestep, observations = run(timestep, key, next(draws))
         observations.block_until_ready()
-        return _SCAN * batch
+        return scan * batch
 
     work()  # the first result's types differ from a reset's, so it compiles twice
     return work
@@ -161,5 +180,6 @@ def serve(prepare: Callable[[int], Work]) -> None:
 
 
 if __name__ == "__main__":
-    peers = {peer.__name__: peer for peer in (minigrid, envpool, envpool_levels, xland, navix)}
+    every = minigrid, envpool, envpool_levels, xland, xland_rulesets, navix
+    peers = {peer.__name__: peer for peer in every}
     serve(functools.partial(peers[sys.argv[1]], sys.argv[2]))

@@ -11,6 +11,8 @@ from torchgrid.trainers import ppo
 
 _MORE = {
     "game": ("Outcome", "Level", "Board", "Position", "Flag", "Count", "Cell", "Value"),
+    "games.minigrid": ("ObjectType",),
+    "games.minigrid.mechanics": ("Mechanics",),
     "samplers": torchgrid.samplers.__all__,
     "testing": ("check_game",),
     "trainers": torchgrid.trainers.__all__,

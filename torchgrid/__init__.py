@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchgrid.interop.minari import to_minari
     from torchgrid.interop.minigrid import from_minigrid
     from torchgrid.interop.sb3 import sb3_vec_env
+    from torchgrid.interop.xland import from_xland, xland_rulesets
     from torchgrid.levels.bank import Levels
     from torchgrid.levels.generating import generate_levels
     from torchgrid.levels.loading import load_levels, parse_levels
@@ -55,6 +56,8 @@ _HOMES = {
     "expert": "solver.expert",
     "film": "evaluation.filming",
     "from_minigrid": "interop.minigrid",
+    "from_xland": "interop.xland",
+    "xland_rulesets": "interop.xland",
     "to_minari": "interop.minari",
     "generate_levels": "levels.generating",
     "load_levels": "levels.loading",
@@ -81,6 +84,7 @@ __all__ = [
     "film",
     "film_together",
     "from_minigrid",
+    "from_xland",
     "generate_levels",
     "list_envs",
     "load_levels",
@@ -95,6 +99,7 @@ __all__ = [
     "solve",
     "to_minari",
     "write_demos",
+    "xland_rulesets",
 ]
 
 

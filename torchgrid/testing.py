@@ -15,10 +15,13 @@ from torchrl.envs import TransformedEnv, check_env_specs
 from torchgrid.engine.state import SEQUENCE
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.game import Fields, Game, Rng
+from torchgrid.game import Cell, Fields, Game, Rng
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
+from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.solver.solution import solve
 
-_ROWS, _STEPS, _MAX_STEPS, _LEVELS = 7, 24, 9, 16
+_ROWS, _STEPS, _MAX_STEPS, _LEVELS, _LONGER = 7, 24, 9, 16, 48
 Maker = Callable[..., GridEnv]
 
 
@@ -43,7 +46,7 @@ def check_game(
 
     def winnable(maker: Maker) -> None:
         """Some level can be won."""
-        env = maker(1, max_steps=options.get("max_steps"))
+        env = maker(1, max_steps=options.get("max_steps"), trials=1)
         if not max_states or env.sim.game.random_steps or env.sim.game.endless:
             return
         for _ in range(_LEVELS):
@@ -56,6 +59,7 @@ def check_game(
         _runs,
         _on_meta,
         _ranges,
+        _known_cells,
         _specs,
         _levels_by_id,
         _snapshots,
@@ -115,6 +119,21 @@ def _ranges(maker: Maker) -> None:
     sim.game.step(state, torch.zeros_like(keys), _CheckedRng(keys, board=state.board))
 
 
+def _known_cells(maker: Maker) -> None:
+    """Every cell holds something that the game declares, as a MiniGrid task does in `objects`."""
+    env = maker(256, device="cpu", max_steps=_LONGER)
+    env.reset()
+    sim, known = env.sim, torch.tensor([*parts_of(env.sim.game).looks.things()])
+    held = [k for k, v in schema_of(sim.game).fields.items() if isinstance(v.kind, Cell)]
+    minigrid = isinstance(sim.game, MiniGridTask)
+    for action in _actions(env, _LONGER):
+        for name in sim.world.keys() & held:
+            stray = sim.world[name][~torch.isin(sim.world[name], known)].tolist()
+            kind = f", which is kind {stray[0] & 15}" if stray and minigrid else ""
+            assert not stray, f"{name} has the undeclared cell {stray[0]}{kind}"
+        sim.advance_unseen(action)
+
+
 def _specs(maker: Maker) -> None:
     """What the environment returns lies within its specs."""
     env = maker()
@@ -164,7 +183,7 @@ def _ended_rows(maker: Maker) -> None:
     """An ended row stays as it is: assign new tensors to a state's fields, never change them."""
     env = maker(max_steps=2)
     env.reset()
-    for action in _actions(env, 2):
+    for action in _actions(env, env.sim.setup.rules.longest_episode):
         env.sim.advance(action)
     ended = env.get_state()
     for action in _actions(env, 6):

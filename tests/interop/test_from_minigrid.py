@@ -25,7 +25,8 @@ class OwnReward(EmptyEnv):
 
 
 class Treasure(Goal):
-    pass
+    def can_pickup(self):
+        return True
 
 
 class OwnObject(EmptyEnv):
@@ -182,3 +183,16 @@ def test_each_row_starts_its_own_layout_again():
 def test_what_cannot_be_carried_over_is_refused(envs, cause):
     with pytest.raises(InputError, match=cause):
         from_minigrid(envs(), compile=False)
+
+
+def test_a_subclass_that_only_sets_a_colour_is_carried_over():
+    class Prize(Goal):
+        def __init__(self):
+            super().__init__()
+            self.color = "purple"
+
+    env = ready(EmptyEnv(size=5))
+    env.put_obj(Prize(), 2, 1)
+    batch = from_minigrid([env], compile=False)
+    assert np.array_equal(batch.reset()["observation"][0], env.gen_obs()["image"])
+    assert batch.sim.advance([2])["reward"].item() == pytest.approx(env.step(2)[1])

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from torchgrid.trainers.run_files import Row, read_metrics
 
 if TYPE_CHECKING:
     from torchgrid.evaluation.report import Report
+
+_OF_A_TRIAL = "mean_{}_success", "{}_return_p20"
 
 
 def run_train(arguments: argparse.Namespace) -> None:
@@ -53,6 +56,12 @@ def _print_result(last: Row) -> None:
             if prefix == "eval":
                 _print_shared(last.get("eval/shared_levels"), last["eval/episodes"])
     for key in last:
+        if trial := re.fullmatch(r"eval/mean_(trial_(\d+))_return", key):
+            success, lower = (last[f"eval/{k.format(trial[1])}"] for k in _OF_A_TRIAL)
+            print(
+                f"  trial {trial[2]}: success {success:.1%}, mean return {last[key]:.3f}, "
+                f"20th percentile {lower:.3f}"
+            )
         if (parts := key.split("/"))[::2] == ["eval", "success_rate"]:
             print(f"  success {last[key]:.1%} in {parts[1]}")
     sys.stdout.flush()
@@ -102,12 +111,14 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
 
 def _print_report(report: "Report") -> None:
     print(f"{report.episodes} episodes, with 95% intervals")
+    lower, width = report.percentiles(), max(15, *map(len, report.names))
     for name in report.names:
         low, high = report.interval(name)
         interval = f"{low:.3f} to {high:.3f}" if math.isfinite(low) else "too few for an interval"
         some = f", of the {report.count(name)} episodes whose level the solver solved"
         some *= report.count(name) < report.episodes
-        print(f"  {name:<15}{report.mean(name):9.3f}   {interval}{some}")
+        some += f", 20th percentile {lower[name]:.3f}" if name in lower else ""
+        print(f"  {name:<{width}}{report.mean(name):9.3f}   {interval}{some}")
     _print_shared(report.shared_levels, report.episodes)
     for path in report.videos:
         print(f"filmed {path}")

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from torchgrid.compiler.background import BackgroundProgram
 from torchgrid.compiler.job import Job
+from torchgrid.engine import trials
 from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.rejection import Rounds, first_keys, first_valid
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.state import EXTENT, drawn, level_of, streams
-from torchgrid.game import Fields, Game, Rng
+from torchgrid.game import Fields, Game, Rng, State
 from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
 from torchgrid.games.registry import title
@@ -22,6 +23,7 @@ _CELLS_AT_ONCE = 2**19  # the generator's temporaries stay in cache
 _CELLS_ON_A_GPU = 2**24
 _HASHED_AT_ONCE = 2**16
 _REMEMBERED = 2048
+_TRIALS_KEY = 0x747269616C
 FEWEST_AT_ONCE = 1024
 EXAMPLE_LEVELS = 31
 
@@ -69,11 +71,45 @@ class Source(ABC):
 
 
 def source_of(setup: Setup) -> Source:
+    game, source = setup.rules.game, _of_one_trial(setup)
+    recorded = trials.INDEX in source.fields  # an episode that is replayed brings its own
+    return WithTrials(source, game, setup) if setup.rules.trials > 1 and not recorded else source
+
+
+def _of_one_trial(setup: Setup) -> Source:
     if setup.levels is None:
         slow = setup.rules.game.generator_loops and setup.device.type == "cpu"
         kind = SlowGenerator if slow else Generator
         return kind(setup.rules.game, setup.device, setup.compile, setup.threads)
     return Bank(setup.rules.game, setup.levels, setup.device)
+
+
+class WithTrials(Source):
+    """Another source's levels, with the starts of their later trials. A stored level repeats."""
+
+    def __init__(self, inner: Source, game: Game, setup: Setup) -> None:
+        self._inner, self._game, self._trials = inner, game, setup.rules.trials
+        self.count, self.extents, self.complete = inner.count, inner.extents, inner.complete
+        self.fields = [*self.first_level()]
+
+    def __call__(self, ids: Tensor) -> Fields:
+        return self._joined(self._inner(ids), ids)
+
+    def at_fixed_shape(self, ids: Tensor) -> Fields:
+        return self._joined(self._inner.at_fixed_shape(ids), ids)
+
+    def hashes(self, ids: Tensor) -> Tensor:
+        return self._inner.hashes(ids)
+
+    def compile(self) -> None:
+        self._inner.compile()
+
+    def _joined(self, first: Fields, ids: Tensor) -> Fields:
+        if self.count is not None:
+            return trials.joined([first] * self._trials)
+        state, keys = State.of(first, self._game.shape), mix(ids, _TRIALS_KEY)
+        later = (self._game.next_trial(state, Rng(mix(keys, n))) for n in range(1, self._trials))
+        return trials.joined([first, *(each.fields() for each in later)])
 
 
 class Bank(Source):

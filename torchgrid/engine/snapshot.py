@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from tensordict import TensorDict
 
+from torchgrid.engine import trials
 from torchgrid.engine.state import Batch, flat_name
 from torchgrid.engine.step import Rules
 from torchgrid.errors import InputError
@@ -78,6 +79,10 @@ def checked(snapshot: TensorDict, batch: Batch, rules: Rules) -> Fields:
     if (snapshot["game"] != game_signature(game)).any():
         raise InputError(f"this snapshot is of another game, or other parameters, than {game}")
     stored = dict(snapshot.items())
+    if (
+        count := stored[trials.RETURNS].shape[-1] if trials.RETURNS in stored else 1
+    ) != rules.trials:
+        raise InputError(f"this snapshot is of trials={count}, not {rules.trials}")
     if (snapshot["version"] == 1).all() and "level_id" in stored:
         stored = _from_version_1(stored, rules)
 
@@ -109,7 +114,10 @@ def check_values(world: Fields, own: Fields, rules: Rules, what: str) -> None:
     for name, (low, high) in ranges.items():
         if name in own:
             check_range(own[name], low, high, what, name)
-    schema_of(rules.game).check(world, rules.shape, what)
+    schema_of(rules.game).check(trials.of_the_game(world), rules.shape, what)
+    if rules.trials > 1:
+        schema_of(rules.game).check(trials.later_starts(world), rules.shape, what)
+        check_range(world[trials.INDEX], 0, rules.trials - 1, what, trials.INDEX)
 
 
 def _from_version_1(stored: Fields, rules: Rules) -> Fields:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchgrid.engine import trials
 from torchgrid.engine.rows import replace_where
 from torchgrid.engine.state import EXTENT, SUCCESS, TERMINATED, TRUNCATED, drawn, first_fields
 from torchgrid.game import Fields, Game, Rng, Shape, State
@@ -37,12 +38,18 @@ class Rules:
     game: Game
     shape: Shape
     max_steps: int
-    """No episode is longer."""
+    """No trial is longer."""
     binary_reward: bool
     own_limits: bool = True
     """Whether each level has its own time limit, and not `max_steps`."""
     padded: bool = False
     """Whether levels differ in their extent, so that some may be smaller than `shape`."""
+    trials: int = 1
+    """How many make an episode. Each has the whole time limit."""
+
+    @property
+    def longest_episode(self) -> int:
+        return self.max_steps * self.trials
 
     def state(self, world: Fields, episode: Fields, live: Tensor | None = None) -> State:
         sizes = (episode["level_height"], episode["level_width"]) if self.padded else None
@@ -84,17 +91,23 @@ class Rules:
         reward, terminated, success = game.step(state, action, rng)
 
         limit = self.limit(world, episode)
-        truncated = steps >= limit
+        used = steps - world[trials.BEGAN] if self.trials > 1 else steps
+        truncated = used >= limit
         if game.endless:
             success = success | (truncated & ~terminated)
         if self.binary_reward:
             reward = success
         elif game.reward_decay:
             # In double precision, so that it rounds to the float32 of the original's result.
-            share = 1 - game.reward_decay * (steps.double() / limit)
+            share = 1 - game.reward_decay * (used.double() / limit)
             reward = torch.where(success, reward * share, reward)
+        if game.cost_of_a_step:
+            reward = reward - game.cost_of_a_step
         reward = torch.where(live, reward.float(), 0.0)
         ending = terminated * TERMINATED + truncated * TRUNCATED + success * SUCCESS
+        if self.trials > 1:
+            again = materialize(live & (ending != 0) & ~trials.is_last(world))
+            won, ending = materialize(live & success), torch.where(again, 0, ending)
         ending = torch.where(live, ending.to(torch.uint8), episode["ending"])
         counters = {
             "step_count": steps,
@@ -109,6 +122,8 @@ class Rules:
         }
         for name, new in changed.items():
             world[name].copy_(new)
+        if self.trials > 1:
+            trials.go_on(world, reward, won, again, steps)
         for name, new in counters.items():
             episode[name].copy_(new)
         return [reward[:, None].clone(), *progress(episode | counters)]

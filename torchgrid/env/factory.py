@@ -1,5 +1,6 @@
 """`make`: from an id and a user's options to an environment."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Sequence
@@ -15,11 +16,13 @@ from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.sim import MAX_ENVS, Sim
 from torchgrid.engine.snapshot import MAX_STEPS
 from torchgrid.engine.step import Rules
+from torchgrid.engine.trials import MAX_TRIALS
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.env.mixing import MixedEnv, shares
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Game, Shape
 from torchgrid.games import registry
+from torchgrid.games.minigrid.options import options_of
 from torchgrid.levels.loading import as_levels
 from torchgrid.observe.observer import Observer, mission_length_of
 from torchgrid.render.viewer import Viewer
@@ -34,7 +37,7 @@ def make(
     compile: bool | None = None,
     max_steps: int | None = None,
     view: str | None = None,
-    view_size: int | tuple[int, int] = 7,
+    view_size: int | tuple[int, int] | None = None,
     encoding: str = "symbolic",
     tile_size: int = 8,
     binary_reward: bool = False,
@@ -46,6 +49,7 @@ def make(
     fps: int = 8,
     weights: Any = None,
     mission_length: int | None = None,
+    trials: int | None = None,
     **parameters: Any,
 ) -> GridEnv:
     """Make a batch of one game, as a TorchRL environment.
@@ -61,8 +65,9 @@ def make(
             False runs eager. Builds are cached on disk. Without one, None starts eager and changes
             over with the same results, and True waits at the first reset.
         max_steps: The time limit. None gives each level the game's own.
-        view: "agent" or "full". None is "agent" for MiniGrid and "full" for GridWorlds.
-        view_size: The side of the agent's view. GridWorlds games also take (rows, columns).
+        view: "agent" or "full". None is "full" for GridWorlds, and otherwise "agent".
+        view_size: The side of the agent's view. GridWorlds games also take (rows, columns). None
+            is 7, or 5 in XLand.
         encoding: "symbolic", "one_hot" or "rgb".
         tile_size: Pixels along a cell in "rgb".
         binary_reward: Pay 1 for success, and nothing else.
@@ -75,7 +80,10 @@ def make(
         weights: For a mixture, each task's share of the rows. None shares them equally.
         mission_length: Pad `mission` with zeros to so many entries, for a network that is to fit
             other tasks too. A mixture is padded to its longest without this.
-        parameters: The game's own, under the original's names, such as `size` or `height`.
+        trials: Play each level, or in XLand each ruleset, so many times in one episode. Each trial
+            has the time limit, and the last one's ending is the episode's. None is 1.
+        parameters: The game's own, under the original's names, such as `size` or `height`. A
+            MiniGrid task also takes `actions`, `compass`, `step_cost`, `lava_penalty` and `slip`.
 
     Returns:
         The environment, not yet reset.
@@ -88,7 +96,8 @@ def make(
             raise InputError(NO_SAMPLER)
         options: dict[str, Any] = {"compile": compile, "max_steps": max_steps, "levels": levels}
         options |= {"view": view, "view_size": view_size, "encoding": encoding}
-        options |= {"tile_size": tile_size, "binary_reward": binary_reward} | parameters
+        options |= {"tile_size": tile_size, "binary_reward": binary_reward, "trials": trials}
+        options |= parameters
         options["mission_length"] = mission_length or longest_mission(tasks, parameters) or None
         rows = shares(check_int("num_envs", num_envs, 1, MAX_ENVS), len(tasks), weights)
         envs = [make(task, n, device, 0, **options) for task, n in zip(tasks, rows, strict=True)]
@@ -97,6 +106,8 @@ def make(
     env_id = cast(str | Game, env_id)
     if weights is not None:  # a game of one's own may have a parameter of that name
         parameters["weights"] = weights
+    if trials is not None and "trials" in registry.parameters(registry.configured(env_id, {})):
+        parameters["trials"], trials = trials, None
     if levels is None and "file" in parameters and registry.configured(env_id, {}).default_levels:
         levels = parameters.pop("file")  # GridWorlds.jl's name for it
     game = registry.configured(env_id, parameters, _OPTIONS)
@@ -105,6 +116,10 @@ def make(
     device = checked_device(device)
     check_choice("compile", compile, (None, True, False))
     check_choice("binary_reward", binary_reward, (True, False))
+    if binary_reward and (game.cost_of_a_step or options_of(game).lava_penalty):
+        raise InputError(
+            "binary_reward pays for success alone: leave out step_cost and lava_penalty"
+        )
     observer = Observer.of(
         game, view, registry.plain(view_size), encoding, tile_size, mission_length
     )
@@ -116,6 +131,8 @@ def make(
     if sampler is not None and not callable(getattr(sampler, "sample", None)):
         raise InputError(f"a sampler needs a method sample(rows), and {sampler!r} has none")
     rules = _rules(game, shape, stored, max_steps, bool(binary_reward))
+    if trials is not None:
+        rules = dataclasses.replace(rules, trials=check_int("trials", trials, 1, MAX_TRIALS))
     compiled = should_compile(compile, device)
     setup = Setup(rules, observer, stored, num_envs, device, compiled, strict=bool(compile))
     return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)

@@ -13,6 +13,7 @@ from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from torchgrid.engine import trials
 from torchgrid.engine.checks import checked_device
 from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.recording.episode import Episode
@@ -79,7 +80,7 @@ class GridEnv(EnvBase):
             **{name: Categorical(n, shape(name)) for name, n in shown_by(sim).items()},
             success=flag(),
             is_init=flag(),
-            step_count=Categorical(sim.setup.rules.max_steps + 1, (rows, 1)),
+            step_count=Categorical(sim.setup.rules.longest_episode + 1, (rows, 1)),
             episode_reward=score(),
             level_id=Unbounded((rows,), dtype=torch.int64),
         )
@@ -227,7 +228,7 @@ class GridEnv(EnvBase):
         row = check_int("env_id", env_id, 0, sim.num_envs - 1)
         level = {name: sim.world[name][row : row + 1].cpu() for name in sim.source.fields}
         size = int(sim.state["level_height"][row]), int(sim.state["level_width"][row])
-        level = schema_of(sim.game).resized(level, sim.shape, size)
+        level = schema_of(sim.game).resized(trials.of_the_game(level), sim.shape, size)
         return state_text(sim.game, level, size, levels.legend() if levels else {})
 
     def render(

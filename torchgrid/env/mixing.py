@@ -13,6 +13,8 @@ from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
+from torchgrid.games.minigrid.objects import table_of
+from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.render.viewer import Viewer
 
 
@@ -82,4 +84,6 @@ def _specs(sim: Sim) -> dict[str, str]:
     shapes = {k: f"{[*v.shape[1:]]} of {highs[k]} values" for k, v in sim.sample.items()}
     if "mission" in shapes and not parts_of(sim.game).missions.mission_vocabulary:
         shapes["mission"] = f"{[*sim.sample['mission'].shape[1:]]} and no sentence"
+    own = table_of(sim.game).own if isinstance(sim.game, MiniGridTask) else ()
+    shapes["objects"] = repr(own) if own else "the usual ones"
     return shapes | {"action": f"one of {sim.game.actions}"}

@@ -36,7 +36,7 @@ _PATIENCE = 256  # levels in a row without a success
 _MOST_REMEMBERED = 2**16
 _NEXT = ("reward", "done", "terminated", "truncated", "success")
 _KEPT = ("successes", "failures", "all")
-_FOR_GYMNASIUM = ("max_steps", "tile_size", "binary_reward", "mission_length")
+_FOR_GYMNASIUM = ("max_steps", "tile_size", "binary_reward", "mission_length", "trials")
 NAMED_POLICIES = ("expert", "explorer", "random")
 _Step = tuple[Fields, Tensor, Fields, Tensor]
 """What was seen, the action, its results, and which rows were still playing."""

@@ -16,6 +16,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs.utils import ExplorationType
 
+from torchgrid.engine import trials
 from torchgrid.engine.checks import listed_levels
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.state import TRUNCATED, drawn, flat, streams
@@ -25,7 +26,7 @@ from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.evaluation.acting import Actor
 from torchgrid.evaluation.facts import facts_of
 from torchgrid.evaluation.filming import film
-from torchgrid.evaluation.report import Report
+from torchgrid.evaluation.report import Report, by_trial
 from torchgrid.evaluation.transforming import check_transform
 from torchgrid.files import unused_path
 from torchgrid.game import Game
@@ -171,7 +172,7 @@ class Evaluator:
             scores.update({"optimal_return": best, "regret": best - scores["return"]})
             if (scores["regret"] < -TOLERANCE)[scores["success"]].any():
                 raise refusal(self.env)
-        return Report(scores, max_steps=self.env.sim.setup.rules.max_steps)
+        return Report(scores, max_steps=self.env.sim.setup.rules.longest_episode)
 
     def film(self, report: Report, name: str = "episode") -> Report:
         """Film episodes of the latest `score`, by playing their recorded actions again.
@@ -292,6 +293,8 @@ class Evaluator:
         keys = {"return": "episode_reward", "length": "step_count", "success": "success"}
         last = sim.counters()
         scores = {name: last[key].view(-1) for name, key in keys.items()}
+        if sim.setup.rules.trials > 1:
+            scores |= by_trial(sim.world[trials.RETURNS], sim.world[trials.SUCCESSES])
         return TensorDict({"level_id": last["level_id"], **scores, **sums}, [rows])[
             : len(ids)
         ].cpu()
@@ -339,7 +342,10 @@ class _EachTask(Evaluator):
         parts = [each.score(policy).per_episode for each in self._each]
         for task, part in enumerate(parts):
             part["task"] = torch.full_like(part["level_id"], task)
-        tasks, longest = [each.env.id for each in self._each], self.env.sim.setup.rules.max_steps
+        tasks, longest = (
+            [each.env.id for each in self._each],
+            self.env.sim.setup.rules.longest_episode,
+        )
         return Report(TensorDict.cat(parts), tasks=tasks, max_steps=longest)
 
     def film(self, report: Report, name: str = "episode") -> Report:

@@ -18,6 +18,7 @@ from torchgrid.errors import InputError, check_int
 from torchgrid.evaluation.acting import Actor
 from torchgrid.evaluation.transforming import check_transform
 from torchgrid.game import Game
+from torchgrid.game.overrides import parts_of
 from torchgrid.render.compose import side_by_side
 from torchgrid.render.views import RenderView, view_of
 
@@ -45,7 +46,7 @@ def record(
         path: The .mp4, .webm or .gif to write.
         episodes: How many to film, one after another.
         view_mode: A `RenderView`, or its number or name.
-        caption: Add the step, return and mission to each frame. None does so in BabyAI alone.
+        caption: Add the step, return and mission to each frame. None: in BabyAI and XLand.
         greedy: Take the likeliest action instead of a sampled one.
         transform: The TorchRL transform that the policy was trained behind. A copy is used.
         level_ids: The levels to film, in place of `episodes` new ones.
@@ -108,7 +109,7 @@ def film(
         episode: What to play again.
         path: The .mp4, .webm or .gif to write, or None to only show it in a window.
         view_mode: A `RenderView`, or its number or name.
-        caption: Add the step, return and mission to each frame. None does so in BabyAI alone.
+        caption: Add the step, return and mission to each frame. None: in BabyAI and XLand.
         beside: The expert's episode of the same level, which plays beside it in pastel green.
         options: They go to `make`, such as `frame_size` or `render_mode`.
 
@@ -133,7 +134,7 @@ def film_together(
         episodes: By the name that the caption gives. One named "expert" is pastel green.
         path: The .mp4, .webm or .gif to write, or None to only show it in a window.
         view_mode: A `RenderView`, or its number or name.
-        caption: Add the name, level, action, outcome and mission. None does so in BabyAI alone.
+        caption: Add the name, level, action, outcome and mission. None: in BabyAI and XLand.
         options: They go to `make`, such as `frame_size` or `fps`.
 
     Raises:
@@ -157,5 +158,9 @@ def film_together(
 
 
 def _captions(choice: bool | None, env: GridEnv) -> bool:
-    """Without its instruction, a BabyAI episode makes no sense."""
-    return bool(env.vocabulary) if choice is None else choice
+    """An episode of BabyAI makes no sense without its instruction, nor XLand without its rules."""
+    return (
+        bool(env.vocabulary or parts_of(env.sim.game).missions.caption_words)
+        if choice is None
+        else choice
+    )

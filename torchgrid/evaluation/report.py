@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,18 @@ from tensordict import TensorDict
 
 from torchgrid.intervals import mean_interval, rate_interval
 
+_TRIAL, GAIN = "trial_", "trial_gain"
+
+
+def by_trial(returns: torch.Tensor, successes: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Name the scores `[N, trials]`. The numbers have one length, so that the names sort."""
+    scores, count = {GAIN: returns[:, -1] - returns[:, 0]}, returns.shape[1]
+    for index in range(count):
+        name = f"{_TRIAL}{index + 1:0{len(str(count))}}"
+        scores[f"{name}_return"] = returns[:, index].clone()
+        scores[f"{name}_success"] = successes[:, index].clone()
+    return scores
+
 
 @dataclass(frozen=True)
 class Report:
@@ -18,6 +31,8 @@ class Report:
 
     Attributes:
         per_episode: `level_id`, `return`, `success`, `length` and each added metric, `[episodes]`.
+            With `trials` it also has `trial_1_return`, `trial_1_success` and so on, and
+            `trial_gain`, which is the last trial's return less the first's.
         videos: The files that were written.
         filmed: The episodes in `videos`, which holds each of them in every view.
         tasks: The ids of a mixture, which `per_episode["task"]` indexes. Otherwise it is empty.
@@ -81,6 +96,23 @@ class Report:
         """
         return self.per_episode[name].double().nanmean().item()
 
+    def percentile(self, name: str, percent: float = 20) -> float:
+        """Give a percentile of a score. XLand's results have the 20th beside the mean.
+
+        Args:
+            name: A key of `per_episode`.
+            percent: From 0 to 100.
+
+        Returns:
+            The value that this share of the episodes lie below.
+        """
+        return self.per_episode[name].double().nanquantile(percent / 100).item()
+
+    def percentiles(self) -> dict[str, float]:
+        # With trials, the 20th of the whole return and of each trial's.
+        names = (name for name in self.names if re.fullmatch(rf"({_TRIAL}\d+_)?return", name))
+        return {name: self.percentile(name) for name in names} if GAIN in self.names else {}
+
     def count(self, name: str) -> int:
         """Count the episodes that a score's mean is of.
 
@@ -126,7 +158,8 @@ class Report:
         Returns:
             Every mean and interval. One that is not finite is None. A mean of fewer than all the
             episodes has their number, as in `regret_episodes`. A mixture also has each task's
-            scores, as in `ID/mean_return`.
+            scores, as in `ID/mean_return`. With `trials`, each return has its 20th percentile, as
+            in `trial_1_return_p20`.
         """
         summary: dict[str, Any] = {"episodes": self.episodes}
         for name in self.names:
@@ -138,6 +171,7 @@ class Report:
             summary |= {key: mean, f"{key}_interval": bounds}
             if self.count(name) < self.episodes:
                 summary[f"{name}_episodes"] = self.count(name)
+        summary |= {f"{name}_p20": value for name, value in self.percentiles().items()}
         if self.shared_levels is not None:
             summary["shared_levels"] = self.shared_levels
         for task, own in self.by_task().items():

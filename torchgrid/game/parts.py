@@ -14,11 +14,26 @@ Row = dict[str, Any]
 """One row's fields, as plain numbers and lists."""
 
 
+Rgb = tuple[int, int, int]
+Shapes = tuple[Any, ...]
+"""What is drawn, lowest first: the names of pictures, and tuples such as ("disc", x, y, radius)."""
+
+
+class Look(NamedTuple):
+    """How to draw a thing whose kind or colour the renderer does not know by name."""
+
+    rgb: Rgb
+    shapes: Shapes = ()
+    form: str = ""
+    """"flat" lies on the ground, and "block" fills its cell as a wall does. Others stand."""
+
+
 class Thing(NamedTuple):
     """Something that lies on a cell, in the words that pictures and text levels share."""
 
     kind: str
     colour: str = ""
+    look: Look | None = None
 
 
 class Sight(NamedTuple):
@@ -34,6 +49,11 @@ class Vision:
     """How a game is observed."""
 
     default_view = "full"
+    default_view_size = 7
+    cell_classes: tuple[int, ...] = ()
+    """If a symbolic observation ends in each cell's codes, the number of values of each code."""
+    object_ranges: tuple[tuple[int, int], ...] = ()
+    """The ranges of the first of those codes that are objects, and not walls or ground."""
     headings: tuple[tuple[int, int], ...] = ()
     """The (rows, columns) that each value of `direction` faces."""
     window_heading = 0
@@ -114,6 +134,8 @@ class Missions:
 
     mission_vocabulary: tuple[str, ...] = ()
     """If `mission` is instead a sentence, the word that each value stands for."""
+    caption_words = 0
+    """The most words of `goal_text`, if a film must show it and make room for it."""
 
     def __init__(self, template: str = "", words: tuple[tuple[str, ...], ...] = ()) -> None:
         self._template, self._words = template, words

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchgrid.errors import InputError
 from torchgrid.game.board import Board
 from torchgrid.game.tables import lookup, materialize, table
 
@@ -67,8 +68,13 @@ class Rng:
         """Whole numbers from `low` up to but not including `high`: `[N]`, or `[N, count]`."""
         return low + ((self._bits(count) * (high - low)) >> 31)
 
-    def coin(self) -> Tensor:
-        return self._bits() >= 2**30
+    def coin(self, chance: float | Tensor = 0.5) -> Tensor:
+        """Bool `[N]`, true with this chance."""
+        if isinstance(chance, Tensor):
+            return self._bits() >= (2**31 * (1 - chance.double())).long()
+        if not 0 <= chance <= 1:
+            raise InputError(f"the chance of rng.coin must be from 0 to 1, not {chance!r}")
+        return self._bits() >= round(2**31 * (1 - chance))
 
     def choice(self, values: Sequence[int]) -> Tensor:
         return lookup(values, self.integers(0, len(values)))

@@ -56,19 +56,24 @@ class Game(Declaring, Overriding, ABC):
     Attributes:
         random_steps: Whether `step` draws random numbers.
         reward_decay: The share of the reward for success that is lost by the time limit.
+        cost_of_a_step: What every step takes off the reward, after that.
         endless: Whether lasting until the time limit is the way to succeed.
         default_levels: A file of levels to play in place of generated ones.
         step_limit_field: A field of the state that holds each episode's time limit, or 0 for that
             of `time_limit`, which is then the longest.
         generator_loops: Whether `generate` loops until its levels are done, and so stays eager.
+        splits_itself: Whether its parameters `split` and `test_share` divide the generated levels,
+            so that `[env] split` needs no bank of them.
     """
 
     random_steps: ClassVar[bool] = False
     reward_decay: ClassVar[float] = 0.0
+    cost_of_a_step: ClassVar[float] = 0.0
     endless: ClassVar[bool] = False
     default_levels: ClassVar[Path | None] = None
     step_limit_field: ClassVar[str | None] = None
     generator_loops: ClassVar[bool] = False
+    splits_itself: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -120,6 +125,18 @@ class Game(Declaring, Overriding, ABC):
             Which rows `[N]` `generate` would accept, or None if there is no such test.
         """
         return None
+
+    def next_trial(self, first: State, rng: Rng) -> State:
+        """With `trials`, say how a later trial of a generated level starts.
+
+        Args:
+            first: The first states of the levels, which this must not change.
+            rng: That trial's random numbers.
+
+        Returns:
+            The trial's first states. By default they are the same.
+        """
+        return first
 
     @abstractmethod
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:

@@ -119,9 +119,22 @@ _GRIDWORLDS = {
     "Catcher-v0": _world("Catcher"),
 }
 
+_XLAND_SIDES = {
+    **dict.fromkeys(("R1", "R2", "R4"), (9, 11, 13, 15, 17)),
+    "R6": (13, 17, 19),
+    "R9": (16, 19, 25),
+}
+
 IDS = {
     **{f"GridWorlds-{name}": entry for name, entry in _GRIDWORLDS.items()},
     **{f"MiniGrid-{name}": entry for name, entry in _MINIGRID.items()},
     **{f"MiniGrid-WFC-{name}-v0": Entry("wfc", "WFC", {"wfc_config": name}) for name in _WFC},
     **{f"BabyAI-{name}": Entry("babyai", *entry) for name, entry in BABYAI.items()},
+    **{
+        f"XLand-MiniGrid-{rooms}-{n}x{n}-v0": Entry(
+            "xland", "XLand", {"grid_type": rooms, "height": n, "width": n}
+        )
+        for rooms, sides in _XLAND_SIDES.items()
+        for n in sides
+    },
 }

@@ -120,6 +120,9 @@ def title(game: "Game") -> str:
     """What to call a game in a message. Its class may be one that no id mentions, as BossLevel's
     is, so this is the nearest id in use.
     """
+    from torchgrid.games.minigrid.options import without_options
+
+    game = without_options(game)
     own, name = parameters(game), type(game).__name__
     kin = {i: parameters(find(i)) for i, other in _games.items() if type(other) is type(game)}
     nearest = min(kin, key=lambda i: sum(kin[i][key] != own[key] for key in own), default=name)
@@ -127,7 +130,22 @@ def title(game: "Game") -> str:
 
 
 def parameters(game: "Game") -> dict[str, Any]:
-    """The parameters that `make` may change, with their values."""
+    """The game's parameters that `make` may change, and any options that it was given."""
+    from torchgrid.games.minigrid.options import options_of
+
+    return _own_parameters(game) | options_of(game).chosen()
+
+
+def parameter_names(game: "Game") -> list[str]:
+    """Its own, and then the options of its family whose names it has not taken."""
+    from torchgrid.games.minigrid.options import Options
+    from torchgrid.games.minigrid.task import MiniGridTask
+
+    shared = vars(Options()) if isinstance(game, MiniGridTask) else {}
+    return [*_own_parameters(game) | shared]
+
+
+def _own_parameters(game: "Game") -> dict[str, Any]:
     free = (field.name for field in dataclasses.fields(game) if not field.metadata.get("fixed"))
     return {name: getattr(game, name) for name in free}
 
@@ -146,18 +164,22 @@ def is_plain(value: Any) -> bool:
 def configured(env_id: "str | Game", chosen: dict[str, Any], others: Iterable[str] = ()) -> "Game":
     """The game with `chosen` parameters. A misspelt one may have meant one of `others`."""
     from torchgrid.game import Game
+    from torchgrid.games.minigrid.options import with_options
 
     game = env_id if isinstance(env_id, Game) else find(env_id)
-    known = parameters(game)
-    for name in chosen.keys() - known.keys():
+    own, known = _own_parameters(game), parameter_names(game)
+    for name in chosen.keys() - known:
         raise InputError(
             f"{env_id} has no option {name!r}.{suggestion(name, [*known, *others])} "
             f"Its own parameters are: {', '.join(known) or 'none'}."
         )
     for name, value in chosen.items():
-        if isinstance(known[name], bool):
+        if isinstance(own.get(name), bool):
             check_choice(name, value, (True, False))
-    return dataclasses.replace(game, **{k: plain(v) for k, v in chosen.items()}) if chosen else game
+    if changed := {k: plain(v) for k, v in chosen.items() if k in own}:
+        game = dataclasses.replace(game, **changed)
+    options = {k: plain(v) for k, v in chosen.items() if k not in own}
+    return with_options(game, options) if options else game
 
 
 def plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 from torchgrid.games import registry
 from torchgrid.games.minigrid import cells
+from torchgrid.games.minigrid.objects import table_for
 from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.interop import babyai, refusals
 from torchgrid.interop.imported import Altered, OwnLayouts
@@ -19,6 +20,7 @@ from torchgrid.levels.bank import Levels
 from torchgrid.levels.samplers import OwnRow
 from torchgrid.levels.text.drawing import Drawing
 
+_STOCK = table_for(())
 _TWINS = {
     "EmptyEnv": "Empty-8x8",
     "DoorKeyEnv": "DoorKey-8x8",
@@ -231,7 +233,7 @@ def _fields(env: Any, game: MiniGridTask, name: str) -> dict[str, Any]:
         raise InputError(f"{name} carries a {env.carrying.type}, which can't be picked up")
 
     barriers = parts_of(game).notation.barriers
-    blocks = [any(thing.kind in barriers for thing in cells.THINGS[cell]) for cell in board]
+    blocks = [any(thing.kind in barriers for thing in _STOCK.things[cell]) for cell in board]
     rows = [
         "".join("#" if b else "." for b in blocks[r : r + env.width])
         for r in range(0, len(board), env.width)
@@ -262,9 +264,9 @@ def _cell(thing: Any, name: str) -> int:
     if kind == "door":
         kind = f"{'open' if thing.is_open else 'locked' if thing.is_locked else 'closed'} door"
     refusals.check_object(thing, name)
-    if f"{thing.color} {kind}" not in cells.NAMES:
+    if f"{thing.color} {kind}" not in _STOCK.names:
         raise InputError(f"{name} has a {thing.color} {kind}, which MiniGrid does not")
-    return cells.NAMES[f"{thing.color} {kind}"]
+    return _STOCK.names[f"{thing.color} {kind}"]
 
 
 def _find(env: Any, thing: Any) -> tuple[int, int]:

@@ -12,7 +12,7 @@ ACTION_NAMES = ("left", "right", "forward", "pickup", "drop", "toggle", "done")
 _RULES = {"step", "_reward", "gen_obs", "gen_obs_grid", "get_view_exts", "front_pos", "dir_vec"}
 _RULES |= {"update_objs_poss"}
 _GRID_RULES = {"get", "set", "slice", "rotate_left", "encode", "process_vis"}
-_OBJECT_RULES = {"can_overlap", "can_pickup", "see_behind", "toggle", "encode"}
+_OBJECT_RULES = {"can_overlap", "can_pickup", "can_contain", "see_behind", "toggle", "encode"}
 _HARMLESS = ("OrderEnforcing", "PassiveEnvChecker", "Monitor")
 
 
@@ -38,10 +38,12 @@ def check_rules(env: Any, name: str) -> None:
 
 
 def check_object(thing: Any, name: str) -> None:
-    if is_own(type(thing)) or _replaced(thing, _OBJECT_RULES):
+    """A subclass of a stock object passes if it keeps that one's type and rules."""
+    stock = next(cls for cls in type(thing).__mro__ if not is_own(cls))
+    if stock.__name__.lower() != thing.type or _replaced(thing, _OBJECT_RULES):
         raise InputError(
-            f"{name} has an object of its own, a {type(thing).__name__}: "
-            "only MiniGrid's can be carried over"
+            f"{name} has an object of its own, a {type(thing).__name__}: only MiniGrid's can be "
+            "carried over, in any of its colours. Declare others as an ObjectType in a task"
         )
     if thing.type == "door" and thing.is_open and thing.is_locked:
         raise InputError(f"{name} has a door that is both open and locked: make it one of them")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.errors import check_int, import_extra
+from torchgrid.errors import InputError, check_int, import_extra
 from torchgrid.game import State
 from torchgrid.game.overrides import parts_of
 from torchgrid.games.minigrid import cells
@@ -180,6 +180,8 @@ def _actions(names: tuple[str, ...]) -> Any:
 def _object(cell: int, inside: int | None, position: tuple[int, int]) -> Any:
     if cell == cells.EMPTY:
         return None
+    if cells.kind_of(cell) not in cells.KIND_NAMES:
+        raise InputError("MiniGrid has no class for a task's own object: read the observation")
     kind, colour = cells.kind_of(cell), cells.colour_of(cell)
     shut = kind >= cells.CLOSED_DOOR
     codes = (cells.OPEN_DOOR, colour, kind - cells.CLOSED_DOOR + 1) if shut else (kind, colour, 0)

@@ -44,7 +44,7 @@ class Observer:
             least, why = max(1, mission_length_of(game)), "the game's own missions need that"
             mission_length = check_int("mission_length", mission_length, least, _LONGEST, why)
             mission_length = None if mission_length == mission_length_of(game) else mission_length
-        window = vision.window_size(view_size)
+        window = vision.window_size(vision.default_view_size if view_size is None else view_size)
         return cls(game, window, view == "full", encoding, tile_size, mission_length)
 
     @property

@@ -5,12 +5,14 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from PIL import Image, ImageDraw
 
+from torchgrid.errors import InputError, suggestion
 from torchgrid.game import Thing
+from torchgrid.game.parts import Rgb, Shapes
 
-Rgb = tuple[int, int, int]
 Point = tuple[float, float]
 
 PALETTE: dict[str, Rgb] = {
@@ -32,8 +34,12 @@ GRID_LINE: Rgb = (220, 217, 210)
 STONE: Rgb = (78, 87, 103)
 UNSEEN: Rgb = (24, 26, 32)
 WHITE: Rgb = (255, 255, 255)
-FLAT = frozenset({"floor", "goal", "lava", "target", "open door"})
-"""The kinds that lie on the ground, under traces and other things."""
+_FLAT = frozenset({"floor", "goal", "lava", "target", "open door"})
+
+
+def is_flat(thing: Thing) -> bool:
+    """Whether it lies on the ground, under traces and other things."""
+    return thing.look.form == "flat" if thing.look and thing.look.shapes else thing.kind in _FLAT
 
 
 def shade(colour: Rgb, amount: float) -> Rgb:
@@ -44,6 +50,8 @@ def shade(colour: Rgb, amount: float) -> Rgb:
 
 
 def colour_of(thing: Thing) -> Rgb:
+    if thing.look is not None:
+        return thing.look.rgb
     if thing.kind in ("wall", "masonry") and thing.colour in ("", "grey"):
         return STONE
     # Things that a user's game makes up get a colour of their own, the same in every run.
@@ -222,6 +230,26 @@ def _token(pen: _Pen, colour: Rgb) -> None:
     pen.disc(0.5, 0.5, 0.1, WHITE)
 
 
+def _regular(corners: int, radii: Sequence[float], turn: float = 0) -> Callable[[_Pen, Rgb], None]:
+    """A polygon with an outline, whose corners take turns at lying `radii` from the middle."""
+    angles = (2 * math.pi * (index + turn) / corners for index in range(corners))
+    points = [
+        (0.5 + radius * math.sin(angle), 0.52 - radius * math.cos(angle))
+        for angle, radius in zip(angles, itertools.cycle(radii))
+    ]
+
+    def paint(pen: _Pen, colour: Rgb) -> None:
+        pen.line(points + points[:2], shade(colour, -0.4), 0.055)
+        pen.polygon(points, colour)
+
+    return paint
+
+
+def _ring(pen: _Pen, colour: Rgb) -> None:
+    for radius, fill in ((0.34, shade(colour, -0.4)), (0.31, colour), (0.16, shade(colour, -0.4))):
+        pen.disc(0.5, 0.5, radius, fill)
+
+
 _PAINTERS: dict[str, Callable[[_Pen, Rgb], None]] = {
     "wall": _wall,
     "floor": _floor,
@@ -245,6 +273,68 @@ _PAINTERS: dict[str, Callable[[_Pen, Rgb], None]] = {
     "doorway": _doorway,
     "shadow": _shadow,
 }
+_PLAIN = {
+    "triangle": _regular(3, [0.38]),
+    "diamond": _regular(4, [0.36]),
+    "square": _regular(4, [0.38], 0.5),
+    "hexagon": _regular(6, [0.34], 0.5),
+    "circle": _regular(32, [0.31]),
+    "star": _regular(10, [0.4, 0.18]),
+    "cross": _regular(12, [0.36, 0.15, 0.36], 0.5),
+    "ring": _ring,
+}
+"""Only a `Look` has these. A layer of one of these names is drawn as a token."""
+NAMES = _PAINTERS | _PLAIN
+
+
+def _draw(pen: _Pen, shape: Any, colour: Rgb) -> None:
+    match shape:
+        case str():
+            NAMES[shape](pen, colour)
+        case ("disc", x, y, radius, *tone):
+            pen.disc(x, y, radius, _toned(colour, *tone))
+        case ("box", left, top, right, bottom, *tone):
+            pen.bar(left, top, right, bottom, _toned(colour, *tone))
+        case ("polygon", points, *tone):
+            pen.polygon(points, _toned(colour, *tone))
+        case ("line", points, width, *tone):
+            pen.line(points, _toned(colour, *tone), width)
+        case _:
+            raise ValueError(shape)
+
+
+def _toned(colour: Rgb, tone: float = 0) -> Rgb:
+    if abs(tone) > 1:
+        raise ValueError(tone)
+    return shade(colour, tone)
+
+
+def checked(given: Any) -> Shapes:
+    """A user's sprite as nested tuples, if it can be drawn."""
+    listed = isinstance(given, list | tuple) and all(
+        isinstance(x, str | list | tuple) for x in given
+    )
+    one = not listed or (len(given) > 1 and given[0] in ("polygon", "line"))
+    shapes = _as_tuples([given] if one else given)
+    for shape in shapes:
+        if isinstance(shape, str) and shape not in NAMES:
+            raise InputError(
+                f"there is no sprite {shape!r}.{suggestion(shape, NAMES)} There are: "
+                f"{', '.join(NAMES)}."
+            )
+        try:
+            _draw(_Pen(8), shape, WHITE)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"can't draw {shape!r}: a shape is ('disc', x, y, radius), ('box', left, top, "
+                "right, bottom), ('polygon', points) or ('line', points, width), and then any "
+                "shade from -1 to 1"
+            ) from None
+    return shapes
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def agent_colour(index: int) -> str:
@@ -260,7 +350,11 @@ def sprite(thing: Thing, size: int, heading: tuple[int, int] | None = None) -> I
     """An RGBA picture, shared between callers. `heading` is the (rows, columns) that it faces."""
     oversampling = 8 if size < 24 else 4
     pen = _Pen(size * oversampling)
-    _PAINTERS.get(thing.kind, _token)(pen, colour_of(thing))
+    if thing.look and thing.look.shapes:
+        for shape in thing.look.shapes:
+            _draw(pen, shape, thing.look.rgb)
+    else:
+        _PAINTERS.get(thing.kind, _token)(pen, colour_of(thing))
     image = pen.image.reduce(oversampling)
     if heading is not None:
         image = image.rotate(math.degrees(math.atan2(-heading[0], heading[1])))

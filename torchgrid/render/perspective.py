@@ -66,13 +66,15 @@ def follow(scene: Scene, frame: Shape) -> np.ndarray:
     for (right, ahead), (position, things) in shown.items():
         low = (right, ahead) in in_the_way
         mark = marks.get(position, Marks())
-        flat = tuple(thing for thing in things if thing.kind in sprites.FLAT)
+        flat = tuple(thing for thing in things if sprites.is_flat(thing))
         paths = tuple(
             (hue, frozenset(turned(s, turns) for s in sides)) for hue, sides in mark.paths
         )
         ground.append(_ground(flat, paths, right, ahead, frame))
         standing += [
-            _solid(t, right, ahead, frame, low) for t in things if t.kind not in _ONLY_FLAT
+            _solid(thing, right, ahead, frame, low)
+            for thing in things
+            if thing not in flat or thing.kind == "open door"
         ]
         for index, (colour, heading) in enumerate(mark.figures):
             facing = heading and turned(heading, turns)
@@ -87,7 +89,6 @@ def follow(scene: Scene, frame: Shape) -> np.ndarray:
     return np.array(canvas)
 
 
-_ONLY_FLAT = sprites.FLAT - {"open door"}
 _SCENERY = {"wall", "floor", "open door", "closed door", "locked door"}
 
 
@@ -137,14 +138,16 @@ def _solid(thing: Thing, right: int, ahead: int, frame: Shape, low: bool) -> _Pa
     low = ahead < 0 or (low and thing.kind == "wall")
     tall = 0.2 if low else _TALL
     if thing.kind == "wall":
-        side = sprites.sprite(Thing("masonry", thing.colour), _TEXTURE)
+        side = sprites.sprite(thing._replace(kind="masonry"), _TEXTURE)
         top = Image.new("RGBA", (8, 8), sprites.shade(colour, 0.3))
         faces = _block(0.505, tall, texture if low else side, top, right)
     elif thing.kind == "open door":
         faces = _block(
-            0.5, tall, sprites.sprite(Thing("doorway", thing.colour), _TEXTURE), None, right
+            0.5, tall, sprites.sprite(thing._replace(kind="doorway"), _TEXTURE), None, right
         )
-    elif thing.kind in ("closed door", "locked door"):
+    elif thing.kind in ("closed door", "locked door") or (
+        thing.look and thing.look.form
+    ):  # a block
         faces = _block(0.5, tall, texture, texture if ahead < 0 else _plain(colour, 0.25), right)
     elif thing.kind in ("box", "crate", "body"):
         whole = Image.new("RGBA", texture.size, sprites.shade(colour, -0.2))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchgrid.engine import trials
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.state import SUCCESS, TERMINATED, TRUNCATED
 from torchgrid.errors import check_int
@@ -117,6 +118,8 @@ class Scene:
     def caption(self) -> list[str]:
         held = self.parts.looks.carried(self.values)
         facts = [f"step {self.own('step_count')}", f"return {self.own('episode_reward'):.3g}"]
+        if trials.INDEX in self.values:
+            facts.append(f"trial {self.values[trials.INDEX] + 1}")
         facts += [f"carrying {thing.colour} {thing.kind}" for thing in held]
         return ["    ".join(facts), self.parts.missions.goal_text(self.values)]
 

@@ -65,7 +65,7 @@ def draw_tile(
     things = things or ()
     if shaded:
         image.alpha_composite(Image.new("RGBA", image.size, _IN_VIEW))
-    flat = [thing for thing in things if thing.kind in sprites.FLAT]
+    flat = [thing for thing in things if sprites.is_flat(thing)]
     for thing in flat:
         image.alpha_composite(sprites.sprite(thing, size))
     for colour, sides in marks.paths:

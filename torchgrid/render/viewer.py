@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchgrid.engine import trials
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.recording.playback import sim_at
 from torchgrid.engine.sim import Sim
@@ -101,11 +102,10 @@ class Viewer:
                 scene.own_trace = traces[scene.agents.index(scene.focus)]
             picture = paint(scene, frame)
             if caption:
-                words = (
-                    len(scene.values["mission"]) if scene.parts.missions.mission_vocabulary else 0
-                )
+                missions = scene.parts.missions
+                words = len(scene.values["mission"]) if missions.mission_vocabulary else 0
                 lines = [*scene.headings(self.player, self.action), *scene.caption()]
-                picture = compose.captioned(picture, lines, words)
+                picture = compose.captioned(picture, lines, words + missions.caption_words)
             pictures.append(picture)
         return compose.side_by_side(pictures)
 
@@ -141,8 +141,9 @@ class Viewer:
             self.popup.show(picture)
 
     def _follow(self, row: int, scene: Scene) -> list[Trace]:
-        """Extend the row's traces to this frame. A new episode starts new ones."""
-        episode, step = (scene.own("episode"), scene.own("level_id")), scene.own("step_count")
+        """Extend the row's traces to this frame. A new episode or trial starts new ones."""
+        episode = scene.own("episode"), scene.own("level_id"), scene.values.get(trials.INDEX)
+        step = scene.own("step_count")
         old = self._followed.get(row)
         goes_on = old is not None and old.episode == episode and step >= max(1, old.step)
         traces = old.traces if old and goes_on else [Trace() for _ in scene.agents]

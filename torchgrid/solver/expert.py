@@ -17,7 +17,9 @@ from torchgrid.game.rng import mix
 from torchgrid.game.tables import lookup
 from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
-from torchgrid.games.minigrid.task import DONE, TOGGLE, front_of
+from torchgrid.games.minigrid.objects import table_of
+from torchgrid.games.minigrid.options import without_options
+from torchgrid.games.minigrid.task import DONE, TOGGLE, MiniGridTask, front_of
 from torchgrid.games.registry import title
 from torchgrid.solver import routes
 from torchgrid.solver.exploring import best_actions
@@ -77,7 +79,11 @@ def _from_its_map(mapper: Mapper) -> Tensor:
 
 
 def has_expert(game: Game) -> bool:
-    return isinstance(game, BabyTask) or rule_of(game) is not None
+    """It knows only the stock objects, and only the task's usual actions."""
+    if not isinstance(game, MiniGridTask) or table_of(game).own:
+        return False
+    usual = game.actions == without_options(game).actions
+    return usual and (isinstance(game, BabyTask) or rule_of(game) is not None)
 
 
 def checked_parts(sim: Sim, explore: bool) -> list[Sim]:
@@ -86,9 +92,11 @@ def checked_parts(sim: Sim, explore: bool) -> list[Sim]:
         name, (height, width) = title(part.game), part.shape
         if not has_expert(part.game) or (explore and rule_of(part.game) is None):
             raise InputError(
-                f"the expert takes the tasks of BabyAI and MiniGrid, not {name}: for other games "
-                "use torchgrid.solve"
+                f"the expert takes the tasks of BabyAI and MiniGrid, not {name}: for other games, "
+                "objects or actions use torchgrid.solve"
             )
+        if part.setup.rules.trials > 1:
+            raise InputError("the expert plays one trial: leave out trials")
         if explore and needs_the_state(part.game):
             raise InputError(f"the expert can't explore {name}, where it needs the state")
         if width > MAX_WIDTH or height * width > routes.MAX_CELLS:

@@ -8,6 +8,7 @@ from torchgrid.engine.state import SUCCESS
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
+from torchgrid.games.minigrid.options import without_options
 from torchgrid.solver.search import OPEN, Found, Search
 from torchgrid.solver.solution import Solution, solve
 
@@ -28,7 +29,7 @@ def solve_optimally(env: GridEnv, max_states: int = 2_000_000) -> Solution:
     In the built-in games every way to succeed earns the same, less what is lost with time.
     """
     solution, sim = solve(env, max_states), env.sim
-    if type(sim.game).step.__module__.startswith("torchgrid."):
+    if type(without_options(sim.game)).step.__module__.startswith("torchgrid."):
         return solution
     found = Found(torch.full_like(solution.lengths, OPEN), solution.returns)
     search = _Rewards(sim, true_rows(solution.solved)[:_LEVELS], found, _STATES)

@@ -157,6 +157,8 @@ def solve(env: GridEnv, max_states: int = 2_000_000, max_memory: int = 2**30) ->
             f"{env.id} can't be solved exactly: its steps are random, so no fixed "
             "sequence of actions is sure to succeed"
         )
+    if sim.setup.rules.trials > 1:
+        raise InputError("the solver solves one trial: leave out trials, or turn regret off")
     check_int("max_states", max_states, 1, 2**40)
     check_int("max_memory", max_memory, 2**20, 2**50)
     if not sim.started:

@@ -23,6 +23,7 @@ from torchgrid.games.minigrid.dynamic_obstacles import DynamicObstacles
 from torchgrid.games.minigrid.fetch import Fetch
 from torchgrid.games.minigrid.go_to import GoTo
 from torchgrid.games.minigrid.memory import Memory
+from torchgrid.games.minigrid.options import without_options
 from torchgrid.games.minigrid.put_near import PutNear
 from torchgrid.games.minigrid.red_blue_doors import RedBlueDoors
 from torchgrid.games.minigrid.room_grid import PickUpTask
@@ -62,7 +63,7 @@ Rule = Callable[[Any, State, Tensor], Wants]
 
 def rule_of(game: Game) -> Rule | None:
     """There is none for a game that decides in a way of its own who wins."""
-    own = (getattr(type(game), name, None) for name in ("step", "goal", "act"))
+    own = (getattr(type(without_options(game)), name, None) for name in ("step", "goal", "act"))
     if not all(getattr(each, "__module__", "").startswith("torchgrid.") for each in own):
         return None
     return next((_RULES[kind] for kind in type(game).__mro__ if kind in _RULES), None)

@@ -1,6 +1,7 @@
 """`explore`: bonuses that follow from the observations and the episodes' starts alone."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -14,10 +15,12 @@ from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.game.rng import mix
 from torchgrid.game.tables import materialize, table
+from torchgrid.games.minigrid.objects import FIRST_OWN, ObjectTable, table_of
+from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.trainers.config.settings import RolloutSettings
-from torchgrid.trainers.networks.fast.codes import CELL_VALUES, cell_values
+from torchgrid.trainers.networks.fast.codes import cell_values
 from torchgrid.trainers.networks.fast.repeats import Keys, is_first
-from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+from torchgrid.trainers.networks.inputs import Inputs
 
 _MOST_SLOTS_A_ROW, _MOST_SLOTS, _COUNTERS = 2**11, 2**24, 2**20
 _DOOR, _KEY, _GOAL = 4, 5, 8  # a cell's type, as MiniGrid shows it
@@ -54,7 +57,9 @@ class FirstVisit:
 
     def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
         rows, device = sim.num_envs, sim.device
-        slots = min(4 * sim.setup.rules.max_steps, _MOST_SLOTS_A_ROW, max(_MOST_SLOTS // rows, 64))
+        slots = min(
+            4 * sim.setup.rules.longest_episode, _MOST_SLOTS_A_ROW, max(_MOST_SLOTS // rows, 64)
+        )
         self._keys, self._weight = Keys(sim, sim.sample, first=0), settings.explore_weight
         self.state = {
             "seen": torch.zeros(rows, slots, dtype=torch.int32, device=device),
@@ -102,7 +107,8 @@ class NewObjects:
     novelty of width one in Lipovetzky and Geffner (2012). An open red door is another kind than a
     locked one, and so is a key in the agent's own cell, where the view shows what it carries.
 
-    It is a prior about MiniGrid, since it knows which cells are objects.
+    It is a prior about MiniGrid, since it knows which cells are objects. A task's own objects count
+    too, in each colour and state.
 
     Args:
         sim: The environments, with MiniGrid's symbolic view.
@@ -110,42 +116,71 @@ class NewObjects:
     """
 
     def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
-        if Inputs.of(sim).kind != "cells":
+        if (inputs := Inputs.of(sim)).kind != "cells" or not isinstance(sim.game, MiniGridTask):
             raise InputError("explore = new_objects needs MiniGrid's symbolic observations")
         self._weight, self._like = settings.object_weight, sim.sample["observation"]
-        self._kinds = sim.compiled_job(Job("the kinds in view", _kinds_in_view, self._examples))
-        self.state = {"kinds": torch.zeros(sim.num_envs, dtype=torch.int64, device=sim.device)}
+        self._classes, self._objects = inputs.classes, table_of(sim.game)
+        self._kinds = sim.compiled_job(Job("the kinds in view", self._in_view, self._examples))
+        names = "kinds", *(("own kinds", "own kinds held") if self._objects.own else ())
+        zeros = torch.zeros(sim.num_envs, dtype=torch.int64, device=sim.device)
+        self.state = {name: zeros.clone() for name in names}
 
     def __call__(self, observed: Fields, starts: Tensor, left: float) -> Tensor:
-        shown = self._kinds.run(observed["observation"].flatten(0, 1))[0].view_as(starts)
-        known, goes_on = shown.clone(), starts.long() - 1
-        before = self.state["kinds"]
-        for after, kept in zip(known.unbind(), goes_on.unbind(), strict=True):
-            before = after.bitwise_or_(before & kept)
-        self.state["kinds"].copy_(before)
-        return self._weight * _bits_set(shown[1:] & ~known[:-1] & goes_on[1:])
+        masks, goes_on = self._kinds.run(observed["observation"].flatten(0, 1)), starts.long() - 1
+        pairs = zip(masks, self.state.values(), strict=True)
+        counts = (_count_new(shown.view_as(starts), known, goes_on) for shown, known in pairs)
+        return self._weight * functools.reduce(operator.add, counts)
+
+    def _in_view(self, observation: Tensor) -> list[Tensor]:
+        """Return bit masks of the kinds of object in each observation, as int64 `[B]`."""
+        values, device = cell_values(observation, self._classes), observation.device
+        seen, held = _seen_and_held(_stock_bits(device, self._classes)[values], observation)
+        masks = [seen | (held & (2**_HELD_BITS - 1)) << 40]
+        if self._objects.own:
+            bits = _own_bits(device, self._classes, self._objects)
+            seen, held = _seen_and_held(bits[values], observation)
+            masks += seen, held.clone()
+        return masks
 
     def _examples(self, rows: int) -> Iterator[list[Tensor]]:
         random, shape = torch.Generator().manual_seed(0), (rows, *self._like.shape[1:3])
-        parts = [torch.randint(classes, shape, generator=random) for classes in CELL_CLASSES]
+        parts = [torch.randint(classes, shape, generator=random) for classes in self._classes]
         yield [torch.stack(parts, 3).to(self._like)]
 
 
-def _kinds_in_view(observation: Tensor) -> list[Tensor]:
-    """Return a bit mask of the kinds of object in each observation, as int64 `[B]`."""
-    bits = materialize(_bit_of_kind(observation.device)[cell_values(observation)])
-    width, depth = observation.shape[1:3]
-    found = (bits[:, width // 2 * depth + depth - 1] & (2**_HELD_BITS - 1)) << 40
+def _seen_and_held(bits: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
+    """The bits `[B, cells]` of all cells together, and those of the agent's own."""
+    bits, (width, depth) = materialize(bits), observation.shape[1:3]
     columns = materialize(functools.reduce(operator.or_, bits.view(-1, width, depth).unbind(1)))
-    return [functools.reduce(operator.or_, columns.unbind(1), found)]
+    return functools.reduce(operator.or_, columns.unbind(1)), bits[
+        :, width // 2 * depth + depth - 1
+    ]
+
+
+def _count_new(shown: Tensor, earlier: Tensor, goes_on: Tensor) -> Tensor:
+    """The bits that each step adds to its episode's. It keeps the last of those in `earlier`."""
+    known, before = shown.clone(), earlier
+    for after, kept in zip(known.unbind(), goes_on.unbind(), strict=True):
+        before = after.bitwise_or_(before & kept)
+    earlier.copy_(before)
+    return _bits_set(shown[1:] & ~known[:-1] & goes_on[1:])
 
 
 @table
-def _bit_of_kind() -> Tensor:
-    kind, colour, state = torch.unravel_index(torch.arange(CELL_VALUES), CELL_CLASSES)
+def _stock_bits(classes: tuple[int, ...]) -> Tensor:
+    kind, colour, state = torch.unravel_index(torch.arange(math.prod(classes)), classes)
     place = torch.where(kind == _DOOR, _HELD_BITS + 6 * state.clamp(max=2), 6 * (kind - _KEY))
     place = torch.where(kind == _GOAL, 2 * _HELD_BITS, place + colour)
-    return ((kind >= _DOOR) & (kind <= _GOAL)).long() << place.clamp(min=0)
+    return ((kind >= _DOOR) & (kind <= _GOAL)).long() << place.clamp(0, 63)
+
+
+@table
+def _own_bits(classes: tuple[int, ...], objects: ObjectTable) -> Tensor:
+    bits = torch.zeros(classes, dtype=torch.int64)
+    own = (entry.codes for entry in objects.entries.values() if entry.codes[0] >= FIRST_OWN)
+    for place, codes in enumerate(own):
+        bits[codes] = torch.tensor(1) << place
+    return bits.flatten()
 
 
 def _bits_set(x: Tensor) -> Tensor:

@@ -40,9 +40,14 @@ class Collector:
         choice: How the network's outputs become actions.
         before_step: Called before each step, as to read the state. A GPU then uses no graph.
 
+    Attributes:
+        object_share: The share of `new_objects` that is paid. Annealing leaves that bonus alone.
+
     Raises:
         InputError: A rollout would be over 16 GiB.
     """
+
+    object_share = 1.0
 
     def __init__(
         self,
@@ -132,6 +137,8 @@ class Collector:
         bonuses = {"new_cells": self._bonus * left * cells.entered(self._starts)} if cells else {}
         shown = self._untransformed or self._shown
         bonuses |= {name: pay(shown, self._starts, left) for name, pay in self._explorers.items()}
+        if "new_objects" in bonuses and self.object_share != 1:
+            bonuses["new_objects"] *= self.object_share
         reward = sum(bonuses.values(), reward)
         rollout = Rollout(
             {name: value[:-1] for name, value in self._observed.items()},

@@ -92,7 +92,20 @@ class Algorithm(ABC):
         Returns:
             What is left of the learning rate, from 1 down to 0.
         """
-        return self._left_of_cycle(progress) / (2 if self._is_late(progress) else 1)
+        return self._left_of_cycle(progress) * self.late_share(progress)
+
+    def late_share(self, progress: float) -> float:
+        """Follow the key `late_steps` of `RolloutSettings`. `left` includes this.
+
+        Args:
+            progress: What `update` was given.
+
+        Returns:
+            1, or from that many steps on a quarter, for a `Collector`'s `object_share`.
+        """
+        late = getattr(self.settings, "late_steps", None)
+        is_late = late is not None and round(progress * self.config.train.total_steps) >= late
+        return 0.25 if is_late else 1.0
 
     def discount(self, progress: float) -> float:
         """Give the key `gamma` of `RolloutSettings`, which looks twice as far from `late_steps` on.
@@ -104,11 +117,7 @@ class Algorithm(ABC):
             The discount for this update.
         """
         gamma: float = self.settings.gamma
-        return (1 + gamma) / 2 if self._is_late(progress) else gamma
-
-    def _is_late(self, progress: float) -> bool:
-        late = getattr(self.settings, "late_steps", None)
-        return late is not None and round(progress * self.config.train.total_steps) >= late
+        return (1 + gamma) / 2 if self.late_share(progress) < 1 else gamma
 
     def _left_of_cycle(self, progress: float) -> float:
         if not getattr(self.settings, "anneal", True):

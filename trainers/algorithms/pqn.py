@@ -65,6 +65,7 @@ class PQN(Algorithm):
         settings, left, started = self.settings, self.left(progress), time.process_time()
         fallen = min(1, self.steps / settings.epsilon_steps)
         epsilon = settings.epsilon_start + fallen * (settings.epsilon_end - settings.epsilon_start)
+        self.collector.object_share = self.late_share(progress)
         rollout = self.collector.collect(left, exploration=epsilon)
         self.steps += rollout.steps
         collected = time.process_time()

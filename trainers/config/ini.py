@@ -111,9 +111,10 @@ def resolve(layer: Layer) -> Config:
     if ("env", "id") not in layer:
         raise InputError("name a game: give its ID, or put id under [env] in the config")
     game = registry.first_game(str(layer["env", "id"].value))
-    parameters = {_plain(name): name for name in registry.parameters(game)}
+    parameters = {_plain(name): name for name in registry.parameter_names(game)}
     algo = _plain(str(layer.get(("train", "algo"), [Config.of({}).train.algo])[0]))
     values: dict[str, dict[str, Any]] = {name: {} for name in CORE}
+    values["env"]["view_size"] = game.default_view_size  # type: ignore[attr-defined]
     for (section, typed), (value, origin) in layer.items():
         if (
             section not in (known := [*CORE, *algorithms.names()])

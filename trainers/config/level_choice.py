@@ -27,14 +27,14 @@ class LevelChoice:
     def training(self) -> dict[str, Any]:
         """The options of `make` for the training levels."""
         env = self._config.env
-        levels = self._chosen(env.levels, env.split, wanted=env.level_count is not None)
-        if levels is not None and env.level_count is not None:
-            if env.level_count > len(levels):
+        options = self._chosen(env.levels, env.split, wanted=env.level_count is not None)
+        if env.level_count is not None:
+            if env.level_count > len(levels := options["levels"]):
                 raise InputError(
                     f"[env] level_count is {env.level_count:,}, but there are only {len(levels):,}"
                 )
-            levels = levels[: env.level_count]
-        return self._config.game_options() | {"levels": levels}
+            options["levels"] = levels[: env.level_count]
+        return self._config.game_options() | options
 
     def evaluation(self) -> dict[str, dict[str, Any]]:
         """Return the options of `make` for each set of levels to score, by the prefix of its
@@ -46,7 +46,7 @@ class LevelChoice:
             if env.split != "train":
                 return {"eval": self.training}
             split = "test"
-        held_out = self.training | {"levels": self._chosen(path or env.levels, split)}
+        held_out = self._config.game_options() | self._chosen(path or env.levels, split)
         return {"eval": held_out, "eval_train": self.training}
 
     def other_tasks(self) -> dict[str, dict[str, Any]]:
@@ -72,10 +72,17 @@ class LevelChoice:
             paths["eval.levels"] = scoring.levels
         return {key: (path, self._bank(path).digest()) for key, path in paths.items() if path}
 
-    def _chosen(self, path: str | None, split: str | None, wanted: bool = False) -> Levels | None:
+    def _chosen(self, path: str | None, split: str | None, wanted: bool = False) -> dict[str, Any]:
+        env = self._config.env
+        if path is None and split and registry.first_game(env.id).splits_itself:
+            own = {"split": split, "test_share": env.test_share}
+            if not wanted:
+                return own | {"levels": None}
+            parameters = dict(env.model_extra or {}) | own
+            return own | {"levels": distinct_levels(env.id, GENERATED_BANK, 0, parameters)}
         if path is None and split is None and not wanted:
-            return None
-        return self._bank(path) if split is None else self._halves(path)[split == "test"]
+            return {"levels": None}
+        return {"levels": self._halves(path)[split == "test"] if split else self._bank(path)}
 
     def _read(self, path: str | None) -> Levels:
         if path is not None:

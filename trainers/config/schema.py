@@ -61,17 +61,22 @@ class Env(Section):
         None, "agent or full; none: the game's own"
     )
     view_size: Annotated[int | tuple[int, int], BeforeValidator(literal)] = key(
-        7, "the side of the agent's view"
+        7, "the side of the agent's view; in XLand the default is 5"
     )
     encoding: Annotated[Literal["symbolic", "one_hot", "rgb"], Word] = key(
         "symbolic", "symbolic, one_hot or rgb"
     )
     tile_size: Count = key(8, "pixels along a cell in the rgb encoding")
     mission_length: Count | None = key(None, "pad missions to so many tokens; none: the longest")
+    trials: Count | None = key(
+        None, "times to play each level or XLand ruleset in one episode, with one memory; none: 1"
+    )
     binary_reward: bool = key(False, "pay 1 for success and nothing else")
     levels: FullPath | None = key(None, "a level file, folder or bank; none: generated levels")
     split: Split = key(None, "train or test: only that part of the levels")
-    test_share: float = key(0.2, "the share of distinct levels in the test split", gt=0, lt=1)
+    test_share: float = key(
+        0.2, "the share of distinct levels or rulesets in the test split", gt=0, lt=1
+    )
     level_count: Count | None = key(None, "train on only the first so many levels")
     render_mode: ModeName = key(
         "headless", "0 or window also shows each filmed episode; 1 or headless"
@@ -107,7 +112,7 @@ class Train(Section):
     )
     grounding: bool = key(False, "let a mission make filters for the cells; a sentence always does")
     object_prior: bool | None = key(
-        None, "start the first layer with more weight on MiniGrid's objects; none: with a memory"
+        None, "start the first layer with more weight on objects; none: with a memory"
     )
     layer_norm: bool = key(False, "normalise each hidden layer before its activation")
     previous: bool = key(False, "let the network read the last action and reward too")

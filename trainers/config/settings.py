@@ -93,7 +93,9 @@ class RolloutSettings(Settings):
     )
     gamma: Share = key(0.97, "the discount")
     late_steps: Count | None = key(
-        None, "from so many steps on, halve all that is annealed, and 1 - `gamma`; none: never"
+        None,
+        "from so many steps on, take a quarter of `object_weight` and of all that is annealed, and "
+        "halve 1 - `gamma`; none: never",
     )
     scale_rewards: bool = key(
         False, "divide the game's rewards by the largest in size so far, if that is over 1"

@@ -6,26 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchgrid.games.minigrid.cells import AGENT, OPEN_DOOR
 from torchgrid.trainers.networks.fast.bags import traced_bag
 from torchgrid.trainers.networks.fast.tracing import current_trace
-from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+from torchgrid.trainers.networks.inputs import Inputs
 
 FILTERS = 16
 
 
 class CellLinear(nn.Module):
-    """A linear layer over the one-hot form of MiniGrid's symbolic cells, which it never builds
-    in full.
-    """
+    """A linear layer over the one-hot form of symbolic cells, which it never builds in full."""
 
     starts: Tensor
 
-    def __init__(self, cells: int, width: int) -> None:
+    def __init__(self, inputs: Inputs, width: int) -> None:
         super().__init__()
-        counts = torch.tensor(CELL_CLASSES).repeat(cells)
+        self.classes, self._objects = inputs.classes, inputs.objects
+        counts = torch.tensor(self.classes).repeat(inputs.rows * inputs.columns)
         self.register_buffer("starts", (counts.cumsum(0) - counts).int(), persistent=False)
-        self.weight = nn.Parameter(torch.randn(int(counts.sum()), width) / math.sqrt(3 * cells))
+        self.weight = nn.Parameter(torch.randn(int(counts.sum()), width) / math.sqrt(len(counts)))
 
     @torch.no_grad()
     def emphasise_objects(self) -> None:
@@ -33,8 +31,9 @@ class CellLinear(nn.Module):
 
         Otherwise one object is a faint part of the features, and too little of it reaches a memory.
         """
-        objects = self.weight.unflatten(0, (-1, sum(CELL_CLASSES)))[:, OPEN_DOOR:AGENT]
-        objects.normal_(std=0.7).add_(torch.randn_like(objects[0]), alpha=0.7)
+        for start, stop in self._objects:
+            objects = self.weight.unflatten(0, (-1, sum(self.classes)))[:, start:stop]
+            objects.normal_(std=0.7).add_(torch.randn_like(objects[0]), alpha=0.7)
 
     def forward(self, observation: Tensor) -> Tensor:
         ones = observation.flatten(1).int() + self.starts
@@ -62,10 +61,11 @@ class Planes(nn.Module):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self._kind, self._channels_last = inputs.kind, inputs.channels_last
+        self._classes = inputs.classes
 
     def forward(self, observation: Tensor) -> Tensor:
         if self._kind == "cells":
-            parts = zip(observation.unbind(-1), CELL_CLASSES, strict=True)
+            parts = zip(observation.unbind(-1), self._classes, strict=True)
             observation = torch.cat([one_hot(part, n, torch.uint8) for part, n in parts], -1)
         planes = observation.to(torch.get_default_dtype())
         planes = planes / 128 - 1 if self._kind == "pixels" else planes
@@ -125,7 +125,7 @@ def new_encoder(inputs: Inputs, choice: str, width: int) -> nn.Module:
     cells, tile = inputs.rows * inputs.columns, inputs.tile_size
     if not convolves(inputs, choice):
         if inputs.kind == "cells":
-            return CellLinear(cells, width)
+            return CellLinear(inputs, width)
         dense = Planes(inputs), nn.Flatten(), linear(inputs.channels * cells, width)
         as_observed = inputs.kind == "bits" and choice != "centred"
         return BitLinear(inputs, *dense) if as_observed else nn.Sequential(*dense)

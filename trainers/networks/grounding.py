@@ -14,7 +14,7 @@ from torchgrid.trainers.networks.encoders import layout_of, linear, one_hot
 from torchgrid.trainers.networks.fast.bags import traced_bag
 from torchgrid.trainers.networks.fast.codes import cell_values, one_hot_cells
 from torchgrid.trainers.networks.fast.tracing import current_trace
-from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+from torchgrid.trainers.networks.inputs import Inputs
 
 _READ_WIDTH, _FILTERS = 32, 4
 
@@ -69,7 +69,7 @@ class Grounding(nn.Module):
         """Compute `forward` for MiniGrid's cells, in a form that compiles well. The words are
         look-ups, and so are the entries of a row's filters that match each cell.
         """
-        rows, device = mission.shape[0], mission.device
+        rows, device, classes = mission.shape[0], mission.device, self._inputs.classes
         firsts = tuple(range(0, self.read.in_features, self._words))
         words = mission.int() + constant(device, firsts, torch.int32)
         meaning = (traced_bag(words, self.read.weight.T) + self.read.bias).tanh()
@@ -77,14 +77,14 @@ class Grounding(nn.Module):
             x.unflatten(0, (_FILTERS, -1)).transpose(0, 1) for x in self.filters.parameters()
         )
         entries = functional.linear(meaning, *(x.flatten(0, 1) for x in by_channel))
-        starts = constant(
-            device, tuple(itertools.accumulate(CELL_CLASSES[:-1], initial=0)), torch.int32
-        )
-        own = torch.arange(rows, dtype=torch.int32, device=device)[:, None, None] * sum(
-            CELL_CLASSES
-        )
+        starts = constant(device, tuple(itertools.accumulate(classes[:-1], initial=0)), torch.int32)
+        own = torch.arange(rows, dtype=torch.int32, device=device)[:, None, None] * sum(classes)
         channels = observation.flatten(1, 2).int() + starts + own
-        matches = traced_bag(channels.view(-1, 3), entries.view(-1, _FILTERS)).relu().view(rows, -1)
+        matches = (
+            traced_bag(channels.view(-1, len(classes)), entries.view(-1, _FILTERS))
+            .relu()
+            .view(rows, -1)
+        )
         of_matches, of_meaning = self.merge.weight.split([matches.shape[1], _READ_WIDTH], 1)
         weight = torch.cat([of_matches.unflatten(1, (_FILTERS, -1)).mT.flatten(1), of_meaning], 1)
         return functional.linear(torch.cat([matches, meaning], 1), weight, self.merge.bias)
@@ -103,7 +103,8 @@ class Grounding(nn.Module):
         inputs = self._inputs
         if inputs.kind == "cells":
             return functional.embedding(
-                cell_values(observation), one_hot_cells(observation.device, dtype)
+                cell_values(observation, inputs.classes),
+                one_hot_cells(observation.device, inputs.classes, dtype),
             )
         cells = (observation if inputs.channels_last else observation.movedim(1, 3)).to(dtype)
         if inputs.kind == "pixels":

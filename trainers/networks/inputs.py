@@ -1,7 +1,7 @@
 """What a network must fit, in plain values that a checkpoint can hold."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -10,16 +10,15 @@ from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
-from torchgrid.games.minigrid.task import MiniGridTask
 
-CELL_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
+STOCK_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
 Kind = Literal["cells", "bits", "pixels", "numbers"]
 
 
 @dataclass(frozen=True)
 class Inputs:
     kind: Kind
-    """MiniGrid's symbolic cells, planes of zeros and ones, a picture, or anything else."""
+    """Symbolic cells as in MiniGrid, planes of zeros and ones, a picture, or anything else."""
     channels: int
     """For cells, those of their one-hot form."""
     rows: int
@@ -35,6 +34,10 @@ class Inputs:
     """Whether `mission` is a sentence."""
     added: tuple[str, ...] = ()
     """The further fields that a transform writes."""
+    classes: tuple[int, ...] = STOCK_CLASSES
+    """For cells, the number of values of each of a cell's codes."""
+    objects: tuple[tuple[int, int], ...] = ((4, 10),)
+    """For cells, the ranges of the types that are objects."""
 
     @property
     def mission_length(self) -> int:
@@ -63,6 +66,8 @@ class Inputs:
 
     def _described(self) -> dict[str, str]:
         seen = f"{self.rows}×{self.columns} {self.kind} with {self.channels} channels"
+        if self.kind == "cells" and self.classes != STOCK_CLASSES:
+            seen += f" for {' + '.join(map(str, self.classes))} values"
         shown = {name: f"{size} of {n} values" for name, (size, n) in self.shown.items()}
         return shown | {"observation": seen, "action": f"one of {self.actions}"}
 
@@ -70,22 +75,24 @@ class Inputs:
     def of(cls, sim: Sim) -> Self:
         if (inner := getattr(sim, "inner", None)) is not None:
             return cls.of(inner).transformed(sim.sample, sim.changed)  # type: ignore[attr-defined]
-        observer, minigrid = sim.setup.observer, isinstance(sim.game, MiniGridTask)
+        observer, vision = sim.setup.observer, parts_of(sim.game).vision
         observation, pixels = sim.sample["observation"], observer.encoding == "rgb"
-        last = minigrid or pixels
+        last = bool(vision.cell_classes) or pixels
         dimensions, (channels, rows, columns) = observation.dim() - 1, (observation.numel(), 1, 1)
         if dimensions == 3:
             channels, rows, columns = observation.movedim(3 if last else 1, 1).shape[1:]
         kind: Kind = "pixels" if pixels else "numbers"
-        if minigrid and observer.encoding == "symbolic":
-            kind, channels = "cells", sum(CELL_CLASSES)
+        if vision.cell_classes and observer.encoding == "symbolic":
+            kind, channels = "cells", sum(vision.cell_classes)
         elif observer.high == 1 and observation.element_size() == 1:
             kind = "bits"
         shown = {name: (sim.sample[name].numel(), n) for name, n in shown_by(sim).items()}
         tile = observer.tile_size if pixels else 1
         actions = len(sim.game.actions)
         sentence = bool(parts_of(sim.game).missions.mission_vocabulary)
-        return cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions, sentence)
+        own = cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions, sentence)
+        cells: Any = {"classes": vision.cell_classes, "objects": vision.object_ranges}
+        return replace(own, **cells) if kind == "cells" else own
 
     def transformed(self, sample: Fields, changed: set[str]) -> Self:
         """The inputs behind a transform, whose observation may hold any numbers."""

@@ -1,5 +1,6 @@
 """The first layer of a network: from all that is observed to one vector."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.previous import PREVIOUS
 
 _MAX_WEIGHTS = 2**19  # their table is up to 32 times as large
+_MAX_CELL_VALUES = 1024  # with more, making the table costs more than it saves
 _MAX_PLACED = 400  # cells
 _WORTH_A_SEARCH = 256  # rows
 
@@ -90,6 +92,7 @@ class ObservationEncoder(nn.Module):
         self._start_on_objects(object_prior)
 
         small = sum(weight.numel() for weight in self.encoder.parameters()) <= _MAX_WEIGHTS
+        small &= math.prod(inputs.classes) <= _MAX_CELL_VALUES
         self._convolves = convolves(read, encoder)
         looks_up = small and not self._convolves and inputs.kind in ("cells", "bits")
         # A small board has fewer cells than its window, so it is they that are looked up.
@@ -168,7 +171,8 @@ class ObservationEncoder(nn.Module):
             return self._with_rest(self._looked_up(observed, prepared), observed, facts=False)
         trace.convolves |= self._convolves
         if self._convolves and self.inputs.kind == "cells":
-            return self._with_rest(convolved(self.encoder, observed["observation"]), observed)
+            features = convolved(self.encoder, observed["observation"], self.inputs.classes)
+            return self._with_rest(features, observed)
         return self._plainly(observed)
 
     def _looked_up(self, observed: Fields, prepared: Sequence[Tensor]) -> Tensor:

@@ -84,7 +84,7 @@ class Probe:
             self._actor.check()
             self._actor.freeze()
             before = at_start(self._network, rows, sim.device)
-            for step in range(1, sim.setup.rules.max_steps + 1):
+            for step in range(1, sim.setup.rules.longest_episode + 1):
                 given = {name: seen[name] for name in sim.sample} | before
                 given["dice"] = torch.rand(rows, device=sim.device)
                 given = given if live is None else rows_of(given, live)

@@ -40,7 +40,9 @@ def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
     if bonuses:
         lines.append(f"bonuses, which no score includes: {', '.join(bonuses)}")
     if object_prior:
-        lines.append("a prior: the first layer starts with more weight on MiniGrid's objects")
+        lines.append(
+            "a prior: the first layer starts with more weight on the cells that are objects"
+        )
     if config.train.encoder == "maze":
         lines.append(
             "priors: the maze network maps its views by MiniGrid's rules of movement, and knows "

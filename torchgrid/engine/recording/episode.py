@@ -21,7 +21,7 @@ from torchgrid.games import registry
 VERSION = 2
 MAX_FILE_BYTES = 2**26
 _MOST_STEPS_SHOWN = 200
-_OPTIONS = ("max_steps", "binary_reward", "view", "view_size")
+_OPTIONS = ("max_steps", "binary_reward", "view", "view_size", "trials")
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Episode:
             "view": "full" if observer.full else "agent",
             "view_size": rows if rows == columns else (rows, columns),
         }
+        options |= {"trials": rules.trials} if rules.trials > 1 else {}
         start = {k: value.reshape(sim.world[k].shape[1:]).tolist() for k, value in world.items()}
         level_id, key = int(row["level_id"]), int(row.get("event_key", row["level_id"]))
         return cls(
@@ -143,7 +144,7 @@ class Episode:
                 f"open it with Episode.load(path, game={episode.env_id}())"
             )
         # Other options of `make` name files to read or write.
-        known = {*registry.parameters(game or registry.find(episode.env_id)), *_OPTIONS}
+        known = {*registry.parameter_names(game or registry.find(episode.env_id)), *_OPTIONS}
         for name in episode.options.keys() - known:
             raise InputError(f"{path} has the option {name!r}, which an episode never sets")
         return episode

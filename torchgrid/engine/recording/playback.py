@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from torchgrid.engine import trials
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.setup import Setup, Stored
 from torchgrid.engine.sim import Sim
@@ -23,6 +24,7 @@ def sim_at(setup: Setup, episode: Episode) -> Sim:
         check_int("a side of the episode's level", own, 1, side)
     rules = replace(setup.rules, shape=shape, padded=size != shape)
     level = schema_of(game).blank(1, shape, episode.start)
+    level = trials.joined([level] * rules.trials) if rules.trials > 1 else level
     for name, blank in level.items():
         try:
             level[name] = torch.tensor([episode.start[name]], dtype=blank.dtype).view(blank.shape)

@@ -8,11 +8,13 @@ from torchgrid.game import Board, Fields, Shape
 from torchgrid.games.babyai.language import DOOR, VOCABULARY, parse
 from torchgrid.games.babyai.marking import bearings, marked, needed_steps, nouns_of
 from torchgrid.games.minigrid.cells import WALL
+from torchgrid.games.minigrid.objects import ObjectTable
 from torchgrid.games.minigrid.parts import ObjectNotation
 
 
 class InstructedNotation(ObjectNotation):
-    def __init__(self, steps_each_way: int) -> None:
+    def __init__(self, objects: ObjectTable, steps_each_way: int) -> None:
+        super().__init__(objects)
         self._steps_each_way = steps_each_way
 
     def complete_drawn(self, row: Fields, shape: Shape, given: set[str], faces: bool) -> None:

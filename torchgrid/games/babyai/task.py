@@ -17,6 +17,7 @@ from torchgrid.games.babyai.drawn import InstructedNotation
 from torchgrid.games.babyai.language import ANYWHERE, Clause, Instruction, Sentences, tokens
 from torchgrid.games.babyai.marking import marked, needed_steps
 from torchgrid.games.babyai.rooms import SORTS, Rooms
+from torchgrid.games.minigrid.objects import table_of
 from torchgrid.games.minigrid.task import MiniGridTask, Move
 
 SHORT, MEDIUM, LONG = 10, 24, 72
@@ -81,7 +82,7 @@ class BabyTask(MiniGridTask, Game):
         return verifier.FIELDS | {"step_limit": Count()}
 
     def family_parts(self) -> Parts:
-        notation = InstructedNotation(self.steps_each_way)
+        notation = InstructedNotation(table_of(self), self.steps_each_way)
         return (
             super().family_parts()._replace(notation=notation, missions=Sentences(self.most_words))
         )

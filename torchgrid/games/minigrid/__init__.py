@@ -13,6 +13,7 @@ from torchgrid.games.minigrid.lava_gap import LavaGap
 from torchgrid.games.minigrid.locked_room import LockedRoom
 from torchgrid.games.minigrid.memory import Memory
 from torchgrid.games.minigrid.multi_room import MultiRoom
+from torchgrid.games.minigrid.object_type import ObjectType
 from torchgrid.games.minigrid.obstructed_maze import (
     ObstructedMaze,
     ObstructedMazeFull,
@@ -21,6 +22,7 @@ from torchgrid.games.minigrid.obstructed_maze import (
 from torchgrid.games.minigrid.playground import Playground
 from torchgrid.games.minigrid.put_near import PutNear
 from torchgrid.games.minigrid.red_blue_doors import RedBlueDoors
+from torchgrid.games.minigrid.task import Layout, MiniGridTask, SquareTask
 from torchgrid.games.minigrid.unlock import BlockedUnlockPickup, Unlock, UnlockPickup
 
 __all__ = [
@@ -36,15 +38,19 @@ __all__ = [
     "GoToObject",
     "KeyCorridor",
     "LavaGap",
+    "Layout",
     "LockedRoom",
     "Memory",
+    "MiniGridTask",
     "MultiRoom",
+    "ObjectType",
     "ObstructedMaze",
     "ObstructedMazeFull",
     "ObstructedMazeFullV1",
     "Playground",
     "PutNear",
     "RedBlueDoors",
+    "SquareTask",
     "Unlock",
     "UnlockPickup",
 ]

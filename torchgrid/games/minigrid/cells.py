@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchgrid.game import Thing
-from torchgrid.game.tables import table
+from torchgrid.errors import InputError
+from torchgrid.games.minigrid.object_type import COLOURS as COLOURS
+from torchgrid.games.minigrid.object_type import ObjectType
 
 Value = TypeVar("Value", int, Tensor)
 
@@ -17,27 +18,54 @@ UNSEEN, EMPTY, WALL, FLOOR, OPEN_DOOR, KEY, BALL, BOX, GOAL, LAVA, AGENT = range
 CLOSED_DOOR, LOCKED_DOOR = 12, 13
 OPAQUE = 128
 
-COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 RED, GREEN, BLUE, PURPLE, YELLOW, GREY = range(6)
 ITEMS = ("key", "ball", "box")
 """The kinds from `KEY` on, which can be carried."""
 
-KIND_NAMES = {
-    WALL: "wall",
-    FLOOR: "floor",
-    OPEN_DOOR: "open door",
-    CLOSED_DOOR: "closed door",
-    LOCKED_DOOR: "locked door",
-    KEY: "key",
-    BALL: "ball",
-    BOX: "box",
-    GOAL: "goal",
-    LAVA: "lava",
+STOCK = {
+    WALL: ObjectType("wall", opaque=True),
+    FLOOR: ObjectType("floor", walkable=True),
+    OPEN_DOOR: ObjectType(
+        "door", states=("open", "closed", "locked"), walkable=["open"], opaque=["closed", "locked"]
+    ),
+    KEY: ObjectType("key", carried=True),
+    BALL: ObjectType("ball", carried=True),
+    BOX: ObjectType("box", carried=True),
+    GOAL: ObjectType("goal", walkable=True),
+    LAVA: ObjectType("lava", walkable=True),
 }
+"""MiniGrid's objects, by the type that they are observed as."""
+USUAL = {
+    WALL: (GREY, 0),
+    FLOOR: (BLUE, 0),
+    OPEN_DOOR: (YELLOW, 1),
+    KEY: (YELLOW, 0),
+    BALL: (BLUE, 0),
+    BOX: (GREY, 0),
+    GOAL: (GREEN, 0),
+    LAVA: (RED, 0),
+}
+"""The colour and the state that a legend means where it gives none."""
+
+
+def kind_in(number: int, state: int) -> int:
+    """The kind of a stock object in one of its states."""
+    return CLOSED_DOOR + state - 1 if state else number
+
+
+_KINDS = {
+    kind_in(number, state): (each, state)
+    for number, each in STOCK.items()
+    for state in range(len(each.state_names()))
+}
+KIND_NAMES = {kind: each.title(state) for kind, (each, state) in _KINDS.items()}
+_OPAQUE_KINDS = [kind for kind, (each, state) in _KINDS.items() if each.has("opaque", state)]
 
 
 def cell(kind: int, colour: Value) -> Value:
-    return colour * 16 + (kind | OPAQUE if kind in (WALL, CLOSED_DOOR, LOCKED_DOOR) else kind)
+    if isinstance(kind, ObjectType):
+        raise InputError(f"the task numbers its own objects: use self.cell for {kind.name}")
+    return colour * 16 + (kind | OPAQUE if kind in _OPAQUE_KINDS else kind)
 
 
 def item(kind: Tensor, colour: Tensor | int) -> Tensor:
@@ -61,25 +89,6 @@ GREY_WALL = cell(WALL, GREY)
 GREEN_GOAL = cell(GOAL, GREEN)
 RED_LAVA = cell(LAVA, RED)
 
-THINGS: dict[int, tuple[Thing, ...]] = {EMPTY: ()} | {
-    cell(kind, colour): (Thing(name, COLOURS[colour]),)
-    for kind, name in KIND_NAMES.items()
-    for colour in range(len(COLOURS))
-}
-
-
-_USUAL_COLOURS = {WALL: GREY, FLOOR: BLUE, BALL: BLUE, BOX: GREY, GOAL: GREEN, LAVA: RED}
-_KINDS = {name: kind for kind, name in KIND_NAMES.items()} | {"door": CLOSED_DOOR}
-NAMES = (
-    {"empty": EMPTY}
-    | {
-        f"{hue} {name}": cell(kind, COLOURS.index(hue))
-        for name, kind in _KINDS.items()
-        for hue in COLOURS
-    }
-    | {name: cell(kind, _USUAL_COLOURS.get(kind, YELLOW)) for name, kind in _KINDS.items()}
-)
-
 
 def symbolic(cells: Tensor) -> Tensor:
     """MiniGrid's (type, colour, state) `[..., 3]` of each cell. An agent's colour is its direction.
@@ -96,15 +105,3 @@ def symbolic(cells: Tensor) -> Tensor:
         channel == 0, object_type, torch.where(channel == 1, colour * ~agent, state)
     )
     return codes.view(*cells.shape, 3)
-
-
-def one_hot(cells: Tensor) -> Tensor:
-    """`[..., 20]`: 11 types, 6 colours and 3 states."""
-    return _one_hot(cells.device)[cells.int()]
-
-
-@table
-def _one_hot() -> Tensor:
-    codes = symbolic(torch.arange(256).to(torch.uint8))
-    parts = [codes[:, [i]] == torch.arange(count) for i, count in enumerate((11, 6, 3))]
-    return torch.cat(parts, 1).to(torch.uint8)

@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchgrid.errors import InputError, check_int
 from torchgrid.game import Board, Shape, Sight, State, Thing
 from torchgrid.game.parts import Looks, Notation, Row, Vision
 from torchgrid.games.minigrid import cells, view
 from torchgrid.games.minigrid.cells import EMPTY, cell
+from torchgrid.games.minigrid.objects import FIRST_OWN, ObjectTable
 from torchgrid.observe.window import pose_of, window
-
-MAX_VIEW = 61
 
 
 class ObjectVision(Vision):
@@ -18,14 +16,15 @@ class ObjectVision(Vision):
     headings = view.HEADINGS
     window_heading = 3
 
-    def __init__(self, see_through_walls: bool) -> None:
-        self._see_through_walls = see_through_walls
+    def __init__(self, objects: ObjectTable, see_through_walls: bool) -> None:
+        self._objects, self._see_through_walls = objects, see_through_walls
+        types, colours, states = objects.classes
+        self.cell_classes = types, colours, max(states, 4)  # the agent's state is its direction
+        own = ((FIRST_OWN, types),) if objects.own else ()
+        self.object_ranges = (cells.OPEN_DOOR, cells.AGENT), *own
 
     def window_size(self, view_size: object) -> Shape:
-        size = check_int("view_size", view_size, 3, MAX_VIEW)
-        if size % 2 == 0:
-            raise InputError(f"view_size must be odd, to have the agent in the middle, not {size}")
-        return size, size
+        return view.checked_size(view_size)
 
     def observe(self, state: State, size: Shape | None, one_hot: bool) -> Tensor:
         if size is None:
@@ -34,33 +33,43 @@ class ObjectVision(Vision):
             board.put(cell(cells.AGENT, state.direction), state.agent)
             seen = board.cells.view(-1, *shape).transpose(1, 2)
         else:
-            seen = view.view(state, size[0], self._see_through_walls)
-        return cells.one_hot(seen) if one_hot else cells.symbolic(seen)
+            seen = self._view(state, size[0])
+        return self._objects.one_hot(seen) if one_hot else self._objects.symbolic(seen)
 
     def observation_high(self, one_hot: bool) -> int:
-        return 1 if one_hot else cells.AGENT
+        return 1 if one_hot else max(self.cell_classes) - 1
 
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
-        seen = view.view(state, size[0], self._see_through_walls).transpose(1, 2)
+        seen = self._view(state, size[0]).transpose(1, 2)
         pose = pose_of(state.board, position, state.direction)
         positions, inside = window(state.board, pose, *view.axes(size[0])[::-1])
         return Sight(seen, torch.where(inside, positions, -1), seen != cells.UNSEEN)
 
+    def _view(self, state: State, size: int) -> Tensor:
+        return view.view(state, size, self._see_through_walls, self._objects)
+
 
 class ObjectLooks(Looks):
+    def __init__(self, objects: ObjectTable) -> None:
+        self._things = objects.things
+
     def things(self) -> dict[int, tuple[Thing, ...]]:
-        return cells.THINGS
+        return self._things
 
     def carried(self, row: Row) -> tuple[Thing, ...]:
-        return cells.THINGS[row["carrying"]]
+        return self._things[row["carrying"]]
 
     def concealed(self, row: Row) -> dict[int, Thing]:
         contents = enumerate(row.get("contents", ()))
-        return {at: cells.THINGS[inside][0] for at, inside in contents if inside != EMPTY}
+        return {at: self._things[inside][0] for at, inside in contents if inside != EMPTY}
 
 
 class ObjectNotation(Notation):
-    portable = cells.ITEMS
+    def __init__(self, objects: ObjectTable) -> None:
+        self._objects, entries = objects, objects.entries.values()
+        self.portable = tuple(
+            {e.thing.kind: 0 for e in entries if e.type.has("carried", e.codes[2])}
+        )
 
     def names(self) -> dict[str, int]:
-        return cells.NAMES
+        return self._objects.names

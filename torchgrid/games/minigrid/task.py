@@ -1,7 +1,7 @@
 """The one step rule of every MiniGrid task. A task adds a generator, and sometimes a goal rule."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,13 +20,11 @@ from torchgrid.game import (
 from torchgrid.game.board import Number
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.parts import Missions, Parts
-from torchgrid.games.minigrid import cells, view
+from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.cells import (
-    BALL,
     BOX,
     CLOSED_DOOR,
     EMPTY,
-    FLOOR,
     GOAL,
     KEY,
     LAVA,
@@ -34,30 +32,28 @@ from torchgrid.games.minigrid.cells import (
     OPEN_DOOR,
     cell,
     colour_of,
-    is_any,
     kind_of,
 )
 from torchgrid.games.minigrid.layout import Layout
+from torchgrid.games.minigrid.mechanics import ACTIONS as ACTIONS
+from torchgrid.games.minigrid.mechanics import DONE as DONE
+from torchgrid.games.minigrid.mechanics import (
+    DROP,
+    FORWARD,
+    LEFT,
+    PICKUP,
+    RIGHT,
+    TOGGLE,
+    Mechanics,
+    Move,
+    front_of,
+)
+from torchgrid.games.minigrid.objects import table_of
 from torchgrid.games.minigrid.parts import ObjectLooks, ObjectNotation, ObjectVision
-
-ACTIONS = ("turn left", "turn right", "forward", "pick up", "drop", "toggle", "done")
-LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE, DONE = range(7)
-
-
-class Move(NamedTuple):
-    """What a goal rule may ask about the step just taken, each `[N]`."""
-
-    action: Tensor
-    ahead: Tensor
-    """The position that the agent faced."""
-    faced: Tensor
-    """The cell that was there."""
-    held: Tensor
-    """What the agent was carrying."""
 
 
 @dataclass(frozen=True)
-class MiniGridTask(Game):
+class MiniGridTask(Mechanics, Game):
     """A task with MiniGrid's objects, actions and view."""
 
     reward_decay = 0.9
@@ -87,8 +83,9 @@ class MiniGridTask(Game):
 
     def family_parts(self) -> Parts:
         missions = Missions(self.mission, self.mission_words)
-        vision = ObjectVision(self.see_through_walls)
-        return Parts(vision, ObjectLooks(), ObjectNotation(), missions)
+        objects = table_of(self)
+        vision = ObjectVision(objects, self.see_through_walls)
+        return Parts(vision, ObjectLooks(objects), ObjectNotation(objects), missions)
 
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
         """Walking onto a goal wins and onto lava loses, besides what the task's `goal` says."""
@@ -108,10 +105,10 @@ class MiniGridTask(Game):
     def act(self, state: State, action: Tensor) -> Move:
         ahead, held = front_of(state), state.carrying
         faced = state.board[ahead]
-        kind, colour = kind_of(faced), colour_of(faced)
+        kind, colour, objects = kind_of(faced), colour_of(faced), table_of(self)
 
-        walks = (action == FORWARD) & is_any(kind, EMPTY, FLOOR, OPEN_DOOR, GOAL, LAVA)
-        takes = (action == PICKUP) & is_any(kind, KEY, BALL, BOX) & (held == EMPTY)
+        walks = (action == FORWARD) & objects.has("walkable", faced)
+        takes = (action == PICKUP) & objects.has("carried", faced) & (held == EMPTY)
         drops = (action == DROP) & (kind == EMPTY)
         toggles = action == TOGGLE
         unlocks = (kind == LOCKED_DOOR) & (held == cell(KEY, colour))
@@ -130,10 +127,6 @@ class MiniGridTask(Game):
         state.agent = torch.where(walks, ahead, state.agent)
         state.direction = (state.direction + (action == RIGHT).long() - (action == LEFT).long()) & 3
         return Move(action, ahead, faced, held)
-
-
-def front_of(state: State) -> Tensor:
-    return state.agent + state.board.offsets(*view.HEADINGS)[state.direction & 3]
 
 
 def _move_contents(state: State, ahead: Tensor, swaps: Tensor, breaks: Tensor) -> Number:

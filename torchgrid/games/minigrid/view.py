@@ -8,36 +8,49 @@ and every lit clear cell lights the three cells beyond it.
 import torch
 from torch import Tensor
 
-from torchgrid.game import State
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Shape, State
 from torchgrid.game.board import Board
 from torchgrid.game.fusing import wants_few_kernels
 from torchgrid.game.tables import materialize, table
 from torchgrid.games.minigrid.cells import GREY_WALL, OPAQUE
+from torchgrid.games.minigrid.objects import ObjectTable
 from torchgrid.observe.window import Axis, pose_of, window
 
 HEADINGS = ((0, 1), (1, 0), (0, -1), (-1, 0))
+MAX_VIEW = 61
 _WORD_SIDE = 7  # the widest view whose columns each fit in one int64
 
 
-def axes(size: int) -> tuple[Axis, Axis]:
-    rightward = tuple(HEADINGS[(facing + 1) % 4] for facing in range(4))
-    backward = tuple(HEADINGS[(facing + 2) % 4] for facing in range(4))
+def axes(size: int, headings: tuple[tuple[int, int], ...] = HEADINGS) -> tuple[Axis, Axis]:
+    rightward = tuple(headings[(facing + 1) % 4] for facing in range(4))
+    backward = tuple(headings[(facing + 2) % 4] for facing in range(4))
     return Axis(rightward, size, size // 2), Axis(backward, size, size - 1)
 
 
-def view(state: State, size: int, see_through_walls: bool) -> Tensor:
+def checked_size(view_size: object) -> Shape:
+    size = check_int("view_size", view_size, 3, MAX_VIEW)
+    if size % 2 == 0:
+        raise InputError(f"view_size must be odd, to have the agent in the middle, not {size}")
+    return size, size
+
+
+def view(state: State, size: int, see_through_walls: bool, objects: ObjectTable) -> Tensor:
     """The cells `[N, size, size]` that the agent sees, with what it carries in its own place."""
     pose = pose_of(state.board, state.agent, state.direction)
     look = _look_by_words if size <= _WORD_SIDE else look_by_cells
-    return look(state.board, pose, state.carrying, size, see_through_walls)
+    return look(state.board, pose, state.carrying, size, see_through_walls, objects)
 
 
-def look_by_cells(board: Board, pose: Tensor, held: Tensor, size: int, xray: bool) -> Tensor:
+def look_by_cells(
+    board: Board, pose: Tensor, held: Tensor, size: int, xray: bool, objects: ObjectTable
+) -> Tensor:
     positions, inside = window(board, pose, *axes(size))
     cells = torch.where(inside, board[positions], GREY_WALL)
     across = torch.arange(size, device=pose.device)
     if not xray:
-        opaque = ((cells >= OPAQUE).long() << across[:, None]).sum(1)
+        hides = objects.has("opaque", cells) if objects.own else cells >= OPAQUE
+        opaque = (hides.long() << across[:, None]).sum(1)
         lit, seen = torch.full_like(pose, 1 << size // 2), []
         for y in reversed(range(size)):
             row, lit = _pass_light(lit, opaque[:, y], size)
@@ -80,7 +93,9 @@ def _depth_masks(size: int, height: int, width: int) -> Tensor:
     return ((inside * 255) << (8 * torch.arange(size))).sum(1)
 
 
-def _look_by_words(board: Board, pose: Tensor, held: Tensor, size: int, xray: bool) -> Tensor:
+def _look_by_words(
+    board: Board, pose: Tensor, held: Tensor, size: int, xray: bool, objects: ObjectTable
+) -> Tensor:
     """`look_by_cells` with each column held in the bytes of one int64, for a third of the work."""
     device, (across, depth) = pose.device, axes(size)
     x = torch.arange(size, device=device)
@@ -94,7 +109,12 @@ def _look_by_words(board: Board, pose: Tensor, held: Tensor, size: int, xray: bo
     columns = materialize((columns & inside) | (GREY_WALL * ones & ~inside))
 
     if not xray:
-        opaque = materialize((((columns >> 7) & ones) << x).sum(1))  # byte y holds row y's bits
+        hiding = columns >> 7
+        if objects.own:  # the top bit of their bytes means nothing
+            hiding = (
+                objects.has("opaque", columns[:, :, None] >> 8 * x & 255).long() << 8 * x
+            ).sum(2)
+        opaque = materialize(((hiding & ones) << x).sum(1))  # byte y holds row y's bits
         lit, seen = torch.full_like(pose, 1 << size // 2), torch.zeros_like(pose)
         for y in reversed(range(size)):
             entry = _light_table(device, size)[((opaque >> 8 * y) & 127) * 128 + lit].long()

@@ -62,6 +62,7 @@ class Cloning(Algorithm):
         env, tasks = config.env, registry.tasks_of(config.env.id) or [config.env.id]
         games = (registry.find(str(task)) for task in tasks)
         usual_view = env.encoding == "symbolic" and env.view != "full" and env.view_size == 7
+        usual_view &= not {"actions", "compass"} & {*(env.model_extra or {})}
         mazes = usual_view and all(isinstance(game, BabyTask) for game in games)
         chosen = config.train.encoder if "encoder" in config.train.model_fields_set else "maze"
         return _DEFAULTS | _DAGGER | (_IN_MAZES if mazes and chosen == "maze" else {})

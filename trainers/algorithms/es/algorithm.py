@@ -123,6 +123,6 @@ class ES(Algorithm):
         sim = self.sim
         stream = streams(seed, self._pairs, sim.device)[self._own]
         keys = drawn(stream, 0).repeat(2)
-        steps = self.settings.horizon or sim.setup.rules.max_steps
+        steps = self.settings.horizon or sim.setup.rules.longest_episode
         sim.start_all(level_of(keys, sim.source.count), keys)
         return self._players.play(generation, mix(stream, -1), steps)

@@ -2,6 +2,10 @@
 is a count of bits, and the layer itself is a few look-ups.
 """
 
+import functools
+import itertools
+import math
+import warnings
 from abc import ABC, abstractmethod
 
 import torch
@@ -11,11 +15,10 @@ from torch.nn import functional
 from torchgrid.game.tables import constant, materialize
 from torchgrid.trainers.networks.encoders import BitLinear, CellLinear
 from torchgrid.trainers.networks.fast.bags import bag
-from torchgrid.trainers.networks.fast.codes import CELL_VALUES, Codes, byte_values
+from torchgrid.trainers.networks.fast.codes import Codes, byte_values
 from torchgrid.trainers.networks.fast.repeats import words
-from torchgrid.trainers.networks.inputs import CELL_CLASSES
 
-_MOST_HALVINGS = 6
+_MOST_HALVINGS, _MOST_BITS = 6, 31
 
 
 class Signed(ABC):
@@ -58,30 +61,28 @@ class Signed(ABC):
 
 class _Cells(Signed):
     def __init__(self, layer: CellLinear) -> None:
-        self.weight, self.bits = layer.weight, sum(CELL_CLASSES)
+        self.weight, self.bits, self._classes = layer.weight, sum(layer.classes), layer.classes
         self.groups, self.width = len(layer.weight) // self.bits, layer.weight.shape[1]
 
     def table(self) -> Tensor:
-        parts = self.weight.data.unflatten(0, (-1, self.bits)).split(list(CELL_CLASSES), 1)
-        kind, colour, state = parts
-        return (kind[:, :, None, None] + colour[:, None, :, None] + state[:, None, None]).flatten(
-            0, 3
-        )
+        sums, *others = self.weight.data.unflatten(0, (-1, self.bits)).split([*self._classes], 1)
+        for part in others:
+            sums = (sums[:, :, None] + part[:, None]).flatten(1, 2)
+        return sums.flatten(0, 1)
 
     def read(self, observation: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-        kinds, colours, states = CELL_CLASSES
+        classes = self._classes
         # One flat loop, which the C++ compiler vectorises: the masks free it of checks.
-        kind, colour, state = (observation.reshape(-1, 3).int() & 15).unbind(1)
-        value = (kind * colours + colour) * states + state
-        codes = materialize(value << 16 | kind | colour << 4 | state << 8).view(
-            2, -1, 1, self.groups
-        )
-        a, b, c = (
-            (signs >> start >> (codes >> 4 * part & 15)) & 1
-            for part, start in enumerate((0, kinds, kinds + colours))
-        )
-        positive = (a + b + c).sum(3, dtype=torch.int32)
-        return self._rows(codes >> 16, CELL_VALUES), 2 * positive - 3 * self.groups
+        value, *others = (observation.reshape(-1, len(classes)).int() & 31).unbind(1)
+        fields = value
+        for index, code in enumerate(others, 1):
+            value, fields = value * classes[index] + code, fields | code << 5 * index
+        codes = materialize(value << 16 | fields).view(2, -1, 1, self.groups)
+        starts = enumerate(itertools.accumulate(classes[:-1], initial=0))
+        each = ((signs >> start >> (codes >> 5 * part & 31)) & 1 for part, start in starts)
+        positive = functools.reduce(torch.add, each).sum(3, dtype=torch.int32)
+        rows = self._rows(codes >> 16, math.prod(classes))
+        return rows, 2 * positive - len(classes) * self.groups
 
 
 class _Bits(Signed):
@@ -126,8 +127,11 @@ class _Bits(Signed):
 
 
 def signed(layer: nn.Module, typical: Tensor) -> Signed | None:
-    if type(layer) is CellLinear:
+    if type(layer) is CellLinear and sum(layer.classes) <= _MOST_BITS:
         return _Cells(layer)
+    if type(layer) is CellLinear:
+        why = f"the cells have over {_MOST_BITS} types, colours and states"
+        warnings.warn(f"torchgrid gives ES slower, full-rank noise, as {why}", stacklevel=2)
     return _Bits(layer, typical) if type(layer) is BitLinear else None
 
 

@@ -63,6 +63,7 @@ class PPO(Algorithm):
 
     def update(self, progress: float) -> tuple[int, dict[str, Any]]:
         settings, left, started = self.settings, self.left(progress), running_time()
+        self.collector.object_share = self.late_share(progress)
         rollout = self.collector.collect(left)
         if self.reward is not None:
             reward = self.reward(rollout)

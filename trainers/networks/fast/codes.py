@@ -1,6 +1,6 @@
 """An observation as a few codes, so that a linear layer over it is a few look-ups.
 
-The inputs of the first layer are zeros and ones. They fall into groups: a MiniGrid cell, eight bits
+The inputs of the first layer are zeros and ones. They fall into groups: a symbolic cell, eight bits
 of a plane, or an entry of a field such as `direction`. A code names a group and what it holds, and
 its members are the inputs that are then one.
 """
@@ -16,30 +16,31 @@ from torch import Tensor
 
 from torchgrid.engine.rows import true_rows
 from torchgrid.game.tables import constant, materialize, table
-from torchgrid.trainers.networks.inputs import CELL_CLASSES, Inputs
+from torchgrid.trainers.networks.inputs import Inputs
 
-CELL_VALUES = math.prod(CELL_CLASSES)
 _GATHER_BITS = 0x0102040810204080  # times a word of eight zeros and ones, its top byte has them all
 
 
-def cell_values(observation: Tensor) -> Tensor:
-    """One number `[B, cells]` for each (type, colour, state) of `observation` `[B, ..., 3]`."""
+def cell_values(observation: Tensor, classes: tuple[int, ...]) -> Tensor:
+    """One number `[B, cells]` for the codes of each cell of `observation` `[B, ..., codes]`."""
     # One flat loop over the bytes, which the C++ compiler vectorises.
-    kind, colour, state = observation.reshape(-1, 3).int().unbind(1)
-    values = materialize((kind * CELL_CLASSES[1] + colour) * CELL_CLASSES[2] + state)
-    return values.view(observation.shape[0], -1)
+    values, *others = observation.reshape(-1, len(classes)).int().unbind(1)
+    for code, count in zip(others, classes[1:], strict=True):
+        values = values * count + code
+    return materialize(values).view(observation.shape[0], -1)
 
 
-def cell_members() -> Tensor:
-    """Return the three channels `[values, 3]` that are one for each number of `cell_values`."""
-    ends = itertools.pairwise(itertools.accumulate(CELL_CLASSES, initial=0))
+def cell_members(classes: tuple[int, ...]) -> Tensor:
+    """Return the channels `[values, codes]` that are one for each number of `cell_values`."""
+    ends = itertools.pairwise(itertools.accumulate(classes, initial=0))
     return torch.cartesian_prod(*(torch.arange(start, end) for start, end in ends))
 
 
 @table
-def one_hot_cells(dtype: torch.dtype) -> Tensor:
+def one_hot_cells(classes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The one-hot form `[values, channels]` of each number that `cell_values` gives."""
-    return torch.zeros(CELL_VALUES, sum(CELL_CLASSES), dtype=dtype).scatter_(1, cell_members(), 1.0)
+    zeros = torch.zeros(math.prod(classes), sum(classes), dtype=dtype)
+    return zeros.scatter_(1, cell_members(classes), 1.0)
 
 
 def byte_values(packed: Tensor) -> Tensor:
@@ -55,7 +56,8 @@ class Codes:
     bias. Those have a row of weights each, so they need no members.
     """
 
-    of_cells: bool
+    of_cells: tuple[int, ...]
+    """The classes of a cell's codes, or nothing for planes."""
     channels: int
     cells: int
     channels_last: bool
@@ -70,9 +72,8 @@ class Codes:
     ) -> "Codes":
         classes = tuple(n for entries, n in facts for _ in range(entries))
         cells = inputs.rows * inputs.columns
-        return cls(
-            inputs.kind == "cells", inputs.channels, cells, inputs.channels_last, classes, placed
-        )
+        of_cells = inputs.classes if inputs.kind == "cells" else ()
+        return cls(of_cells, inputs.channels, cells, inputs.channels_last, classes, placed)
 
     def __call__(
         self, observation: Tensor, facts: Sequence[Tensor], places: Tensor | None = None
@@ -82,8 +83,9 @@ class Codes:
         if places is not None:
             seen = _packed(observation.flatten(2).unbind(1)) + places * (2**self.channels + 1)
         else:
-            seen = (cell_values if self.of_cells else _bytes_of)(observation)
-            each = (CELL_VALUES if self.of_cells else 256) + 1
+            classes = self.of_cells
+            seen = cell_values(observation, classes) if classes else _bytes_of(observation)
+            each = (math.prod(classes) if classes else 256) + 1
             seen = seen + constant(device, tuple(range(0, seen.shape[1] * each, each)), torch.int32)
         starts = tuple(itertools.accumulate(self.facts, initial=len(self.members(device))))
         rest = [*(field.reshape(rows, -1).int() for field in facts), seen.new_zeros(rows, 1)]
@@ -128,7 +130,7 @@ def _members(codes: Codes) -> Tensor:
         ones = torch.arange(2**codes.channels)[:, None] >> planes & 1 == 1
         groups = torch.where(ones & (places < codes.cells), planes * codes.cells + places, own)
     elif codes.of_cells:
-        groups = torch.arange(0, own, codes.channels)[:, None, None] + cell_members()
+        groups = torch.arange(0, own, codes.channels)[:, None, None] + cell_members(codes.of_cells)
     else:
         groups = codes.byte_members(own)
     # Each group gets a spare code. At an even distance, their usual rows would compete for the

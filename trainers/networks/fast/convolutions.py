@@ -1,4 +1,4 @@
-"""The first two convolutions over MiniGrid's cells, as look-ups inside a compiled program.
+"""The first two convolutions over symbolic cells, as look-ups inside a compiled program.
 
 The first reads one cell at a time, so its result is a table with a row for each value of a cell.
 The second is linear in nine such results, so it is a sum of nine rows of a larger table.
@@ -12,20 +12,20 @@ from torch.nn import functional
 
 from torchgrid.game.tables import table
 from torchgrid.trainers.networks.fast.bags import traced_bag, unsigned
-from torchgrid.trainers.networks.fast.codes import CELL_VALUES, cell_values, one_hot_cells
+from torchgrid.trainers.networks.fast.codes import cell_values, one_hot_cells
 
 
-def convolved(encoder: nn.Module, observation: Tensor) -> Tensor:
+def convolved(encoder: nn.Module, observation: Tensor, classes: tuple[int, ...]) -> Tensor:
     """Compute `encoder(observation)`, for the convolutions that `new_encoder` makes."""
     layers: list[Any] = [*encoder.children()]
     _, first, _, second, _, *later, _, dense = layers
     device, stride = observation.device, second.stride[0]
-    one_hot = one_hot_cells(device, first.weight.dtype)
+    one_hot = one_hot_cells(device, classes, first.weight.dtype)
     cells = functional.linear(one_hot, first.weight.flatten(1), first.bias).relu()
     # A further value, whose row is zero, stands for what is beyond the edge.
     products = functional.pad(cells, (0, 0, 0, 1)) @ second.weight.permute(1, 2, 3, 0).flatten(1)
     neighbours = _neighbours(device, *observation.shape[1:3], stride)
-    values = functional.pad(cell_values(observation), (0, 1), value=CELL_VALUES)
+    values = functional.pad(cell_values(observation, classes), (0, 1), value=len(one_hot))
     rows = values[:, unsigned(neighbours)] * 9 + torch.arange(9, dtype=torch.int32, device=device)
     sums = traced_bag(rows.view(-1, 9), products.view(-1, second.out_channels))
     planes = (sums + second.bias).relu().view(observation.shape[0], *neighbours.shape[:2], -1)

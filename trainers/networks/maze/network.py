@@ -10,9 +10,10 @@ from torchgrid.errors import InputError, check_choice
 from torchgrid.game import Fields
 from torchgrid.game.tables import constant, materialize
 from torchgrid.games.babyai.language import VOCABULARY
+from torchgrid.games.minigrid.task import ACTIONS
 from torchgrid.trainers.networks.encoders import linear
 from torchgrid.trainers.networks.fast.bags import unsigned
-from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.networks.inputs import STOCK_CLASSES, Inputs
 from torchgrid.trainers.networks.maze import own_map
 from torchgrid.trainers.networks.maze.own_map import (
     CLASSES,
@@ -67,8 +68,8 @@ class MazeNetwork(nn.Module):
         self.inputs = inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
         if not suits(inputs):
             raise InputError(
-                "the maze network takes BabyAI's instructions and the symbolic 7×7 view: choose "
-                "another [train] encoder"
+                "the maze network takes BabyAI's instructions, objects and actions, and the "
+                "symbolic 7×7 view: choose another [train] encoder"
             )
         check_choice("memory", memory, tuple(CELLS))
         width, own = hidden[0], _PHRASE_WIDTH
@@ -134,8 +135,9 @@ class MazeNetwork(nn.Module):
 
 def suits(inputs: Inputs) -> bool:
     words = inputs.shown.get("mission", (0, 0))[1]
-    view = inputs.kind, inputs.rows, inputs.columns
-    return inputs.sentence and words == len(VOCABULARY) and view == ("cells", VIEW, VIEW)
+    view = inputs.kind, inputs.rows, inputs.columns, inputs.classes, inputs.actions
+    usual = "cells", VIEW, VIEW, STOCK_CLASSES, len(ACTIONS)
+    return inputs.sentence and words == len(VOCABULARY) and view == usual
 
 
 def _with_neighbours(values: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""States and rulesets to and from the arrays of XLand-MiniGrid. Nothing here imports it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgrid.engine.rejection import first_keys, first_valid
+from torchgrid.engine.sim import MAX_SEED
+from torchgrid.engine.state import drawn, streams
+from torchgrid.env.factory import make
+from torchgrid.env.grid_env import GridEnv
+from torchgrid.errors import InputError, check_int
+from torchgrid.game import Fields, Rng
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.schema import schema_of
+from torchgrid.games import registry
+from torchgrid.games.xland import XLand, arrays
+from torchgrid.games.xland.rulesets import BENCHMARKS, Distribution
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.samplers import OwnRow
+
+_ONE_ROOM = "XLand-MiniGrid-R1-9x9-v0"
+_AT_ONCE, _MOST_RULESETS = 2**14, 2**24
+
+
+def from_xland(
+    *, grid: Any, position: Any, direction: Any, goal: Any, rules: Any, **options: Any
+) -> GridEnv:
+    """Carry states of XLand-MiniGrid over to one batch.
+
+    Args:
+        grid: `[N, H, W, 2]`, with a grey wall all round. It may be an array of any library.
+        position: The agents' (row, column), `[N, 2]`. Their hands are empty.
+        direction: `[N]`, with 0 for up.
+        goal: The states' `goal_encoding`, `[N, 5]`.
+        rules: Their `rule_encoding`, `[N, rules, 7]`.
+        options: They go to `make`.
+
+    Returns:
+        A batch whose row `i` starts every episode as the arrays have it.
+
+    Raises:
+        InputError: An array has another shape, or a value that can't be played.
+    """
+    board = arrays.packed("grid", arrays.checked("grid", grid, "N", "H", "W", 2))
+    count, height, width = board.shape
+    spot = arrays.checked("position", position, count, 2).long()
+    inside = (spot > 0) & (spot < torch.tensor([height - 1, width - 1]))
+    arrays.refuse(~inside, "position", "is not inside the outer wall")
+    facing = arrays.checked("direction", direction, count).long()
+    arrays.refuse(facing > 3, "direction", "must be from 0 to 3")
+    encoded = arrays.checked("goal", goal, count, 5), arrays.checked("rules", rules, count, "k", 7)
+    ruleset = arrays.from_arrays(*encoded, (height, width))
+
+    own = {"height": height, "width": width, "max_rules": encoded[1].shape[1]}
+    own["num_distractor_objects"] = 0
+    game = registry.configured(_ONE_ROOM, own)
+    states = schema_of(game).blank(count, game.shape) | ruleset
+    states |= {"board": board.flatten(1), "agent": spot[:, 0] * width + spot[:, 1]}
+    states |= {"direction": facing, "carrying": torch.zeros(count, dtype=torch.uint8)}
+    for why, faulty in parts_of(game).notation.faults(states, game.shape).items():
+        arrays.refuse(faulty, "grid", f"can't be played: {why}")
+    levels = Levels.of_game(game, states, game.shape)
+    return make(_ONE_ROOM, count, levels=levels, **{"sampler": OwnRow()} | own | options)
+
+
+def xland_rulesets(count: int, seed: int = 0, **parameters: Any) -> dict[str, Tensor]:
+    """Draw rulesets, as XLand's own arrays. One may be drawn more than once.
+
+    Args:
+        count: How many.
+        seed: Fixes which. They are those that `make` with this seed plays in its first row.
+        parameters: `benchmark`, `split` and those of the generator, as `make` takes them.
+
+    Returns:
+        The uint8 `goals`, `rules`, `init_tiles` and `num_rules`, as in a published benchmark.
+
+    Raises:
+        InputError: A parameter can't be used.
+    """
+    check_int("count", count, 1, _MOST_RULESETS)
+    for name in parameters.keys() - {"benchmark", "split", "test_share", *Distribution._fields}:
+        raise InputError(f"{name!r} is no parameter of the rulesets")
+    game = registry.configured(_ONE_ROOM, parameters | {"height": 16, "width": 16})
+    assert isinstance(game, XLand)
+    if game.benchmark not in BENCHMARKS:
+        raise InputError("these are generated: read a file's own arrays with numpy.load")
+    stream = streams(check_int("seed", seed, 0, MAX_SEED), 1, torch.device("cpu"))
+    attempt, parts = functools.partial(_drawn, game), []
+    names = [*game.rulesets(Rng(stream))[0]]
+    for episodes in torch.arange(count).split(_AT_ONCE):
+        keys = first_keys(drawn(stream, episodes))
+        ruleset: Fields = dict(zip(names, first_valid(attempt, keys, keys, game), strict=True))
+        parts.append(arrays.to_arrays(ruleset))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _drawn(game: XLand, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
+    ruleset, valid = game.rulesets(Rng(keys, level_keys))
+    return [valid, *(value.contiguous() for value in ruleset.values())]
