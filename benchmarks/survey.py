@@ -69,7 +69,9 @@ def is_solved(result: Result) -> bool:
 
 def complete() -> None:
     """Run what is missing, with the most telling runs first."""
-    ids = [env_id for env_id in torchgrid.list_envs() if env_id != NO_GOAL and "XLand" not in env_id]
+    ids = [
+        env_id for env_id in torchgrid.list_envs() if env_id != NO_GOAL and "XLand" not in env_id
+    ]
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]

@@ -22,7 +22,7 @@ def _tiles(random: np.random.Generator, floor: float, *shape: int) -> np.ndarray
     return kinds[random.choice(len(kinds), shape, p=chances)]
 
 
-def starts(rows: int) -> dict[str, np.ndarray]:
+def starts(rows: int) -> dict[str, Any]:
     random = np.random.default_rng(rows)
     grid = np.tile(np.array(_WALL), (rows, HEIGHT, WIDTH, 1))
     grid[:, 1:-1, 1:-1] = _tiles(random, 0.35, rows, HEIGHT - 2, WIDTH - 2)
@@ -72,7 +72,7 @@ def played(given: dict[str, np.ndarray]) -> dict[str, Any]:
     return steps
 
 
-def layouts() -> dict[str, np.ndarray]:
+def layouts() -> dict[str, Any]:
     """For each id, its time limit and which (type, colour) can start in each cell."""
     import jax
     import xminigrid

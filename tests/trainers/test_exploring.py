@@ -151,15 +151,18 @@ def test_annealing_starts_anew_with_cycles_that_double_and_ends_with_the_run():
     assert shares == [1, 0.5, 1, 0.5, 1, 0.5, 0]
 
 
-def test_late_in_a_run_the_rate_and_the_bonuses_fall_and_the_discount_looks_further():
-    settings = {"ppo.anneal_steps": 100, "train.total_steps": 700, "ppo.gamma": 0.9}
-    learner, _ = learner_for(DOOR_KEY, **settings, **{"ppo.late_steps": 300})
-    steps = [0, 200, 300, 500]
-    assert [learner.left(step / 700) for step in steps] == [1, 0.5, 0.25, 0.125]
-    assert [learner.discount(step / 700) for step in steps] == [0.9, 0.9, 0.95, 0.95]
-    early, _ = learner_for(DOOR_KEY, **settings, **{"ppo.explore": "new_objects"})
-    late, _ = learner_for(
-        DOOR_KEY, **settings, **{"ppo.explore": "new_objects", "ppo.late_steps": 300}
-    )
-    paid = [each.update(0.5)[1]["bonus/new_objects"] for each in (early, late)]
+def test_late_in_a_run_the_rate_and_the_bonuses_fall():
+    settings = {"ppo.anneal_steps": 100, "train.total_steps": 700, "ppo.explore": "new_objects"}
+    usual, _ = learner_for(DOOR_KEY, **settings)
+    late, _ = learner_for(DOOR_KEY, **settings, **{"ppo.late_steps": 300, "ppo.late_share": 0.25})
+    assert [late.left(step / 700) for step in (0, 200, 300, 500)] == [1, 0.5, 0.25, 0.125]
+    paid = [each.update(0.5)[1]["bonus/new_objects"] for each in (usual, late)]
     assert paid[0] == 4 * paid[1] > 0
+
+
+@pytest.mark.parametrize(("env_id", "late"), [(DOOR_KEY, 0.9), ("MiniGrid-GoToDoor-5x5-v0", 0.99)])
+def test_late_in_a_run_the_discount_looks_further_if_episodes_are_lost(env_id, late):
+    settings = {"train.total_steps": 10, "ppo.late_steps": 5, "ppo.late_gamma": 0.99}
+    learner, _ = learner_for(env_id, **settings, **{"ppo.gamma": 0.9})
+    rollout = learner.collector.collect()
+    assert [learner.discount(progress, rollout) for progress in (0.4, 0.5)] == [0.9, late]

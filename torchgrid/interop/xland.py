@@ -54,7 +54,7 @@ def from_xland(
     encoded = arrays.checked("goal", goal, count, 5), arrays.checked("rules", rules, count, "k", 7)
     ruleset = arrays.from_arrays(*encoded, (height, width))
 
-    own = {"height": height, "width": width, "max_rules": encoded[1].shape[1]}
+    own: dict[str, Any] = {"height": height, "width": width, "max_rules": encoded[1].shape[1]}
     own["num_distractor_objects"] = 0
     game = registry.configured(_ONE_ROOM, own)
     states = schema_of(game).blank(count, game.shape) | ruleset
@@ -63,7 +63,8 @@ def from_xland(
     for why, faulty in parts_of(game).notation.faults(states, game.shape).items():
         arrays.refuse(faulty, "grid", f"can't be played: {why}")
     levels = Levels.of_game(game, states, game.shape)
-    return make(_ONE_ROOM, count, levels=levels, **{"sampler": OwnRow()} | own | options)
+    own["sampler"] = OwnRow()
+    return make(_ONE_ROOM, count, levels=levels, **own | options)
 
 
 def xland_rulesets(count: int, seed: int = 0, **parameters: Any) -> dict[str, Tensor]:

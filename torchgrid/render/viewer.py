@@ -31,7 +31,7 @@ _PAINTERS = (top_down.whole_state, top_down.observed, perspective.follow)
 class _Followed(NamedTuple):
     """The traces of one row, and the moment of its episode that they have reached."""
 
-    episode: tuple[int, int]
+    episode: tuple[int | None, ...]
     step: int
     traces: list[Trace]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.trainers import ranks, saving
 from torchgrid.trainers.acting.choice import Choice
+from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import Settings
@@ -81,7 +82,7 @@ class Algorithm(ABC):
         return {}
 
     def left(self, progress: float) -> float:
-        """Anneal as the keys `anneal`, `anneal_steps` and `late_steps` of `RolloutSettings` say.
+        """Anneal as the keys `anneal`, `anneal_steps` and `late_share` of `RolloutSettings` say.
 
         With `anneal_steps` it starts anew in cycles that double (Loshchilov and Hutter, 2017), so
         an easy task ends soon and a hard one gets longer tries. The last ends with the run.
@@ -95,29 +96,38 @@ class Algorithm(ABC):
         return self._left_of_cycle(progress) * self.late_share(progress)
 
     def late_share(self, progress: float) -> float:
-        """Follow the key `late_steps` of `RolloutSettings`. `left` includes this.
+        """Follow the keys `late_steps` and `late_share` of `RolloutSettings`, as `left` does too.
 
         Args:
             progress: What `update` was given.
 
         Returns:
-            1, or from that many steps on a quarter, for a `Collector`'s `object_share`.
+            The share for a `Collector`'s `object_share`.
         """
+        return self.settings.late_share if self._is_late(progress) else 1.0
+
+    def discount(self, progress: float, rollout: Rollout) -> float:
+        """Follow the keys `gamma`, `late_steps` and `late_gamma` of `RolloutSettings`.
+
+        A short horizon can make a quick guess worth more than finding out, as in MiniGrid's Memory.
+        The sign of that is that the game itself ends many episodes as lost.
+
+        Args:
+            progress: What `update` was given.
+            rollout: The one whose advantages are wanted.
+
+        Returns:
+            Its discount.
+        """
+        if not self._is_late(progress) or self.settings.late_gamma is None:
+            return self.settings.gamma
+        lost = rollout.terminated & ~rollout.results["success"]
+        guesses = bool(4 * lost.sum() > rollout.done.sum())
+        return self.settings.late_gamma if guesses else self.settings.gamma
+
+    def _is_late(self, progress: float) -> bool:
         late = getattr(self.settings, "late_steps", None)
-        is_late = late is not None and round(progress * self.config.train.total_steps) >= late
-        return 0.25 if is_late else 1.0
-
-    def discount(self, progress: float) -> float:
-        """Give the key `gamma` of `RolloutSettings`, which looks twice as far from `late_steps` on.
-
-        Args:
-            progress: What `update` was given.
-
-        Returns:
-            The discount for this update.
-        """
-        gamma: float = self.settings.gamma
-        return (1 + gamma) / 2 if self.late_share(progress) < 1 else gamma
+        return late is not None and round(progress * self.config.train.total_steps) >= late
 
     def _left_of_cycle(self, progress: float) -> float:
         if not getattr(self.settings, "anneal", True):

@@ -72,7 +72,7 @@ class PQN(Algorithm):
 
         # A rollout's values are the highest Q-values. With those, a value plus its generalised
         # advantage is Peng's λ-return, which the updater gives the loss as `target`.
-        error = advantages(rollout, self.discount(progress), settings.q_lambda)
+        error = advantages(rollout, self.discount(progress, rollout), settings.q_lambda)
         learnt = self.updater.update(*self.curriculum.note(rollout, error), left)
         times = {
             "acting_seconds": collected - started,

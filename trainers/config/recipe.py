@@ -64,3 +64,16 @@ def recipe(config: Config) -> dict[str, Any]:
         return settings
     length = _UNTIL_LEARNT if minigrid else _ON_A_BOARD if board else _WITH_NO_GOAL
     return length | settings | ({"train.min_steps": 0} if "stop_at" in given else {})
+
+
+def when_late(config: Config) -> dict[str, Any]:
+    """What PPO tries on a MiniGrid task that four rounds of annealing have not solved.
+
+    With a sentence to follow, the bonuses pay for moving every object, and so hide which one is
+    meant. Without one they are what leads through a maze of doors, and must stay.
+    """
+    game = registry.first_game(config.env.id)
+    if not isinstance(game, MiniGridTask):
+        return {}
+    sentence = parts_of(game).missions.mission_vocabulary
+    return {"late_steps": 7_500_000} | ({"late_share": 0.25} if sentence else {"late_gamma": 0.995})

@@ -92,10 +92,10 @@ class RolloutSettings(Settings):
         None, "anneal over so many steps, then anew over twice as many, and so on; none: once"
     )
     gamma: Share = key(0.97, "the discount")
-    late_steps: Count | None = key(
-        None,
-        "from so many steps on, take a quarter of `object_weight` and of all that is annealed, and "
-        "halve 1 - `gamma`; none: never",
+    late_steps: Count | None = key(None, "the steps from which the next two apply; none: never")
+    late_share: Share = key(1.0, "what is then left of `object_weight` and of all that is annealed")
+    late_gamma: Share | None = key(
+        None, "the discount then, while over a quarter of the episodes are lost; none: `gamma`"
     )
     scale_rewards: bool = key(
         False, "divide the game's rewards by the largest in size so far, if that is over 1"
@@ -120,6 +120,7 @@ class RolloutSettings(Settings):
     def without_effect(self, config: "Config") -> Iterator[Rule]:
         own, env = f"[{config.train.algo}]", config.env
         yield not self.anneal, "anneal_steps", f"{own} anneal is off"
+        yield self.late_steps is None, "late_share late_gamma", f"{own} late_steps is none"
         visits = {"first_visit", "rare_visit"} & {*self.explore}
         yield not visits, "explore_weight", f"{own} explore has no first_visit or rare_visit"
         yield (

@@ -64,7 +64,8 @@ class ObjectTable:
                 self.entries[byte] = Entry(each, (number, colour, state), thing)
         states = max(len(each.state_names()) for each in (*STOCK.values(), *own))
         self.classes = FIRST_OWN + len(own), len(palette), states
-        self.things = {EMPTY: ()} | {byte: (entry.thing,) for byte, entry in self.entries.items()}
+        self.things: dict[int, tuple[Thing, ...]] = {EMPTY: ()}
+        self.things |= {byte: (entry.thing,) for byte, entry in self.entries.items()}
         self.names = self._names()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +125,9 @@ class ObjectTable:
 
     def _names(self) -> dict[str, int]:
         """A name with no colour or no state stands for the usual one."""
-        full = [(f"{e.thing.colour} {e.thing.kind}", byte) for byte, e in self.entries.items()]
+        full: list[tuple[str, Number]] = [
+            (f"{e.thing.colour} {e.thing.kind}", byte) for byte, e in self.entries.items()
+        ]
         short = []
         for number, each in [*STOCK.items(), *enumerate(self.own, FIRST_OWN)]:
             hue, state = cells.USUAL.get(number, (None, 0))

@@ -98,9 +98,10 @@ def draw(rng: Rng, spec: Distribution) -> tuple[Fields, Tensor]:
     targets = deck.deal(goal != HOLDS, takes_two(goal), everywhere)
     depth = rng.integers(0 if spec.sample_depth else spec.chain_depth, spec.chain_depth + 1)
 
-    rules, needs = [], [(card, card != _NONE) for card in targets]
+    rules: list[tuple[Tensor, ...]] = []
+    needs = [(card, card != _NONE) for card in targets]
     for level in range(spec.chain_depth):
-        following = []
+        following: list[tuple[Tensor, Tensor]] = []
         for card, is_open in reversed(needs):
             grows = is_open & (level < depth) & ~rng.coin(spec.prune_prob)
             kind = rng.integers(1, RULE_KINDS) * grows

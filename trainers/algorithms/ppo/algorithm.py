@@ -15,7 +15,7 @@ from torchgrid.trainers.acting.rollout import Rollout, advantages
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.algorithms.ppo.loss import Updater, ppo_loss
 from torchgrid.trainers.algorithms.ppo.settings import PpoSettings
-from torchgrid.trainers.config.recipe import recipe
+from torchgrid.trainers.config.recipe import recipe, when_late
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.learning.minibatch import Loss
 
@@ -49,7 +49,7 @@ class PPO(Algorithm):
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         # A file of format 1 is older than the recipe, and keeps its meaning.
-        return {} if config.train.format == 1 else recipe(config) | _RECIPE
+        return {} if config.train.format == 1 else recipe(config) | _RECIPE | when_late(config)
 
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
         settings, parts = self.settings, self.own_code.get("parts", Parts())
@@ -72,7 +72,7 @@ class PPO(Algorithm):
             rollout.reward = reward.detach().to(rollout.value)
         collected = running_time()
 
-        advantage = self.advantages(rollout, self.discount(progress), settings.gae_lambda)
+        advantage = self.advantages(rollout, self.discount(progress, rollout), settings.gae_lambda)
         learnt = self.updater.update(*self.curriculum.note(rollout, advantage), left)
         metrics = rollout.metrics() | learnt
         metrics["acting_seconds"] = collected - started
