@@ -22,23 +22,22 @@ _PAPER = f"{_ONE_ROOM} {_MAZES} GoToImpUnlock BossLevel".split()
 _WEIGHTS = ",".join("1" if name in _ONE_ROOM.split() else "4" for name in _PAPER)
 _DAGGER, _ONCE = "--algo bc --bc.dagger", "--eval.interval 1e12 --eval.videos 0"
 _SHORT = f"BossLevel {_DAGGER} --train.total-steps 2e6 {_ONCE} --eval.curve-episodes 0"
-_REWARDS = (
-    "--train.encoder maze --train.hidden 64,128 --train.layer-norm --ppo.minibatches 8 "
-    f"--ppo.learning-rate 2e-3 --ppo.barrier 0.015 --ppo.anneal-steps none {_ONCE}"
-)
 COMMANDS = {
     "boss": f"BossLevel {_DAGGER} --train.total-steps 2e7",
     "paper": f"{','.join(_PAPER)} {_DAGGER} --train.total-steps 1e7 --env.weights {_WEIGHTS} "
     f"{_ONCE} --eval.curve-episodes 0",
     "pickup": f"Pickup {_DAGGER} --train.total-steps 2e6 {_ONCE}",
     "go-to": f"GoTo {_DAGGER} --train.total-steps 2e6 {_ONCE}",
-    "unlock": f"Unlock {_DAGGER} --train.total-steps 4e6 {_ONCE}",
-    "put-next": f"PutNextLocal {_REWARDS} --train.total-steps 9e6",
+    "unlock": f"Unlock {_DAGGER} --train.total-steps 6e6 {_ONCE}",
+    "put-next": "PutNextLocal",
+    "unlock-pickup": "UnlockPickup",
+    "unlock-to-unlock": "UnlockToUnlock",
     "maze": _SHORT,
     "plain": f"{_SHORT} --train.encoder mlp",
     "wide": f"{_SHORT} --train.encoder mlp --train.hidden 256,256 --train.previous",
     "long": f"{_SHORT} --env.num-envs 64 --ppo.rollout-steps 128",
 }
+_BY_THE_RECIPE = "put-next", "unlock-pickup", "unlock-to-unlock"
 _ABLATIONS = {
     "plain": "the usual network, 64 wide",
     "wide": "the usual network, 256 wide, with the last action",
@@ -60,9 +59,9 @@ def finished(name: str) -> Row:
 
 def maze_results() -> str:
     rows = []
-    for name in ("boss", "paper", "pickup", "go-to", "unlock", "put-next"):
+    for name in ("boss", "paper", "pickup", "go-to", "unlock", *_BY_THE_RECIPE):
         last, task = finished(name), COMMANDS[name].split()[0]
-        teacher = "DAgger" if "dagger" in COMMANDS[name] else "rewards, by PPO"
+        teacher = "DAgger" if "dagger" in COMMANDS[name] else "rewards, by the recipe"
         task = "19 levels, one network: their mean" if name == "paper" else task
         rows.append((task, teacher, f"{last['step'] / 1e6:.0f} M", *_scored(last)))
     each = {task: finished("paper")[f"eval/{_id_of(task)}/success_rate"] for task in _PAPER}
