@@ -13,6 +13,7 @@ _MORE = {
     "game": ("Outcome", "Level", "Board", "Position", "Flag", "Count", "Cell", "Value"),
     "games.minigrid": ("ObjectType",),
     "games.minigrid.mechanics": ("Mechanics",),
+    "evaluation.text_policy": ("TextPolicy", "Situation"),
     "samplers": torchgrid.samplers.__all__,
     "testing": ("check_game",),
     "trainers": torchgrid.trainers.__all__,

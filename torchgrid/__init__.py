@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from torchgrid.engine.snapshot import load_snapshot, save_snapshot
     from torchgrid.env.factory import make
     from torchgrid.env.grid_env import GridEnv
+    from torchgrid.evaluation.chats import write_chats
     from torchgrid.evaluation.demos import write_demos
     from torchgrid.evaluation.evaluator import Evaluator
     from torchgrid.evaluation.filming import film, film_together, record
     from torchgrid.evaluation.maps import draw_policy
     from torchgrid.evaluation.report import Report
+    from torchgrid.evaluation.text_policy import text_policy
     from torchgrid.game import Game
     from torchgrid.interop.minari import to_minari
     from torchgrid.interop.minigrid import from_minigrid
@@ -58,6 +60,8 @@ _HOMES = {
     "from_minigrid": "interop.minigrid",
     "from_xland": "interop.xland",
     "xland_rulesets": "interop.xland",
+    "text_policy": "evaluation.text_policy",
+    "write_chats": "evaluation.chats",
     "to_minari": "interop.minari",
     "generate_levels": "levels.generating",
     "load_levels": "levels.loading",
@@ -97,7 +101,9 @@ __all__ = [
     "save_snapshot",
     "sb3_vec_env",
     "solve",
+    "text_policy",
     "to_minari",
+    "write_chats",
     "write_demos",
     "xland_rulesets",
 ]

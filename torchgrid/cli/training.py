@@ -101,7 +101,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         print(json.dumps(report.summary() | others | {"videos": list(map(str, report.videos))}))
         return
     _print_report(report)
-    for task, own in report.by_task().items():
+    for task, own in (report.by_task() | report.by_kind()).items():
         print(f"in {task}:")
         _print_report(own)
     for prefix, other in reports.items():

@@ -67,6 +67,10 @@ class Mixture:
         for index, (part, own) in enumerate(self._split(self._mask(mask))):
             part.seed(int(mix(torch.tensor(seed), index + 1)) & MAX_SEED, own)
 
+    def seed_each(self, seeds: Sequence[int | None], mask: Any = None) -> None:
+        for (part, own), rows in zip(self._split(self._mask(mask)), self._blocks, strict=True):
+            part.seed_each(seeds[rows], own)
+
     def reset(self, mask: Any = None, level_ids: Any = None, event_keys: Any = None) -> Fields:
         given = (
             None if each is None else checks.whole_numbers(name, each, self.num_envs, self.device)

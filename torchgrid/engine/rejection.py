@@ -96,7 +96,7 @@ def _retry_keys(keys: Tensor, tries: Tensor) -> Tensor:
 
 def _give_up_after(tried: int, game: object) -> None:
     if tried > _MAX_TRIES:
-        raise InputError(
-            f"{game} found no valid level in {_MAX_TRIES:,} tries: "
-            "give it a larger board or fewer things to fit"
+        why = (
+            getattr(game, "why_no_level", str)() or "give it a larger board or fewer things to fit"
         )
+        raise InputError(f"{game} found no valid level in {_MAX_TRIES:,} tries: {why}")

@@ -83,7 +83,8 @@ def make(
         trials: Play each level, or in XLand each ruleset, so many times in one episode. Each trial
             has the time limit, and the last one's ending is the episode's. None is 1.
         parameters: The game's own, under the original's names, such as `size` or `height`. A
-            MiniGrid task also takes `actions`, `compass`, `step_cost`, `lava_penalty` and `slip`.
+            MiniGrid task also takes `actions`, `compass`, `step_cost`, `lava_penalty`, `slip` and
+            `mission`.
 
     Returns:
         The environment, not yet reset.
@@ -127,6 +128,8 @@ def make(
 
     chosen = game.default_levels if levels is None else levels
     bank = None if chosen is None else as_levels(chosen)
+    if bank is not None and options_of(game).mission is not None:
+        raise InputError("mission chooses among generated levels, and stored ones have their own")
     stored, shape = (None, game.shape) if bank is None else bank.stored(game)
     if sampler is not None and not callable(getattr(sampler, "sample", None)):
         raise InputError(f"a sampler needs a method sample(rows), and {sampler!r} has none")

@@ -25,6 +25,7 @@ from torchgrid.game import Fields
 from torchgrid.game.board import along
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
+from torchgrid.language.describing import described, mapped
 from torchgrid.levels.bank import Levels
 from torchgrid.levels.text.printing import state_text
 from torchgrid.render.viewer import Viewer
@@ -144,6 +145,12 @@ class GridEnv(EnvBase):
 
         return {name: clear(value) for name, value in entries.items()}
 
+    def rollout(self, max_steps: int, policy: Any = None, *arguments: Any, **options: Any) -> Any:
+        # A `text_policy` needs this environment's words.
+        if hasattr(policy, "play_in"):
+            policy.play_in(self)
+        return super().rollout(max_steps, policy, *arguments, **options)
+
     def _rollout_stop_early(self, **options: Any) -> list[TensorDictBase]:
         """TorchRL pads a row that has ended with copies of its last step. Ours pay nothing."""
         steps = super()._rollout_stop_early(**options)
@@ -210,6 +217,36 @@ class GridEnv(EnvBase):
         if "mission" in self.sim.sample:
             return [text(row) for row in tensordict["mission"].flatten(0, -2).tolist()]
         return [text([])] * tensordict["observation"].shape[:-3].numel()
+
+    def describe(self, tensordict: TensorDictBase | Fields) -> list[list[str]]:
+        """Put observations into the sentences of BabyAI-Text, word for word.
+
+        Args:
+            tensordict: What a reset, step or rollout returned. Only `observation` is read.
+
+        Returns:
+            The sentences of each row, with the leading dimensions flattened.
+
+        Raises:
+            InputError: The observations are not the agent's view in MiniGrid or BabyAI, or are
+                pixels.
+        """
+        return described(self.sim.setup.observer, tensordict["observation"])
+
+    def text_map(self, tensordict: TensorDictBase | Fields) -> list[str]:
+        """Draw observations of any game as characters, with a legend below.
+
+        Args:
+            tensordict: What a reset, step or rollout returned.
+
+        Returns:
+            The map of each row, with the leading dimensions flattened.
+
+        Raises:
+            InputError: The observations are pixels.
+        """
+        direction = tensordict.get("direction", None)
+        return mapped(self.sim.setup.observer, tensordict["observation"], direction)
 
     def state_text(self, env_id: int = 0) -> str:
         """Write one row's state as a drawn level.

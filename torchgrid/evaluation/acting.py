@@ -11,6 +11,7 @@ from torchrl.envs.utils import ExplorationType, _make_compatible_policy, set_exp
 from torchrl.modules.utils import get_primers_from_module
 
 from torchgrid.env.grid_env import GridEnv
+from torchgrid.evaluation.text_policy import TextPolicy
 from torchgrid.evaluation.transforming import PlayedAction, own_copy
 
 ENDED = "_ended"
@@ -57,7 +58,11 @@ class Actor:
         self._played = PlayedAction() if parts else None
         if parts:
             self._env = TransformedEnv(env, Compose(self._played, *parts))
-        if policy is None:
+        self.speaker = policy if isinstance(policy, TextPolicy) else None
+        if self.speaker:
+            self.speaker.play_in(env)
+            self._policy: Any = self.speaker
+        elif policy is None:
             self._policy = self._env.rand_action
         else:
             spec = self._env.observation_spec
@@ -78,7 +83,10 @@ class Actor:
     def step(self, data: TensorDictBase) -> TensorDictBase:
         """The transition from `data`, with its `action` and `next`."""
         data.update(self._policy(data))
-        return self._env.step(data)
+        transition = self._env.step(data)
+        if self.speaker:
+            self.speaker.stepped(transition["next"])
+        return transition
 
     def played(self, transition: TensorDictBase) -> torch.Tensor:
         """The actions that the game got in the latest step."""

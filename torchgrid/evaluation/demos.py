@@ -100,7 +100,7 @@ def write_demos(
             most = max(1, _BYTES_A_STEP // part.sample["observation"].nbytes)
             rows = min(counts[index], rows, most)
             env = make(task, rows, seed=seed ^ index << 32, **options)
-            for batch in _batches(env, counts[index], policy, keep, seed):
+            for batch in episode_batches(env, counts[index], policy, keep, seed):
                 batch["traj_ids"] += sum(counts[:index])
                 yield batch | ({"task": torch.full_like(batch["action"], index)} if mixed else {})
 
@@ -120,7 +120,10 @@ def _solves(policy: Any, game: Game) -> bool:
     return policy is None and not isinstance(game, BabyTask)
 
 
-def _batches(env: GridEnv, episodes: int, policy: Any, keep: str, seed: int) -> Iterator[Fields]:
+def episode_batches(
+    env: GridEnv, episodes: int, policy: Any, keep: str, seed: int
+) -> Iterator[Fields]:
+    """Yield the steps of the episodes that are kept, one episode after another."""
     sim, solver = env.sim, _Solver(env) if _solves(policy, env.sim.game) else None
     who = "the expert" if policy is None else "the policy"
     if isinstance(policy, str) or (policy is None and not solver):

@@ -29,7 +29,7 @@ from torchgrid.evaluation.filming import film
 from torchgrid.evaluation.report import Report, by_trial
 from torchgrid.evaluation.transforming import check_transform
 from torchgrid.files import unused_path
-from torchgrid.game import Game
+from torchgrid.game import Game, State
 from torchgrid.games import registry
 from torchgrid.render.viewer import Viewer
 from torchgrid.render.views import RenderView, view_of, wants_window
@@ -135,6 +135,7 @@ class Evaluator:
             else listed_levels(level_ids, self.env.device, self.env.sim.source.count)
         )
         self._actions: list[Tensor] = []
+        self._answers: list[dict[int, list[str]]] = []  # of a language model, by batch and row
         self._solutions = self._solve() if regret or select == "regret" else []
 
     def run(self, policy: Any = None, name: str = "episode") -> Report:
@@ -161,8 +162,10 @@ class Evaluator:
         Raises:
             InputError: A metric does not give one number for each row.
         """
-        self._actions = []
+        self._actions, self._answers = [], []
         with Actor(policy, self.env, self._mode, self._seed, self._transform) as actor:
+            if actor.speaker:
+                actor.speaker.start_again()
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
         scores = TensorDict.cat(batches)
         if self._solutions:
@@ -172,7 +175,8 @@ class Evaluator:
             scores.update({"optimal_return": best, "regret": best - scores["return"]})
             if (scores["regret"] < -TOLERANCE)[scores["success"]].any():
                 raise refusal(self.env)
-        return Report(scores, max_steps=self.env.sim.setup.rules.longest_episode)
+        rules = self.env.sim.setup.rules
+        return Report(scores, max_steps=rules.longest_episode, kinds=[*rules.game.level_kinds])
 
     def film(self, report: Report, name: str = "episode") -> Report:
         """Film episodes of the latest `score`, by playing their recorded actions again.
@@ -218,7 +222,8 @@ class Evaluator:
         ids, sim = self.level_ids[index : index + 1], self.env.sim
         own = {"level_id": ids, "event_key": self._event_keys(ids)}
         level = {name: value[0] for name, value in flat(sim.source(ids), own).items()}
-        return Episode.at(self.env.id, sim, level, actions[actions >= 0].tolist())
+        episode = Episode.at(self.env.id, sim, level, actions[actions >= 0].tolist())
+        return replace(episode, answers=self._answers[index // _BATCH].get(index % _BATCH))
 
     def missions(self) -> list[str]:
         """Say what each level asks.
@@ -274,12 +279,23 @@ class Evaluator:
         data = actor.start(self._padded(ids), self._padded(self._event_keys(ids)))
         sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
         live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
+        self._answers.append(answers := {})
+        if sim.game.level_kinds:
+            sums["kind"] = sim.game.level_kind(State.of(sim.world, sim.shape))
+        if actor.speaker:  # each row that it is asked about may cost money
+            live[len(ids) :], sums["unreadable"] = False, torch.zeros(rows, device=ids.device)
+            sim.state["ending"] |= (~live).byte() * TRUNCATED
+            data["done"] = ~live[:, None]
         while live[: len(ids)].any():
             before = facts_of(sim) if self._metrics else None
             transition = told = actor.step(data)
             if before is not None:  # in a copy, which the policy never sees
                 told = transition.copy().update({"state": before, ("next", "state"): facts_of(sim)})
             actions.append(torch.where(live, actor.played(transition), -1).short())
+            if actor.speaker:
+                sums["unreadable"] += transition["unreadable"]
+                for row, answer in actor.speaker.answers.items():
+                    answers.setdefault(row, []).append(answer)
             for name, metric in self._metrics.items():
                 value = torch.as_tensor(metric(told), device=ids.device)
                 if value.numel() != rows:
@@ -339,14 +355,16 @@ class _EachTask(Evaluator):
         self.level_ids = torch.cat([each.level_ids for each in self._each])
 
     def score(self, policy: Any = None) -> Report:
-        parts = [each.score(policy).per_episode for each in self._each]
+        reports = [each.score(policy) for each in self._each]
+        kinds = reports[0].kinds if all(x.kinds == reports[0].kinds for x in reports) else []
+        parts = [x.per_episode.exclude(*["kind"] * (x.kinds != kinds)) for x in reports]
         for task, part in enumerate(parts):
             part["task"] = torch.full_like(part["level_id"], task)
         tasks, longest = (
             [each.env.id for each in self._each],
             self.env.sim.setup.rules.longest_episode,
         )
-        return Report(TensorDict.cat(parts), tasks=tasks, max_steps=longest)
+        return Report(TensorDict.cat(parts), tasks=tasks, max_steps=longest, kinds=kinds)
 
     def film(self, report: Report, name: str = "episode") -> Report:
         videos, filmed = list[Path](), list[int]()

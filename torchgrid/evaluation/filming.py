@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,12 @@ def record(
                 levels = listed_levels(level_ids, env.device, env.sim.source.count)[:, None]
             for level in levels:
                 data, env.viewer.action = actor.start(level), None
+                env.viewer.answer = "" if actor.speaker else None
                 env.render(view_mode, caption=_captions(caption, env))
                 while not (data["done"][0] or env.window_closed):
                     step = actor.step(data)
                     data, env.viewer.action = actor.go_on(step), int(actor.played(step)[0])
+                    env.viewer.answer = actor.speaker and actor.speaker.answers[0]
                     env.render(view_mode, caption=_captions(caption, env))
     return Path(path)
 
@@ -87,8 +90,11 @@ def replay_env(episode: Episode, **options: Any) -> GridEnv:
 
 def replay_steps(env: GridEnv, episode: Episode) -> Iterator[int]:
     """Play the episode's actions, pausing at the first state and after each step."""
+    answers = iter(episode.answers or ())
+    env.viewer.answer = None if episode.answers is None else ""
     yield 0
     for step, action in enumerate(episode.actions, 1):
+        env.viewer.answer = next(answers, env.viewer.answer)
         env.sim.advance(torch.tensor([action]))
         env.viewer.action = action
         yield step
@@ -148,6 +154,8 @@ def film_together(
         envs = [main, *(replay_env(episode, **unseen) for episode in others)]
         for env, name in zip(envs, episodes, strict=True):
             env.viewer.player, env.viewer.as_ghost = name, name == EXPERT
+        if any(each.answers is not None for each in episodes.values()):  # for captions of one size
+            episodes = {k: replace(v, answers=v.answers or []) for k, v in episodes.items()}
         for _ in itertools.zip_longest(*map(replay_steps, envs, episodes.values())):
             pictures = [
                 e.viewer.draw(e.sim, view_mode, caption=_captions(caption, e)) for e in envs
@@ -158,9 +166,6 @@ def film_together(
 
 
 def _captions(choice: bool | None, env: GridEnv) -> bool:
-    """An episode of BabyAI makes no sense without its instruction, nor XLand without its rules."""
-    return (
-        bool(env.vocabulary or parts_of(env.sim.game).missions.caption_words)
-        if choice is None
-        else choice
-    )
+    """An episode makes no sense without its instruction, its hidden rules or a model's answers."""
+    words = env.vocabulary or parts_of(env.sim.game).missions.caption_words
+    return bool(words) or env.viewer.answer is not None if choice is None else choice

@@ -39,6 +39,7 @@ class Report:
         max_steps: The longest that an episode could have been, if that is known.
         shared_levels: How many of the episodes were on a level that the run learnt from, in its
             demonstrations or its stored training levels. It is None if that is not known.
+        kinds: The game's kinds of level, if it has any, which `per_episode["kind"]` indexes.
     """
 
     per_episode: TensorDict
@@ -47,6 +48,7 @@ class Report:
     tasks: list[str] = field(default_factory=list)
     max_steps: int | None = None
     shared_levels: int | None = None
+    kinds: list[str] = field(default_factory=list)
 
     @property
     def episodes(self) -> int:
@@ -71,7 +73,14 @@ class Report:
     @property
     def names(self) -> list[str]:
         """The names of the metrics, such as `return` and `success`."""
-        return self.per_episode.exclude("level_id", *["task"] * bool(self.tasks)).sorted_keys
+        labels = *["task"] * bool(self.tasks), *["kind"] * bool(self.kinds)
+        return self.per_episode.exclude("level_id", *labels).sorted_keys
+
+    @property
+    def unreadable(self) -> int:
+        """How many answers of a `text_policy` named no action, and so played its default."""
+        counts = self.per_episode.get("unreadable", None)
+        return 0 if counts is None else int(counts.sum())
 
     def by_task(self) -> dict[str, "Report"]:
         """Take a mixture's tasks apart.
@@ -79,10 +88,22 @@ class Report:
         Returns:
             The scores of each, by its id. It is empty if there was only one task.
         """
+        return self._parts("task", self.tasks, self.kinds)
+
+    def by_kind(self) -> dict[str, "Report"]:
+        """Take apart the kinds of level, such as the instructions of `BabyAI-MixedTrainLocal-v0`.
+
+        Returns:
+            The scores of each kind that was played. It is empty if the game has no kinds.
+        """
+        return self._parts("kind", self.kinds, [])
+
+    def _parts(self, label: str, names: list[str], kinds: list[str]) -> dict[str, "Report"]:
         scores = self.per_episode
+        gone = {label, *["task"] * bool(self.tasks)}
+        parts = {name: scores[scores[label] == n].exclude(*gone) for n, name in enumerate(names)}
         return {
-            name: Report(scores[scores["task"] == task].exclude("task"), max_steps=self.max_steps)
-            for task, name in enumerate(self.tasks)
+            k: Report(v, max_steps=self.max_steps, kinds=kinds) for k, v in parts.items() if len(v)
         }
 
     def mean(self, name: str) -> float:
@@ -145,7 +166,7 @@ class Report:
     def _repr_html_(self) -> str:
         """In a notebook: a table of the means and their intervals."""
         rows = [("", "score", "mean", "95% interval", "episodes")]
-        for task, own in ({"": self} | self.by_task()).items():
+        for task, own in ({"": self} | self.by_task() | self.by_kind()).items():
             for name in own.names:
                 interval = "{:.3f} to {:.3f}".format(*own.interval(name))
                 rows.append((task, name, f"{own.mean(name):.3f}", interval, str(own.count(name))))
@@ -157,7 +178,7 @@ class Report:
 
         Returns:
             Every mean and interval. One that is not finite is None. A mean of fewer than all the
-            episodes has their number, as in `regret_episodes`. A mixture also has each task's
+            episodes has their number, as in `regret_episodes`. Each task or kind also has its
             scores, as in `ID/mean_return`. With `trials`, each return has its 20th percentile, as
             in `trial_1_return_p20`.
         """
@@ -174,6 +195,8 @@ class Report:
         summary |= {f"{name}_p20": value for name, value in self.percentiles().items()}
         if self.shared_levels is not None:
             summary["shared_levels"] = self.shared_levels
-        for task, own in self.by_task().items():
+        if "unreadable" in self.names:
+            summary["unreadable"] = self.unreadable
+        for task, own in (self.by_task() | self.by_kind()).items():
             summary |= {f"{task}/{key}": value for key, value in own.summary().items()}
         return summary

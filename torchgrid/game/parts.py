@@ -14,6 +14,7 @@ Row = dict[str, Any]
 """One row's fields, as plain numbers and lists."""
 
 
+YOU = "you"
 Rgb = tuple[int, int, int]
 Shapes = tuple[Any, ...]
 """What is drawn, lowest first: the names of pictures, and tuples such as ("disc", x, y, radius)."""
@@ -73,6 +74,12 @@ class Vision:
 
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
         """The window of the agent at `position`."""
+        raise NotImplementedError
+
+    def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
+        """What each cell of symbolic observations holds, by row and column as it is pictured. The
+        name of the agent's own starts with `YOU`.
+        """
         raise NotImplementedError
 
     def agents(self, state: State) -> Tensor:

@@ -54,7 +54,11 @@ class Rng:
     @functools.cached_property
     def across_tries(self) -> "Rng":
         """A stream whose draws stay the same when a level is rejected and drawn again."""
-        return type(self)(mix(self._level_key, -1))
+        return self.for_the_level(0)
+
+    def for_the_level(self, stream: int) -> "Rng":
+        """Another such stream, from its start."""
+        return type(self)(mix(self._level_key, -1 - stream))
 
     def _bits(self, count: int | None = None) -> Tensor:
         """31 random bits: `[N]`, or `[N, count]`."""

@@ -64,6 +64,7 @@ class Game(Declaring, Overriding, ABC):
         generator_loops: Whether `generate` loops until its levels are done, and so stays eager.
         splits_itself: Whether its parameters `split` and `test_share` divide the generated levels,
             so that `[env] split` needs no bank of them.
+        level_kinds: The names of any kinds of level that a report gives apart: see `level_kind`.
     """
 
     random_steps: ClassVar[bool] = False
@@ -74,6 +75,7 @@ class Game(Declaring, Overriding, ABC):
     step_limit_field: ClassVar[str | None] = None
     generator_loops: ClassVar[bool] = False
     splits_itself: ClassVar[bool] = False
+    level_kinds: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -125,6 +127,17 @@ class Game(Declaring, Overriding, ABC):
             Which rows `[N]` `generate` would accept, or None if there is no such test.
         """
         return None
+
+    def level_kind(self, state: State) -> Tensor:
+        """Say which of `level_kinds` each level is.
+
+        Args:
+            state: The first states.
+
+        Returns:
+            Int64 `[N]`.
+        """
+        raise NotImplementedError
 
     def next_trial(self, first: State, rng: Rng) -> State:
         """With `trials`, say how a later trial of a generated level starts.

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -16,6 +17,9 @@ from torchgrid.games.ids import IDS, Entry
 if TYPE_CHECKING:
     from torchgrid.game import Game
 
+MIXTURE = "Mixture-v0"
+"""Gymnasium's ids can have no commas, so there a mixture's tasks are an option of this one."""
+_NAMESPACES = {"torchgrid": {}, "torchgrid-text": {"mission_text": True, "descriptions": None}}
 _games: "dict[str, Game | Entry]" = dict(IDS)
 
 
@@ -193,13 +197,13 @@ def _register_with_gymnasium(*env_ids: str) -> None:
         return
     import gymnasium
 
-    for env_id in env_ids:
+    for env_id, (namespace, options) in itertools.product(env_ids, _NAMESPACES.items()):
         gymnasium.register(
-            f"torchgrid/{env_id}",
+            f"{namespace}/{env_id}",
             entry_point="torchgrid.interop.gymnasium:TorchgridEnv",
             vector_entry_point="torchgrid.interop.gymnasium:TorchgridVectorEnv",
-            kwargs={"env_id": env_id},
+            kwargs={"env_id": env_id, **options},
         )
 
 
-_register_with_gymnasium(*_games)
+_register_with_gymnasium(*_games, MIXTURE)

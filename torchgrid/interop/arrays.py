@@ -1,6 +1,7 @@
 """What the adapters for Gymnasium and Stable-Baselines3 share: a batch that gives NumPy arrays."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.sim import MAX_SEED, Sim
 from torchgrid.engine.state import TRUNCATED, level_of
 from torchgrid.env.factory import make
+from torchgrid.env.mixing import MixedEnv
 from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.game import Fields
 from torchgrid.game.overrides import parts_of
+from torchgrid.games import registry
 from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.interop.rows import BatchRow
+from torchgrid.language.describing import has_sentences
 from torchgrid.render.views import RenderView
 
 Arrays = dict[str, Any]
@@ -59,12 +64,19 @@ class Sentences(Missions):
         return "Sentences()"
 
 
-def _mission_space(sim: Sim) -> Missions:
-    missions = parts_of(sim.game).missions
+def _mission_space(sims: list[Sim]) -> Missions:
+    texts: list[str] = []
+    for sim in sims:
+        missions = parts_of(sim.game).missions
+        if not missions.mission_vocabulary:
+            texts += missions.missions_by_text()
+            continue
+        some = sim.source(level_of(torch.arange(32, device=sim.device), sim.source.count))
+        texts += map(missions.mission_text, some["mission"].tolist())
     if not missions.mission_vocabulary:
-        return Missions([*missions.missions_by_text()])
-    some = sim.source(level_of(torch.arange(32, device=sim.device), sim.source.count))["mission"]
-    return Sentences([*map(missions.mission_text, some.tolist())], missions.mission_from_text)
+        return Missions([*dict.fromkeys(texts)])
+    longest = max((parts_of(sim.game).missions for sim in sims), key=lambda m: m.mission_sizes())
+    return Sentences(texts, longest.mission_from_text)
 
 
 class ArrayBatch:
@@ -79,10 +91,14 @@ class ArrayBatch:
         mission_text: bool = False,
         highlight: bool = True,
         agent_pov: bool = False,
+        descriptions: bool | None = False,
         **options: Any,
     ) -> None:
         check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
         check_choice("mission_text", mission_text, (True, False))
+        check_choice("descriptions", descriptions, (None, True, False))
+        if env_id == registry.MIXTURE and not registry.tasks_of(env_id := options.pop("tasks", "")):
+            raise InputError("a mixture needs tasks=[ID, ID, ...]")
         if max_episode_steps is not None:
             check_int("max_episode_steps", max_episode_steps, 1, 2**62)
         options = {_MINIGRIDS_NAMES.get(name, name): value for name, value in options.items()}
@@ -94,26 +110,38 @@ class ArrayBatch:
         self.sim = sim = self.env.sim
         self.looks = render_mode, highlight, agent_pov
         self.minigrid, self._words = isinstance(sim.game, MiniGridTask), mission_text
+        self._tasks = self.env.each_task() if isinstance(self.env, MixedEnv) else [self.env]
+        self.describes = has_sentences(sim.setup.observer) if descriptions is None else descriptions
+        if self.describes:
+            self.env.describe(sim.sample)  # so that it is refused now, if at all
         self.picture = "image" if self.minigrid else "observation"
         self._keys = {name: name for name in sim.sample} | {"observation": self.picture}
 
-        shape, missions = sim.sample["observation"].shape[1:], parts_of(sim.game).missions
+        shape = sim.sample["observation"].shape[1:]
         high = 255 if self.minigrid else sim.setup.observer.high
         parts: dict[str, spaces.Space] = {self.picture: spaces.Box(0, high, tuple(shape), np.uint8)}
-        for name, count in sim.setup.observer.shown.items():
+        for name, count in shown_by(sim).items():
             many = name == "mission"
-            sizes = [*missions.mission_sizes()]
-            sizes += [1] * ((sim.setup.observer.mission_length or 0) - len(sizes))
-            parts[name] = spaces.MultiDiscrete(sizes) if many else spaces.Discrete(count)
+            parts[name] = spaces.MultiDiscrete(self._sizes()) if many else spaces.Discrete(count)
         if mission_text:
-            parts["mission"] = _mission_space(sim)
+            parts["mission"] = _mission_space([task.sim for task in self._tasks])
         self.observation_space = spaces.Dict(parts)
         self.action_space = spaces.Discrete(len(sim.game.actions))
 
     @functools.cached_property
     def rows(self) -> list[BatchRow]:
         shared = {"observation_space": self.observation_space, "action_space": self.action_space}
-        return [BatchRow(shared, self.env, row, *self.looks) for row in range(self.sim.num_envs)]
+        places = ((task, row) for task in self._tasks for row in range(task.sim.num_envs))
+        return [BatchRow(shared, *place, *self.looks) for place in places]
+
+    def _sizes(self) -> list[int]:
+        """The most values of each entry of `mission`, in any task."""
+        each = [parts_of(task.sim.game).missions.mission_sizes() for task in self._tasks]
+        padding = [1] * (self.sim.setup.observer.mission_length or 0)
+        return [*map(max, itertools.zip_longest(*each, padding, fillvalue=1))]
+
+    def descriptions(self, results: Fields) -> np.ndarray:
+        return np.fromiter(self.env.describe(results), object)
 
     def reset(self, seed: Any, mask: Any = None, level_ids: Any = None) -> Fields:
         """`seed` is one for the batch, or a list with one or None for each row."""
@@ -131,7 +159,9 @@ class ArrayBatch:
         results = self.sim.advance(actions)
         if self._limit is not None:
             cut = results["step_count"] >= self._limit
-            self.sim.state["ending"] |= cut.view(-1).to(torch.uint8) * TRUNCATED
+            blocks = cut.view(-1).split([task.sim.num_envs for task in self._tasks])
+            for task, own in zip(self._tasks, blocks, strict=True):
+                task.sim.state["ending"] |= own.to(torch.uint8) * TRUNCATED
             results |= {name: results[name] | cut for name in ("truncated", "done")}
         return results
 

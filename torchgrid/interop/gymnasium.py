@@ -1,5 +1,9 @@
-"""Every game as a Gymnasium `Env` and `VectorEnv`, under the ids `torchgrid/<id>`."""
+"""Every game as a Gymnasium `Env` and `VectorEnv`, under the ids `torchgrid/<id>`.
 
+Those under `torchgrid-text/` have the mission as a string, and `info["descriptions"]`.
+"""
+
+import secrets
 from typing import Any, ClassVar
 
 import gymnasium
@@ -11,6 +15,8 @@ from gymnasium.vector.utils import batch_space
 from torchgrid.engine.checks import listed_levels
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.game import Fields
+from torchgrid.games import registry
+from torchgrid.games.babyai.mixed import MixedLocal
 from torchgrid.interop.arrays import ArrayBatch, Arrays
 from torchgrid.interop.rows import Row
 
@@ -23,11 +29,26 @@ class TorchgridEnv(Row, gymnasium.Env):
     metadata: ClassVar[dict[str, Any]] = _METADATA  # type: ignore[misc]
 
     def __init__(self, env_id: str, render_mode: str | None = None, **options: Any) -> None:
+        if env_id == registry.MIXTURE:
+            raise InputError("a mixture needs a row for each task: use gymnasium.make_vec")
+        self._made_with = env_id, render_mode, options
         self._batch = batch = ArrayBatch(env_id, 1, render_mode, **options)
+        self.grid_env = batch.env
         self._watch(batch.env, 0, *batch.looks)
         self.observation_space, self.action_space = batch.observation_space, batch.action_space
         self._actions = torch.arange(len(batch.sim.game.actions), device=batch.sim.device).split(1)
         self._ended = False
+
+    @property
+    def action_kinds(self) -> Any:
+        """BabyAI-Text draws a mixed task's kind when it is made, and BALROG makes one after another
+        until this shows the kind that it wants. So reading it before the first reset draws one.
+        """
+        game, (env_id, render_mode, options) = self._batch.sim.game, self._made_with
+        if isinstance(game, MixedLocal) and game.kind is None and not self._batch.sim.started:
+            kind = secrets.choice(game.level_kinds)
+            TorchgridEnv.__init__(self, env_id, render_mode, **options | {"kind": kind})
+        return super().action_kinds
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -40,8 +61,8 @@ class TorchgridEnv(Row, gymnasium.Env):
             raise InputError("give reset() either level_id or level_ids")
         ids = listed_levels(levels[0], batch.sim.device, None) if levels else None
         results = batch.reset(seed, None, ids)
-        info = {"level_id": int(batch.sim.state["level_id"]), "mission": self.mission}
-        return self._first(results), info
+        self._about = {"level_id": int(batch.sim.state["level_id"]), "mission": self.mission}
+        return self._first(results), self._info(results, False)
 
     def step(self, action: Any) -> tuple[Arrays, float, bool, bool, Arrays]:
         batch = self._batch
@@ -53,11 +74,17 @@ class TorchgridEnv(Row, gymnasium.Env):
         reward, terminated, truncated, success = (
             results[name].item() for name in ("reward", "terminated", "truncated", "success")
         )
-        self._ended = bool(terminated or truncated)
-        return self._first(results), reward, bool(terminated), bool(truncated), {"success": success}
+        self._ended, info = bool(terminated or truncated), self._info(results, bool(success))
+        return self._first(results), reward, bool(terminated), bool(truncated), info
 
     def close(self) -> None:
         self._batch.env.close()
+
+    def _info(self, results: Fields, success: bool) -> Arrays:
+        info: Arrays = {**self._about, "success": success}
+        if self._batch.describes:
+            info["descriptions"] = self.grid_env.describe(results)[0]
+        return info
 
     def _first(self, results: Fields) -> Arrays:
         return {key: value[0] for key, value in self._batch.observation(results).items()}
@@ -77,6 +104,7 @@ class TorchgridVectorEnv(VectorEnv):
     ) -> None:
         self._mode = AutoresetMode(autoreset_mode)
         self._batch = ArrayBatch(env_id, num_envs, render_mode, max_episode_steps, **options)
+        self.grid_env = self._batch.env
         self.metadata = _METADATA | {"autoreset_mode": self._mode}
         self.num_envs, self.render_mode = num_envs, render_mode
         self.single_observation_space = self._batch.observation_space
@@ -94,7 +122,7 @@ class TorchgridVectorEnv(VectorEnv):
         results = self._batch.reset(seed, mask, options.get("level_ids"))
         marked = np.ones(self.num_envs, bool) if mask is None else np.array(mask).reshape(-1)
         info = {"level_id": sim.state["level_id"].numpy(force=True) * marked, "_level_id": marked}
-        return self._batch.observation(results), info
+        return self._batch.observation(results), info | self._described(results, marked)
 
     def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Arrays]:
         batch, sim = self._batch, self._batch.sim
@@ -111,6 +139,7 @@ class TorchgridVectorEnv(VectorEnv):
             for name in ("reward", "terminated", "truncated", "done", "success")
         )
         info: Arrays = {"success": success, "_success": np.ones(self.num_envs, bool)}
+        info |= self._described(results, info["_success"])
         if last is not None and done.any():
             seen, final = batch.observation(last), np.full(self.num_envs, None)
             for row in np.flatnonzero(done):
@@ -118,7 +147,7 @@ class TorchgridVectorEnv(VectorEnv):
             info |= {
                 "final_obs": final,
                 "_final_obs": done,
-                "final_info": {"success": success, "_success": done},
+                "final_info": {"success": success, "_success": done} | self._described(last, done),
                 "_final_info": done,
             }
         return batch.observation(batch.shown(results)), reward, terminated, truncated, info
@@ -140,6 +169,11 @@ class TorchgridVectorEnv(VectorEnv):
             raise InputError(f"give one value, or a list of {self.num_envs}, not of {len(values)}")
         for row, value in zip(self._batch.rows, values, strict=True):
             setattr(row, name, value)
+
+    def _described(self, results: Fields, marked: np.ndarray) -> Arrays:
+        if not self._batch.describes:
+            return {}
+        return {"descriptions": self._batch.descriptions(results), "_descriptions": marked.copy()}
 
     def close_extras(self, **options: Any) -> None:
         self._batch.env.close()

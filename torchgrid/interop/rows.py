@@ -1,7 +1,9 @@
 """One row of a batch, with the attributes that people read from a MiniGrid environment."""
 
+import dataclasses
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,13 @@ from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_int, import_extra
 from torchgrid.game import State
 from torchgrid.game.overrides import parts_of
+from torchgrid.games import registry
+from torchgrid.games.babyai.mixed import MixedLocal
+from torchgrid.games.babyai.task import BabyTask
+from torchgrid.games.babyai.verifier import present
 from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.task import ACTIONS, MiniGridTask
+from torchgrid.interop import members
 from torchgrid.interop.refusals import ACTION_NAMES
 from torchgrid.render.views import RenderView
 
@@ -28,6 +35,7 @@ class Row:
         self, env: GridEnv, row: int, render_mode: str | None, highlight: bool, agent_pov: bool
     ) -> None:
         self._env, self._row = env, row
+        self._objects: dict[str, tuple[tuple[Any, ...], Any]] = {}
         self.render_mode, self.highlight, self.agent_pov = render_mode, highlight, agent_pov
 
     @property
@@ -97,20 +105,75 @@ class Row:
         if not self._env.sim.started:
             return None
         inside = self._field("carried_contents") if "contents" in self._env.sim.world else None
-        return _object(self._field("carrying"), inside, (-1, -1))
+        return self._kept("carrying", (self._field("carrying"), inside), _held)
 
     @property
     def grid(self) -> Any:
         self._task()
         sim, (height, width) = self._env.sim, self._size()
-        grid = import_extra("minigrid.core.grid", "minigrid").Grid(width, height)
-        if sim.started:
-            board = self._field("board")
-            inside = self._field("contents") if "contents" in sim.world else [None] * len(board)
-            places = ((x, y, y * sim.shape[1] + x) for y in range(height) for x in range(width))
-            grid.grid = [_object(board[at], inside[at], (x, y)) for x, y, at in places]
-        grid.grid = tuple(grid.grid)  # so that `set` raises, as it would change nothing
-        return grid
+        layers = (name for name in ("board", "contents") if name in sim.world and sim.started)
+        contents = (sim.world[name][self._row].numpy(force=True).tobytes() for name in layers)
+        return self._kept("grid", (width, height, sim.shape[1], *contents), _grid)
+
+    @property
+    def tile_size(self) -> int:
+        return 32  # the default of `get_frame`
+
+    @property
+    def fixed_max_steps(self) -> bool:
+        return not self._env.sim.setup.rules.own_limits
+
+    @property
+    def surface(self) -> str:
+        return self.mission
+
+    @property
+    def instrs(self) -> Any:
+        self._field("marks")
+        self._env.sim.require_reset()
+        return members.instructions(self)
+
+    @property
+    def action_kinds(self) -> Any:
+        sim = self._env.sim
+        if not isinstance(sim.game, MixedLocal):
+            return [*self._parameter("action_kinds")]
+        playing = sim.game.level_kind(State.of(sim.world, sim.shape))[self._row]
+        return [sim.game.kind or sim.game.level_kinds[playing]]
+
+    @property
+    def room_grid(self) -> list[list[Any]]:
+        return self._kept("rooms", (self.grid, self._parameter("room_size")), members.room_grid)
+
+    @property
+    def num_rows(self) -> int:
+        return self.height // (self._parameter("room_size") - 1)
+
+    @property
+    def num_cols(self) -> int:
+        return self.width // (self._parameter("room_size") - 1)
+
+    def get_room(self, i: int, j: int) -> Any:
+        return self.room_grid[j][i]
+
+    def room_from_pos(self, x: int, y: int) -> Any:
+        pitch = self._parameter("room_size") - 1
+        return self.get_room(x // pitch, y // pitch)
+
+    def marked(self, bit: int) -> tuple[list[tuple[int, int]], bool]:
+        """The (x, y) of the objects that part of the instruction means, and if one is held."""
+        sim = self._env.sim
+        marks = present(sim.world["marks"][self._row]).view(sim.shape) >> bit & 1
+        return [*map(tuple, marks.T.nonzero().tolist())], bool(self._field("held_marks") >> bit & 1)
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(type(self), name):  # a property has raised an error, which is worth seeing
+            return object.__getattribute__(self, name)
+        if name in members.REPLACEMENTS:
+            raise AttributeError(f"torchgrid has no {name}: {members.REPLACEMENTS[name]}")
+        if name.startswith("_") or "_env" not in vars(self):
+            raise AttributeError(name)
+        return self._parameter(name)
 
     @property
     def dir_vec(self) -> np.ndarray:
@@ -123,6 +186,10 @@ class Row:
 
     right_vec = _from_minigrid("right_vec")
     agent_sees = _from_minigrid("agent_sees")
+    check_objs_reachable = _from_minigrid("check_objs_reachable")
+    get_full_render = _from_minigrid("get_full_render")
+    get_pov_render = _from_minigrid("get_pov_render")
+    num_navs_needed = _from_minigrid("num_navs_needed")
     gen_obs = _from_minigrid("gen_obs")
     gen_obs_grid = _from_minigrid("gen_obs_grid")
     get_frame = _from_minigrid("get_frame")
@@ -149,14 +216,31 @@ class Row:
             raise AttributeError(f"{self._env.id} has no {name}")
         return self._env.sim.world[name][self._row].tolist()
 
+    def _parameter(self, name: str) -> Any:
+        game = self._env.sim.game
+        if name not in {field.name for field in dataclasses.fields(game)}:
+            known = ", ".join(registry.parameters(game)) or "none"
+            raise AttributeError(f"{self._env.id} has no {name}: its parameters are {known}")
+        return getattr(game, name)
+
+    def _kept(self, name: str, key: tuple[Any, ...], make: Callable[..., Any]) -> Any:
+        """The same object while nothing has changed, since MiniGrid's code compares identities."""
+        known = self._objects.get(name)
+        if known is None or not all(map(_is_same, known[0], key)) or len(known[0]) != len(key):
+            known = self._objects[name] = key, make(*key)
+        return known[1]
+
     def _task(self) -> MiniGridTask:
         if not isinstance(self._env.sim.game, MiniGridTask):
             raise AttributeError(f"{self._env.id} is not a MiniGrid task, so it has no such member")
         return self._env.sim.game
 
     def _twin(self) -> Any:
-        self._task()
         base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
+        if isinstance(self._task(), BabyTask):
+            base = import_extra(
+                "minigrid.envs.babyai.core.roomgrid_level", "minigrid"
+            ).RoomGridLevel
         twin = base.__new__(base)  # its constructor would only build spaces
         names = "width height agent_pos agent_dir grid carrying mission agent_view_size"
         vars(twin).update({k: getattr(self, k) for k in (*names.split(), "see_through_walls")})
@@ -175,6 +259,23 @@ class BatchRow(Row):
 def _actions(names: tuple[str, ...]) -> Any:
     usual = dict(zip(ACTIONS, ACTION_NAMES, strict=True)) if {*names} <= {*ACTIONS} else {}
     return enum.IntEnum("Actions", [usual.get(n, n.replace(" ", "_")) for n in names], start=0)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, int | bytes) and first == second)
+
+
+def _held(cell: int, inside: int | None) -> Any:
+    return _object(cell, inside, (-1, -1))
+
+
+def _grid(width: int, height: int, stride: int, board: bytes = b"", inside: bytes = b"") -> Any:
+    grid = import_extra("minigrid.core.grid", "minigrid").Grid(width, height)
+    if board:
+        places = ((x, y, y * stride + x) for y in range(height) for x in range(width))
+        grid.grid = [_object(board[n], inside[n] if inside else None, (x, y)) for x, y, n in places]
+    grid.grid = tuple(grid.grid)  # so that `set` raises, as it would change nothing
+    return grid
 
 
 def _object(cell: int, inside: int | None, position: tuple[int, int]) -> Any:

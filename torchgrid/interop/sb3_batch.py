@@ -23,6 +23,7 @@ class BatchVecEnv(VecEnv):
     def __init__(self, env_id: str, num_envs: int, observation: str, **options: Any) -> None:
         check_choice("observation", observation, ("image", "flat", "dict"))
         self._batch = batch = ArrayBatch(env_id, num_envs, **options)
+        self.grid_env = batch.env
         self._form, self._started = observation, time.time()
         space: Any = batch.observation_space
         if observation == "image":

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torchgrid.observe import sprites
 
 _GAP = 4
-_HEADINGS, _CAPTION_LINES = 2, 3
+_HEADINGS, _CAPTION_LINES, _ANSWER_LINES = 2, 3, 3
 _LETTERS_A_WORD = 5  # with its space
 
 
@@ -37,13 +37,28 @@ def captioned(picture: np.ndarray, lines: list[str], most_words: int = 0) -> np.
     that a mission can have, so that all frames of a video are alike.
     """
     width = picture.shape[1]
-    size = max(8, min(20, width // 32))
-    letters = max(1, int(width / size * 1.9))
+    size, letters = _type_for(width)
     count = _HEADINGS + max(_CAPTION_LINES, 1 + math.ceil(most_words * _LETTERS_A_WORD / letters))
     wrapped = [part for line in lines for part in textwrap.wrap(line, letters) or [""]]
     margin = _line("", width, size)[:4]
     strip = [_line(text, width, size) for text in (wrapped + [""] * count)[:count]]
     return np.concatenate([picture, margin, *strip, margin])
+
+
+def with_answer(picture: np.ndarray, answer: str) -> np.ndarray:
+    """The picture above the end of a model's answer, which is where it names its action."""
+    width = picture.shape[1]
+    size, letters = _type_for(width)
+    text = "".join(c if c.isprintable() else " " for c in answer[-_ANSWER_LINES * letters :])
+    lines = textwrap.wrap(f"answer: {text}" if answer else "", letters)[-_ANSWER_LINES:]
+    strip = (_line(line, width, size) for line in [*lines, *[""] * (_ANSWER_LINES - len(lines))])
+    return np.concatenate([picture, *strip])
+
+
+def _type_for(width: int) -> tuple[int, int]:
+    """The size of the letters, and how many make a line."""
+    size = max(8, min(20, width // 32))
+    return size, max(1, int(width / size * 1.9))
 
 
 @functools.lru_cache(maxsize=64)

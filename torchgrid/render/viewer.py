@@ -49,8 +49,9 @@ class Viewer:
     ) -> None:
         self.title = title
         self.player, self.as_ghost = "", False
+        self.answer: str | None = None
         self.action: int | None = None
-        """With `player`, what a film adds to its captions."""
+        """With `player` and `answer`, what a film adds to its captions."""
         self._size = check_int("frame_size", frame_size, 64, 2048)
         self._fps = check_int("fps", fps, 1, 100)
         self._windowed = wants_window(render_mode)
@@ -106,6 +107,8 @@ class Viewer:
                 words = len(scene.values["mission"]) if missions.mission_vocabulary else 0
                 lines = [*scene.headings(self.player, self.action), *scene.caption()]
                 picture = compose.captioned(picture, lines, words + missions.caption_words)
+                if self.answer is not None:
+                    picture = compose.with_answer(picture, self.answer)
             pictures.append(picture)
         return compose.side_by_side(pictures)
 

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchgrid.engine.rows import true_rows
@@ -31,26 +32,41 @@ _WATCHED = "board", "level_id", "step_count", "achieved", "carrying", "held_mark
 _CELLS_AT_ONCE = 2**18  # a search's boards stay in cache
 
 
-def expert(env: GridEnv, explore: bool = False) -> Callable[[TensorDictBase], TensorDictBase]:
+def expert(env: Any, explore: bool = False) -> Callable[..., Any]:
     """Make a policy that solves a BabyAI or MiniGrid environment, or a mixture, from any state.
 
     It reads that environment and not the observation, so it can drive no other. It can label the
     states that another policy reaches. Its paths are short, but not always the shortest.
 
     Args:
-        env: What `make` or `from_minigrid` returned, or an Evaluator's `env`.
+        env: What `make` or `from_minigrid` returned, an Evaluator's `env`, or one or a vector of
+            torchgrid's environments in Gymnasium or Stable-Baselines3.
         explore: Use only what the episode has shown, and search for the rest, so that a policy
             can imitate it. It then keeps a map, and must be called at every step, whoever acts.
 
     Returns:
         A policy for TorchRL's `rollout`: it writes the `action` for the environment as it stands.
+        For the other libraries it is a function that returns the action or the array of actions.
 
     Raises:
         InputError: It has no expert for the game, or the boards are over 62 cells wide.
     """
-    if not isinstance(env, GridEnv):
-        raise InputError(f"the expert takes what `make` returns, not {env!r:.60}")
-    return _Policy(env, explore)
+    if isinstance(env, GridEnv):
+        return _Policy(env, explore)
+    inner = getattr(env, "unwrapped", None)
+    each = [getattr(one, "unwrapped", one) for one in getattr(inner, "envs", [inner])]
+    if not all(isinstance(getattr(one, "grid_env", None), GridEnv) for one in each):
+        raise InputError(
+            f"the expert takes an environment of torchgrid in this process, not {env!r:.60}. "
+            "from_minigrid carries over one of MiniGrid's own"
+        )
+    policies = [_Policy(one.grid_env, explore) for one in each]
+
+    def act(observation: Any = None) -> Any:
+        actions = torch.cat([policy(TensorDict())["action"] for policy in policies])
+        return actions.numpy(force=True) if hasattr(inner, "num_envs") else int(actions)
+
+    return act
 
 
 class _Policy:

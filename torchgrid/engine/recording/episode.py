@@ -40,6 +40,7 @@ class Episode:
         event_key: The key of its random events. None stands for `level_id`.
         level_shape: The level's own (height, width). None stands for `shape`.
         game: The game itself, for one that has no id. It is not saved.
+        answers: What a language model said at each step, which a film's caption shows.
     """
 
     env_id: str
@@ -51,6 +52,7 @@ class Episode:
     event_key: int | None = None
     level_shape: Shape | None = None
     game: Game | None = field(default=None, compare=False, repr=False)
+    answers: list[str] | None = field(default=None, repr=False)
 
     @classmethod
     def at(cls, env_id: str, sim: Sim, row: Fields, actions: Sequence[int] = ()) -> "Episode":
@@ -102,6 +104,8 @@ class Episode:
             path: The file, which is replaced whole or not at all.
         """
         fields = {name: getattr(self, name) for name in _Saved.model_fields}
+        if self.answers is None:
+            del fields["answers"]
         whole = {"format": "torchgrid episode", "version": VERSION, **fields}
         write_text(Path(path), json.dumps(whole | {"checksum": _checksum(whole)}) + "\n")
 
@@ -169,3 +173,4 @@ class _Saved(pydantic.BaseModel):
     actions: list[int]
     event_key: int | None = None  # version 1 has neither of these
     level_shape: Shape | None = None
+    answers: list[str] | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchgrid.games.babyai.ids import BABYAI
 
-_MODULES = ("go_to", "opening", "picking_up", "putting", "synthetic", "unlocking")
+_MODULES = ("go_to", "mixed", "opening", "picking_up", "putting", "synthetic", "unlocking")
 __all__ = sorted({name for name, _ in BABYAI.values()})
 
 

@@ -24,6 +24,8 @@ _RED_BLUE = {"first_color": "red", "second_color": "blue"}
 BABYAI: dict[str, Named] = {
     **{f"{name}-v0": _of(name) for name in _AS_NAMED.split()},
     "GoToImpUnlock-v1": _of("GoToImpUnlock"),
+    "MixedTrainLocal-v0": _of("MixedLocal"),
+    "MixedTestLocal-v0": _of("MixedLocal", held_out=True),
     "Unlock-v1": _of("Unlock"),
     "GoToRedBallNoDists-v0": _of("GoToRedBall", num_dists=0),
     "GoToObjS4-v0": _of("GoToObj", room_size=4),

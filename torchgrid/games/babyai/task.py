@@ -1,6 +1,7 @@
 """What all BabyAI tasks share. A task adds a recipe for its rooms and its instruction."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -102,8 +103,11 @@ class BabyTask(MiniGridTask, Game):
         """Add the doors, the objects and the agent, and say what is to be done."""
 
     def generate(self, rng: Rng) -> Rooms:
+        return self.instructed(rng, self.furnish)
+
+    def instructed(self, rng: Rng, furnish: Callable[[Rooms, Rng], Clause | Instruction]) -> Rooms:
         level = Rooms(rng, self.room_size, self.num_rows, self.num_cols)
-        asked = self.furnish(level, rng)
+        asked = furnish(level, rng)
         instruction = Instruction((asked,)) if isinstance(asked, Clause) else asked
         clauses, board = instruction.slots().values(), level.board
         places = (each.location for clause in clauses for each in clause[1:3] if each is not None)

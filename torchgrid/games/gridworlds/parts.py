@@ -1,11 +1,13 @@
 """How the GridWorlds games are observed, drawn and written as text."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from torchgrid.errors import InputError, check_int
 from torchgrid.game import Shape, Sight, State, Thing
-from torchgrid.game.parts import Looks, Notation, Vision
+from torchgrid.game.parts import YOU, Looks, Notation, Vision
 from torchgrid.game.tables import constant, materialize
 from torchgrid.games.gridworlds.cells import HEADINGS, Layer
 from torchgrid.observe.window import Axis, pose_of, window
@@ -50,6 +52,18 @@ class LayerVision(Vision):
         else:
             planes[:, :count] = sight.positions.flatten(1)[:, None] == agents[:, :, None]
         return planes.unflatten(2, size)
+
+    def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
+        count = observation.shape[1] - len(self._layers)
+        agents = [YOU] if count == 1 else [f"agent {index + 1}" for index in range(count)]
+        planes = [*agents, *(layer.name.lower() for layer in self._layers)]
+        return [
+            [
+                [" on ".join(itertools.compress(planes, cell)) or "empty" for cell in row]
+                for row in seen
+            ]
+            for seen in observation.movedim(1, 3).tolist()
+        ]
 
     def _own_place(self, size: Shape) -> Shape:
         """The agent's row and column in its window."""

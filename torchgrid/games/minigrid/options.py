@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from torchgrid.errors import InputError, check_choice, suggestion
-from torchgrid.game import Game, Outcome, Rng, State
-from torchgrid.game.tables import lookup
+from torchgrid.game import Game, Level, Outcome, Rng, State
+from torchgrid.game.overrides import parts_of
+from torchgrid.game.tables import constant, lookup
 from torchgrid.games.minigrid.cells import LAVA, kind_of
 from torchgrid.games.minigrid.mechanics import ACTIONS, FORWARD
 
@@ -30,6 +31,7 @@ class Options:
     step_cost: float = 0.0
     lava_penalty: float = 0.0
     slip: float = 0.0
+    mission: str | None = None
 
     def chosen(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if v != getattr(Options, k)}
@@ -49,6 +51,20 @@ class WithOptions:
     @property
     def cost_of_a_step(self) -> float:
         return self.task_options.step_cost
+
+    def generate(self, rng: Rng) -> Level:
+        """With one mission, the levels are those of the task that have it."""
+        level: Level = super().generate(rng)  # type: ignore[misc]
+        if (text := self.task_options.mission) is not None and hasattr(level, "mission"):
+            wanted = constant(rng.device, tuple(parts_of(self).missions.mission_from_text(text)))
+            level.require((level.mission == wanted).all(1))
+        return level
+
+    def why_no_level(self) -> str | None:
+        text = self.task_options.mission
+        return (
+            text and f"it seldom or never asks {text!r}, so choose a likelier mission or draw one"
+        )
 
     def step(self, state: State, action: Tensor, rng: Rng) -> Outcome:
         options, own = self.task_options, super().actions  # type: ignore[misc]
@@ -94,10 +110,23 @@ def with_options(task: Game, given: dict[str, Any]) -> Game:
             raise InputError(f"{name} must be {limit}, not {value!r}")
     if options.compass and plain.actions[: FORWARD + 1] != ACTIONS[: FORWARD + 1]:
         raise InputError("compass needs a task whose actions start with the turns and forward")
+    if options.mission is not None:
+        _check_mission(plain, options.mission)
     kind = _class_with_options(type(plain))
     offered = _as(kind, plain, task_options=Options(compass=options.compass)).actions
     options = dataclasses.replace(options, actions=_named(options.actions, offered))
     return _as(kind, plain, task_options=options) if options.chosen() else plain
+
+
+def _check_mission(task: Game, text: Any) -> None:
+    missions = parts_of(task).missions
+    try:
+        missions.mission_from_text(text)
+    except (AttributeError, KeyError, ValueError):
+        some = [] if missions.mission_vocabulary else [*missions.missions_by_text()]
+        example = f" One is {some[0]!r}." if some else ""
+        hint = suggestion(str(text), some) or example
+        raise InputError(f"{text!r} is not a mission that this task can have.{hint}") from None
 
 
 def _named(given: Any, offered: tuple[str, ...]) -> tuple[str, ...] | None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game import Board, Shape, Sight, State, Thing
-from torchgrid.game.parts import Looks, Notation, Row, Vision
+from torchgrid.game.parts import YOU, Looks, Notation, Row, Vision
 from torchgrid.games.minigrid import cells, view
 from torchgrid.games.minigrid.cells import EMPTY, cell
 from torchgrid.games.minigrid.objects import FIRST_OWN, ObjectTable
@@ -44,6 +44,21 @@ class ObjectVision(Vision):
         pose = pose_of(state.board, position, state.direction)
         positions, inside = window(state.board, pose, *view.axes(size[0])[::-1])
         return Sight(seen, torch.where(inside, positions, -1), seen != cells.UNSEEN)
+
+    def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
+        names = {
+            e.codes: f"{e.thing.colour} {e.thing.kind}" for e in self._objects.entries.values()
+        }
+        names |= {(cells.UNSEEN, 0, 0): "unseen", (EMPTY, 0, 0): "empty"}
+        names[cells.WALL, cells.GREY, 0] = "wall"
+        views = [
+            [[names.get(tuple(codes), YOU) for codes in row] for row in seen]
+            for seen in observation.transpose(1, 2).tolist()
+        ]
+        for *_, last in () if whole else views:
+            held = last[len(last) // 2]
+            last[len(last) // 2] = YOU if held == "empty" else f"{YOU} with a {held}"
+        return views
 
     def _view(self, state: State, size: int) -> Tensor:
         return view.view(state, size, self._see_through_walls, self._objects)

@@ -1,10 +1,11 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchgrid.errors import check_choice, check_int
+from torchgrid.errors import InputError, check_choice, check_int, import_extra
 from torchgrid.game import Board, Rng, Shape
 from torchgrid.game.looping import repeat_until
 from torchgrid.games.minigrid.cells import EMPTY, GREEN_GOAL, GREY_WALL
@@ -35,6 +36,8 @@ class WFC(SquareTask):
 
     def __post_init__(self) -> None:
         check_int("size", self.size, 5, collapse.MAX_SIDE + 2)
+        if hasattr(self.wfc_config, "pattern_path"):
+            object.__setattr__(self, "wfc_config", _preset_like(self.wfc_config))
         check_choice("wfc_config", self.wfc_config, PRESETS)
         check_choice("output_periodic", self.output_periodic, (None, True, False))
         sample_of(self.preset.pattern)
@@ -59,6 +62,18 @@ class WFC(SquareTask):
         level.place_agent()
         level.place(GREEN_GOAL)
         return level
+
+
+def _preset_like(config: Any) -> str:
+    """The name of the preset that one of MiniGrid's `WFCConfig`s equals."""
+    theirs = import_extra("minigrid.envs.wfc.config", "minigrid").WFC_PRESETS
+    for name in PRESETS:
+        if replace(theirs[name], docstring=None) == replace(config, docstring=None):
+            return name
+    raise InputError(
+        f"this WFCConfig is none of {', '.join(PRESETS)}: write its sample as text in pattern=, "
+        "and give pattern_width= and output_periodic="
+    )
 
 
 def _largest_part(board: Board) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game import Board, Fields, Shape, Sight, State, Thing
-from torchgrid.game.parts import Looks, Missions, Notation, Row, Vision
+from torchgrid.game.parts import YOU, Looks, Missions, Notation, Row, Vision
 from torchgrid.games.minigrid import view
 from torchgrid.games.xland import arrays, conditions, tiles
 from torchgrid.games.xland.rulesets import RULE_FIELDS
@@ -50,6 +50,16 @@ class TileVision(Vision):
 
     def observation_high(self, one_hot: bool) -> int:
         return 1 if one_hot else len(TYPES) - 1
+
+    def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
+        names = {tile: _name(tile) for tile in tiles.THINGS}
+        names |= {GROUND: "empty", GREY_WALL: "wall", NOTHING: "unseen"}
+        packed = (observation[..., 0] * 16 + observation[..., 1]).tolist()
+        views = [[[names.get(tile, YOU) for tile in row] for row in seen] for seen in packed]
+        for *_, last in () if whole else views:
+            below = last[len(last) // 2]
+            last[len(last) // 2] = YOU if below == "empty" else f"{YOU} on a {below}"
+        return views
 
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
         pose = pose_of(state.board, position, state.direction)

@@ -1,0 +1,250 @@
+"""A language model as a policy."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchgrid.engine.rows import true_rows
+from torchgrid.env.factory import make
+from torchgrid.env.grid_env import GridEnv
+from torchgrid.errors import InputError, check_choice, check_int
+from torchgrid.evaluation.transcript import Line, Transcript
+from torchgrid.game import Fields
+from torchgrid.games.babyai.language import VOCABULARY, parse
+from torchgrid.language.answers import action_words, read_answer
+from torchgrid.language.prompts import Prompts, Situation, Template
+
+Ask = Callable[[list[str]], Iterable[str | None]]
+_PAST = "past_"
+
+
+def text_policy(
+    ask: Ask,
+    env: GridEnv | None = None,
+    *,
+    template: Template | None = None,
+    history: int = 2,
+    form: str | None = None,
+    default: str | None = None,
+    share: bool = False,
+    batch_size: int | None = None,
+    transcript: str | os.PathLike[str] | None = None,
+) -> "TextPolicy":
+    """Make a policy that asks a language model what to do, in each row that is still playing.
+
+    It keeps its history in the tensordict, under `past_*`, and sets `unreadable` beside `action`.
+
+    Args:
+        ask: A function from a list of prompts to an answer for each.
+        env: Whose words to use. An `Evaluator`, `record`, `write_demos` and `env.rollout` give
+            their own. With none of those, it takes the observations for BabyAI's.
+        template: Text with any of `{mission}`, `{actions}`, `{history}` and `{observation}`, or a
+            function from a `Situation` to the prompt.
+        history: How many earlier steps the prompt has.
+        form: "sentences" as `describe` gives, or "map" as `text_map` does. None is the first where
+            the game has them.
+        default: The action for an answer that names none. None is "go forward", or in a game
+            without that the first action.
+        share: Ask once for the equal prompts of a step, which then all get the same answer.
+        batch_size: The most prompts in one call. None is all of a step's.
+        transcript: A JSONL file that gets each answer as it comes, and each reward. Answers that it
+            has already are used in place of asking, so an evaluation goes on where it stopped.
+
+    Returns:
+        A policy for an `Evaluator`, or for TorchRL's `rollout`.
+
+    Raises:
+        InputError: An option can't be used, or the file is not a transcript.
+    """
+    if not callable(ask):
+        raise InputError(f"ask must be a function of a list of prompts, not {ask!r:.60}")
+    check_choice("share", share, (True, False))
+    most = 2**31 if batch_size is None else check_int("batch_size", batch_size, 1, 2**31)
+    prompts = Prompts(template, history, form)
+    record = None if transcript is None else Transcript(transcript)
+    policy = TextPolicy(ask, prompts, default, share, most, record)
+    if env is not None:
+        policy.play_in(env)
+    return policy
+
+
+class TextPolicy:
+    """What `text_policy` returns.
+
+    Attributes:
+        asked: How many prompts `ask` has been given.
+        reused: How many answers have come from the transcript instead.
+        unreadable: How many answers named no action.
+        answers: By row, those of the latest step.
+    """
+
+    def __init__(
+        self,
+        ask: Ask,
+        prompts: Prompts,
+        default: str | None,
+        share: bool,
+        batch_size: int,
+        transcript: Transcript | None,
+    ) -> None:
+        self._ask, self._prompts, self._default = ask, prompts, default
+        self._share, self._batch_size, self._transcript = share, batch_size, transcript
+        self._env: GridEnv | None = None
+        self.asked = self.reused = self.unreadable = 0
+        self.answers: dict[int, str] = {}
+        self._waiting: list[Line] = []  # the latest step's, for their rewards
+        self._returns = torch.zeros(0)
+
+    def play_in(self, env: GridEnv) -> None:
+        # Called by whatever is about to run it.
+        if not isinstance(env, GridEnv):
+            raise InputError(f"text_policy takes what `make` returns, not {env!r:.60}")
+        self._env, self._actions, self._waiting = env, action_words(env.sim.game), []
+        usual = "go forward" if "go forward" in self._actions else next(iter(self._actions))
+        self._fallback = usual if self._default is None else self._default
+        check_choice("default", self._fallback, self._actions)
+        self._words = {n: name for n, name in enumerate(env.sim.game.actions)}
+        self._words |= {n: name for name, n in self._actions.items()}
+
+    def start_again(self) -> None:
+        # Called before each evaluation, which then goes through the transcript from its start.
+        if self._transcript:
+            self._transcript.read()
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        if self._env is None:
+            self.play_in(_like_babyai(data))
+        if data.batch_dims != 1:
+            raise InputError(f"text_policy takes one step of a batch, not {[*data.batch_size]}")
+        self._note_rewards_so_far(data)
+        live = ~data["done"].view(-1) if "done" in data else data["step_count"].view(-1) >= 0
+        rows = true_rows(live & data.get("_step", live).view(-1))
+        lines = self._lines(data, rows, past := self._past(data))
+        self._answer(lines)
+
+        action = torch.full_like(live, self._actions[self._fallback], dtype=torch.int64)
+        action[rows] = action.new_tensor([self._actions[line["action"]] for line in lines])
+        unreadable = torch.zeros_like(live)
+        unreadable[rows] = live.new_tensor([not line["readable"] for line in lines])
+        self.unreadable += sum(not line["readable"] for line in lines)
+        self.answers = {line["row"]: line["answer"] for line in lines}
+        self._waiting, self._returns = lines, data["episode_reward"].view(-1)
+        data.update({"action": action, "unreadable": unreadable})
+        return data.update(self._with_this_step(data, past))
+
+    def stepped(self, after: TensorDictBase) -> None:
+        # Called with what followed its actions, by whatever knows that before it is asked again.
+        lines, self._waiting = self._waiting, []
+        if self._transcript:
+            rewards, done = (after[name].view(-1).tolist() for name in ("reward", "done"))
+            self._transcript.add_rewards(
+                {k: line[k] for k in ("task", "row", "level_id", "step")}
+                | {"reward": rewards[line["row"]], "done": done[line["row"]]}
+                for line in lines
+            )
+
+    def _note_rewards_so_far(self, data: TensorDictBase) -> None:
+        """In a loop of the user's own, a reward shows only in a return that has not been reset."""
+        if self._waiting and len(data) == len(self._returns):
+            steps = data["step_count"].view(-1).tolist()
+            self._waiting = [x for x in self._waiting if steps[x["row"]] == x["step"] + 1]
+            gained = data["episode_reward"].view(-1) - self._returns
+            self.stepped(data.select("done").set("reward", gained))
+
+    def _past(self, data: TensorDictBase) -> Fields:
+        """A ring of each row's latest steps. It has one spare, so asking twice changes nothing."""
+        names = [name for name in ("observation", "direction") if name in data]
+        now = {name: data[name] for name in names} | {"action": data["step_count"][:, 0]}
+        now["step_count"] = data["step_count"][:, 0]
+        shape = len(data), self._prompts.history + 1
+        if _PAST + "action" in data and data[_PAST + "action"].shape == shape:
+            return {name: data[_PAST + name] for name in now}
+        blank = {name: value.new_zeros(*shape, *value.shape[1:]) for name, value in now.items()}
+        return blank | {"step_count": blank["step_count"] - 1}
+
+    def _with_this_step(self, data: TensorDictBase, past: Fields) -> Fields:
+        steps = data["step_count"][:, 0]
+        places = torch.arange(len(steps), device=steps.device), steps % (self._prompts.history + 1)
+        now = {name: steps if name == "step_count" else data[name] for name in past}
+        return {_PAST + name: past[name].index_put(places, now[name]) for name in past}
+
+    def _lines(self, data: TensorDictBase, rows: Tensor, past: Fields) -> list[Line]:
+        """Return each live row's prompt, and where it stands."""
+        assert self._env is not None
+        env, size, own = self._env, self._prompts.history + 1, data[rows]
+        observer, tasks = env.sim.setup.observer, getattr(env, "tasks", [env.id])
+        seen = self._prompts.lines(observer, own["observation"], own.get("direction", None))
+        past = {name: value[rows] for name, value in past.items()}
+        earlier = self._prompts.lines(observer, past["observation"], past.get("direction"))
+        stamps, taken = past["step_count"].tolist(), past["action"].tolist()
+        which = own["task"].tolist() if len(tasks) > 1 else [0] * len(rows)
+        steps, levels = own["step_count"].view(-1).tolist(), own["level_id"].tolist()
+        missions, lines = env.mission_text(own) if len(rows) else [], []
+        for n, row in enumerate(rows.tolist()):
+            before = range(max(0, steps[n] - size + 1), steps[n])
+            slots = (step % size for step in before if stamps[n][step % size] == step)
+            history = [(earlier[n * size + slot], self._words[taken[n][slot]]) for slot in slots]
+            situation = Situation(missions[n], [*self._actions], history, seen[n])
+            place = {"task": tasks[which[n]], "row": row, "level_id": levels[n], "step": steps[n]}
+            lines.append(place | {"prompt": self._prompts.prompt(observer, situation)})
+        return lines
+
+    def _answer(self, lines: list[Line]) -> None:
+        groups: dict[Any, list[Line]] = {}
+        for line in lines:
+            recorded = self._transcript.recorded(line) if self._transcript else None
+            if recorded is None:
+                groups.setdefault(line["prompt"] if self._share else line["row"], []).append(line)
+            else:
+                self._take(line, recorded)
+                self._note_reuse()
+        unasked = [*groups.values()]
+        for start in range(0, len(unasked), self._batch_size):
+            batch = unasked[start : start + self._batch_size]
+            answers = self._asked([group[0]["prompt"] for group in batch])
+            done = [
+                self._take(x, a) for group, a in zip(batch, answers, strict=True) for x in group
+            ]
+            if self._transcript:
+                self._transcript.add(done)
+
+    def _asked(self, prompts: list[str]) -> list[str]:
+        count, given = len(prompts), self._ask(prompts)
+        self.asked += count
+        answers = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else []
+        if len(answers) != count or not all(isinstance(a, str | None) for a in answers):
+            raise InputError(
+                f"ask must return a list with a string for each of its {count} prompts, not "
+                f"{answers or given!r:.200}"
+            )
+        return [answer or "" for answer in answers]
+
+    def _take(self, line: Line, answer: str) -> Line:
+        action = read_answer(answer, [*self._actions])
+        line.update(answer=answer, action=action or self._fallback, readable=action is not None)
+        return line
+
+    def _note_reuse(self) -> None:
+        if not self.reused and self._transcript:
+            path = self._transcript.path
+            print(f"torchgrid: going on from the answers in {path}", file=sys.stderr)
+        self.reused += 1
+
+
+def _like_babyai(data: TensorDictBase) -> GridEnv:
+    try:
+        for tokens in data["mission"].flatten(0, -2).tolist():
+            parse(" ".join(VOCABULARY[token] for token in tokens))
+    except (KeyError, IndexError, ValueError):
+        raise InputError("give text_policy the environment: text_policy(ask, env)") from None
+    encoding = "symbolic" if data["observation"].shape[-1] == 3 else "one_hot"
+    if data["observation"].shape[-3:-1] != (7, 7):
+        raise InputError("give text_policy the environment: text_policy(ask, env)")
+    env = make("BabyAI-GoToLocal-v0", compile=False, encoding=encoding)
+    env.id = "BabyAI"
+    return env

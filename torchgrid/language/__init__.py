@@ -1,0 +1,1 @@
+"""Observations in words, prompts for a language model, and reading its answers."""
