@@ -279,7 +279,7 @@ class Evaluator:
         data = actor.start(self._padded(ids), self._padded(self._event_keys(ids)))
         sums = {name: torch.zeros(rows, device=ids.device) for name in self._metrics}
         live, actions = torch.ones(rows, dtype=torch.bool, device=ids.device), []
-        self._answers.append(answers := {})
+        self._answers.append(answers := dict[int, list[str]]())
         if sim.game.level_kinds:
             sums["kind"] = sim.game.level_kind(State.of(sim.world, sim.shape))
         if actor.speaker:  # each row that it is asked about may cost money

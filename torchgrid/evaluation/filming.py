@@ -76,7 +76,7 @@ def record(
                 while not (data["done"][0] or env.window_closed):
                     step = actor.step(data)
                     data, env.viewer.action = actor.go_on(step), int(actor.played(step)[0])
-                    env.viewer.answer = actor.speaker and actor.speaker.answers[0]
+                    env.viewer.answer = actor.speaker.answers[0] if actor.speaker else None
                     env.render(view_mode, caption=_captions(caption, env))
     return Path(path)
 

@@ -78,7 +78,9 @@ def instructions(row: Any) -> Any:
         for slot, clause in enumerate(clauses, first):
             kind = ("GoToInstr", "PickupInstr", "OpenInstr", "PutNextInstr")[clause.verb - 1]
             nouns = ((clause.target, slot), (clause.beside, 4 + slot))
-            made.append(getattr(verifier, kind)(*(Followed(*n) for n in nouns if n[0] is not None)))
+            made.append(
+                getattr(verifier, kind)(*(Followed(n, bit) for n, bit in nouns if n is not None))
+            )
         return verifier.AndInstr(*made) if len(made) > 1 else made[0]
 
     parsed = language.parse(row.mission)

@@ -12,7 +12,7 @@ _FACING[-1, 0] = "^", "up"
 
 def text_map(names: list[list[str]], heading: tuple[int, int] | None) -> str:
     """`names` has what each cell holds. A symbol is the initial of that, if it is still free."""
-    symbols, legend = {}, []
+    symbols, legend = dict[str, str](), []
     own, way = _FACING[heading] if heading else ("@", "")
     for name in dict.fromkeys(itertools.chain(*names)):
         is_you = name.split()[0] == YOU
