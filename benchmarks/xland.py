@@ -16,7 +16,12 @@ from torchgrid.trainers import load_policy
 from torchgrid.trainers.run_files import read_metrics
 
 ONE_ROOM, TRIALS = "XLand-MiniGrid-R1-9x9-v0", 5
-FLAGS = f"--env.trials {TRIALS} --env.split train --train.previous"
+FLAGS = (
+    f"--env.trials {TRIALS} --env.split train --train.previous "
+    "--train.memory gru --train.hidden 64,64,64 --train.layer-norm --train.total-steps 1.05e8 "
+    "--ppo.rollout-steps 64 --ppo.minibatches 8 --ppo.learning-rate 2e-3 --ppo.anneal-steps none "
+    "--ppo.barrier 0.002 --ppo.explore none --ppo.gae-lambda 0.9"
+)
 RUN = RUNS / "xland"
 
 
