@@ -12,6 +12,7 @@ IDS = torchgrid.list_envs()
 MINIGRID_IDS = [env_id for env_id in IDS if re.match("MiniGrid-(?!WFC)", env_id)]
 WFC_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-WFC-")]
 BABYAI_IDS = [env_id for env_id in IDS if env_id.startswith("BabyAI-")]
+ORIGINAL_BABYAI_IDS = [env_id for env_id in BABYAI_IDS if "Mixed" not in env_id]
 GRIDWORLDS_IDS = [env_id for env_id in IDS if env_id.startswith("GridWorlds-")]
 DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.originals import cut_off, real
 from tests.games.test_minigrid_levels import LIMIT, our_levels, shares
-from tests.helpers import BABYAI_IDS, eager, every, z_scores
+from tests.helpers import ORIGINAL_BABYAI_IDS, eager, every, z_scores
 from torchgrid.games.babyai import reach, rooms, task
 from torchgrid.games.babyai.language import VOCABULARY
 from torchgrid.games.minigrid import cells
@@ -102,7 +102,7 @@ def worst_difference(env_id, count, **parameters):
     return z.max(), names[z.argmax()]
 
 
-@pytest.mark.parametrize("env_id", every(BABYAI_IDS))
+@pytest.mark.parametrize("env_id", every(ORIGINAL_BABYAI_IDS))
 def test_levels_are_distributed_as_minigrids(env_id, thorough):
     z, feature = worst_difference(env_id, 1000 if thorough else 250)
     assert z < LIMIT, feature

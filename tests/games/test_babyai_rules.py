@@ -10,7 +10,7 @@ from minigrid.envs.babyai.core.levelgen import LevelGen
 import torchgrid
 from benchmarks.originals import real
 from tests.games.babyai_beside import play_beside, script
-from tests.helpers import BABYAI_IDS, decode, drawn, eager, every, play
+from tests.helpers import ORIGINAL_BABYAI_IDS, decode, drawn, eager, every, play
 from torchgrid import InputError
 from torchgrid.games import registry
 
@@ -18,10 +18,10 @@ GO_TO, BOSS = "BabyAI-GoToLocal-v0", "BabyAI-BossLevel-v0"
 
 
 def test_the_ids_are_minigrids():
-    assert set(BABYAI_IDS) == {i for i in gymnasium.registry if i.startswith("BabyAI-")}
+    assert set(ORIGINAL_BABYAI_IDS) == {i for i in gymnasium.registry if i.startswith("BabyAI-")}
 
 
-@pytest.mark.parametrize("env_id", every(BABYAI_IDS))
+@pytest.mark.parametrize("env_id", every(ORIGINAL_BABYAI_IDS))
 def test_episodes_equal_minigrids(env_id, thorough):
     count, steps = (24, 10**4) if thorough else (5, 150)
     envs = [real(env_id, seed) for seed in range(count)]

@@ -18,7 +18,7 @@ REPLACEMENTS = dict.fromkeys(
     "levels come from a game's generate(), or are drawn and given as levels=; from_minigrid takes "
     "those of a real environment",
 ) | {
-    "update_objs_poss": "`instrs` always has the present positions",
+    "update_objs_poss": "read `instrs`, which always has the present positions",
     "locked_room": "look for a door that is_locked in `room_grid`",
     "gym_id": "use spec.id",
     "level_name": "use spec.id",

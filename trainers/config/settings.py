@@ -121,6 +121,8 @@ class RolloutSettings(Settings):
         own, env = f"[{config.train.algo}]", config.env
         yield not self.anneal, "anneal_steps", f"{own} anneal is off"
         yield self.late_steps is None, "late_share late_gamma", f"{own} late_steps is none"
+        never = (self.late_steps or 0) >= config.train.total_steps
+        yield never, "late_steps late_share late_gamma", "the run ends before late_steps"
         visits = {"first_visit", "rare_visit"} & {*self.explore}
         yield not visits, "explore_weight", f"{own} explore has no first_visit or rare_visit"
         yield (

@@ -83,6 +83,7 @@ def sweep(
         raise InputError("a sweep scores its trials, so [eval] episodes must be at least 1")
     root = Path(out).expanduser() if out else folder.unused(config_before, "sweep")
     root.mkdir(parents=True, exist_ok=True)
+    given = _with_its_recipe(root, given, ranges)
     base, seed = ini.unremarked(ini.read_flags(_QUIET) | given), config_before.train.seed
 
     with folder.locked(root / ".lock"), plain_errors(root), _saying_how_to_go_on(root):
@@ -110,8 +111,21 @@ def _saying_how_to_go_on(root: Path) -> Iterator[None]:
         raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
 
 
+def _plan(given: ini.Layer, ranges: dict[str, Range]) -> str:
+    return json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
+
+
+def _with_its_recipe(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> ini.Layer:
+    """A sweep that began before the recipe had `late_steps` goes on without, as its trials did."""
+    if not (root / _PLAN).exists() or planned(given).train.algo != "ppo":
+        return given
+    off = {"ppo.late_steps": None, "ppo.late_share": 1.0, "ppo.late_gamma": None}
+    older = ini.unremarked(ini.read_flags(off)) | given
+    return older if (root / _PLAN).read_bytes() == _plan(older, ranges).encode() else given
+
+
 def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range], own: Own) -> None:
-    plan = json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
+    plan = _plan(given, ranges)
     if not (root / _PLAN).exists():
         write_text(root / _PLAN, plan)
     elif (root / _PLAN).read_bytes() != plan.encode():
