@@ -93,7 +93,7 @@ def expert() -> str:
     folder = ROOT / "bench" / "expert"
     folder.mkdir(parents=True, exist_ok=True)
     found = {}
-    for env_id in (each for each in torchgrid.list_envs() if each.startswith("BabyAI-")):
+    for env_id in (x for x in torchgrid.list_envs() if x.startswith("BabyAI") and "Mixed" not in x):
         if not (path := folder / f"{env_id}.json").exists():
             path.write_text(json.dumps(_survey(env_id)))
         found[env_id] = json.loads(path.read_text())

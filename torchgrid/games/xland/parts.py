@@ -11,14 +11,14 @@ from torchgrid.games.xland.rulesets import RULE_FIELDS
 from torchgrid.games.xland.tiles import COLOURS, GREY_WALL, GROUND, NOTHING, TYPES
 from torchgrid.observe.window import pose_of, window
 
-_WAYS = ("above", "to the right of", "below", "to the left of")
+_WAYS = ("north of", "east of", "south of", "west of")
 _PHRASES = (
     *("none", "hold the {a}", "go next to the {a}", "put the {a} next to the {b}"),
     *(f"put the {{b}} {way} the {{a}}" for way in _WAYS),
     *(f"have the {{a}} {way} you" for way in _WAYS),
     *("stand on the {a}", "have the {a} at {at}", "stand at {at}"),
 )
-_WORDS_A_RULE = 14
+_WORDS_A_RULE = 15
 
 
 class TileVision(Vision):
