@@ -1,9 +1,11 @@
 """What happens where the CPU's route can't be taken."""
 
+import dataclasses
 import functools
 import re
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from tests.compiler.helpers import adding
 from tests.helpers import DOOR_KEY, ROOM, eager, random_actions
 from torchgrid.compiler import cache, torch_compile
 from torchgrid.compiler._inductor import codegen, cpp, library
+from torchgrid.engine.sim import Sim
 
 
 @pytest.fixture
@@ -114,3 +117,22 @@ def test_torch_compile_captures_each_kind_of_view_whole(env_id, options, capturi
     twin = eager(env_id, 6, seed=4, **options).sim
     captured = [*step(*sim._steps._step_arguments, action)[1:], *view(*sim._steps._view_arguments)]
     torch.testing.assert_close(captured, [*twin.advance(action).values()], rtol=0, atol=0)
+
+
+def test_the_guard_holds_one_copy_of_the_levels_made_ahead(capturing):
+    env = eager(DOOR_KEY, 5)
+    sim = Sim(dataclasses.replace(env.sim.setup, masked=True), 0, None)
+    job, rings, most = sim._resets.programs[0].job, weakref.WeakValueDictionary(), 0
+    length = len(sim._resets.queue.ring["board"])
+
+    def note(tensors):
+        nonlocal most
+        rings.update({id(x): x for x in tensors if x.dim() == 2 and len(x) == length})
+        most = max(most, len(rings))
+
+    def watched(*arguments):
+        note(arguments)
+        return job.function(*arguments)
+
+    torch_compile.compile_for(dataclasses.replace(job, function=watched), 5)
+    assert most == sum(x.dim() == 2 for x in sim._resets.queue.ring.values())

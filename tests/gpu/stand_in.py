@@ -5,12 +5,16 @@
 - A copy to the host that does not block holds rubbish until the host has waited for it.
 - It has graphs. Capturing runs nothing and fails at a wait. A replay runs no Python, uses the
   memory that was recorded, and fails if any of that has been freed.
+- It hands out 32 streams in turn. Freeing a graph frees what matrix products on its stream use.
+- After a failed capture it draws no random numbers until one succeeds, as with torch 2.11.
+- `topk` puts the last of equal values first.
 
 A process can't take a device back, so the tests that use it run in processes of their own.
 """
 
 import contextlib
 import functools
+import itertools
 import traceback
 import types
 import weakref
@@ -49,6 +53,7 @@ _finished = 0  # the kernels that the host knows to have run
 _travelling = []  # (the kernels before it, the host's tensor, its values)
 _capturing = None
 _generators = set()
+_spoilt = False  # whether the latest capture failed
 
 
 @contextlib.contextmanager
@@ -132,8 +137,19 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _topk(values, count, dim=-1, largest=True, sorted=True):
+    best, places = _kernel(
+        aten.sort.stable, values.flip(dim), stable=True, dim=dim, descending=largest
+    )
+    return best.narrow(dim, 0, count), values.shape[dim] - 1 - places.narrow(dim, 0, count)
+
+
 def _check(op, args, kwargs):
     name = op.overloadpacket.__name__
+    if _spoilt and torch.Tag.nondeterministic_seeded in op.tags:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
+    if _capturing and name in ("mm", "addmm", "bmm"):
+        _capturing.workspace = _capturing.stream.workspace
     foreign = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and not _is_ours(t)]
     if name in _INDEXING:
         if not _is_ours(args[0]):
@@ -202,6 +218,11 @@ def _kernel(op, *args, **kwargs):
 class CUDAGraph:
     def __init__(self):
         self.calls, self.own, self._undo, self._used = [], [], [], []
+        self.stream = self.workspace = None
+
+    def __del__(self):
+        if self.stream:
+            self.stream.workspace = object()
 
     def before(self, written, used):
         self._undo += [(tensor, tensor.clone()) for tensor in written if tensor.numel()]
@@ -217,6 +238,8 @@ class CUDAGraph:
     def replay(self):
         if any(storage() is None for storage in self._used):
             raise RuntimeError("a graph uses memory that has been freed since it was captured")
+        if self.workspace not in (None, self.stream.workspace):
+            raise RuntimeError("a graph uses a workspace that was freed with another graph")
         log.replays += 1
         log.kernels += len(self.calls)
         for call, results in self.calls:
@@ -227,11 +250,14 @@ class CUDAGraph:
 
 @contextlib.contextmanager
 def _graph(graph, stream, capture_error_mode):
-    global _capturing
+    global _capturing, _spoilt
     _wait("the start of a capture")
-    _capturing = graph
+    _capturing, graph.stream, _spoilt = graph, stream, False
     try:
         yield
+    except BaseException:
+        _spoilt = True
+        raise
     finally:
         _capturing = None
         graph.end()
@@ -253,7 +279,7 @@ class Event:
 
 class Stream:
     def __init__(self, device=None):
-        pass
+        self.workspace = object()
 
     def wait_stream(self, other):
         pass
@@ -287,6 +313,7 @@ def _generator_class(real):
 @functools.cache
 def install():
     """Returns the libraries, which must be kept."""
+    streams = itertools.cycle([Stream() for _ in range(32)])
     module = types.SimpleNamespace(
         **dict.fromkeys(("is_initialized", "is_available"), lambda: True),
         **dict.fromkeys(("device", "stream"), contextlib.nullcontext),
@@ -301,7 +328,8 @@ def install():
         empty_cache=lambda: None,
         synchronize=lambda device=None: _wait("synchronize"),
         current_stream=Stream,
-        Stream=Stream,
+        Stream=lambda device=None: next(streams),
+        get_device_properties=lambda device: types.SimpleNamespace(uuid="the only one"),
         Event=Event,
         CUDAGraph=CUDAGraph,
         graph=_graph,
@@ -309,7 +337,7 @@ def install():
     _setup_privateuseone_for_python_backend(rename=NAME, backend_module=module)
     torch.Generator = _generator_class(torch.Generator)
     library = torch.library.Library("aten", "IMPL")
-    own = {"copy_": _copy, "_to_copy": _to_copy}
+    own = {"copy_": _copy, "_to_copy": _to_copy, "topk": _topk}
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for full in torch._C._dispatch_get_all_op_names():
         space, _, name = full.partition("::")

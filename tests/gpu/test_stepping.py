@@ -35,6 +35,8 @@ def short_periods(monkeypatch):
 
 @pytest.mark.parametrize("env_id", sorted(one_of_each_game() - {*BABYAI_IDS} | {*WHOLE_BABYAI}))
 def test_a_game_plays_as_on_the_cpu_and_never_waits(env_id, gpu, waits, short_periods):
+    if registry.find(env_id).generator_loops:
+        pytest.skip("the host looks whether its generator has finished")
     check_steps(*pair(gpu, env_id, max_steps=2), waits, steps=4)
 
 

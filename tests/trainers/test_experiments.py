@@ -1,5 +1,4 @@
 import csv
-import os
 import signal
 import sqlite3
 import subprocess
@@ -14,7 +13,6 @@ from tests.trainers.test_runs import QUICK, command, quick, weights
 from torchgrid import InputError
 from torchgrid.trainers import report, sweep, train, train_seeds
 from torchgrid.trainers.config import ini
-from torchgrid.trainers.experiments import workers
 from torchgrid.trainers.experiments.ranges import never_used, ranges_of
 from torchgrid.trainers.run import checkpoint
 
@@ -40,13 +38,7 @@ def test_killed_seeds_save_and_the_same_command_does_only_what_is_left(tmp_path)
     assert checkpoint.load(tmp_path / "seed-5")["progress"]["steps"] == 2560
 
 
-def test_a_job_that_fails_or_crashes_does_not_stop_the_rest(tmp_path):
-    jobs = [lambda: os._exit(9), lambda: 1 / 0, (tmp_path / "done").touch]
-    assert workers.run_all(jobs, 2) == [
-        "its process ended with code 9",
-        "ZeroDivisionError: division by zero",
-        None,
-    ]
+def test_a_seed_that_fails_does_not_stop_the_rest(tmp_path):
     (tmp_path / "seed-0").touch()
     with pytest.raises(InputError, match="1 of 2 seeds failed\nseed 0"):
         train_seeds(ROOM, [0, 1], tmp_path, jobs=1, settings=SMALL)

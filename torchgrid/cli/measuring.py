@@ -84,12 +84,17 @@ def peak_bytes(device: torch.device) -> int:
     """The most memory that this process has held so far."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    elif sys.platform == "linux":  # where getrusage would count the parent's peak too
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
-    import resource
+    else:
+        import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def random_actions(sim: Sim) -> Iterator[Tensor]:

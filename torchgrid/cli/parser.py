@@ -64,6 +64,8 @@ def _add_training(commands: Any) -> None:
     seeds.add_argument("--see", "--se", "--s", dest="seed", help=argparse.SUPPRESS)  # as released
     seeds.add_argument("--seeds", metavar="0-4", help="a run in DIR/seed-N for each; or 0,3,7")
     parser.add_argument("--jobs", type=int, metavar="N", help="seeds at once (default: the cores)")
+    _add_cluster_arguments(parser)
+    parser.add_argument("--c", dest="config", help=argparse.SUPPRESS)  # as released
     parser.add_argument("--init", metavar="DIR", help="start from that run's weights")
     parser.add_argument(
         "--out", metavar="DIR", help="the run's folder (default: a new one in runs/)"
@@ -107,6 +109,19 @@ class _TrainingHelp(argparse.Action):
         parser.epilog = _flags_help("env", "train", *sections, "eval", "log")
         parser.print_help()
         parser.exit()
+
+
+def _add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cluster", type=str.lower, choices=["slurm", "local"], help="submit each run as a job"
+    )
+    parser.add_argument(
+        "--cluster-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for each job, such as partition=long, timeout_min=60, mem_gb=4 or gpus_per_node=1",
+    )
 
 
 def _add_code_arguments(parser: argparse.ArgumentParser, **how: Any) -> None:
@@ -153,6 +168,7 @@ def _add_experiments(commands: Any) -> None:
         "--confirm", type=int, default=5, metavar="N", help="fresh seeds (default: 5)"
     )
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: the cores)")
+    _add_cluster_arguments(parser)
     parser.add_argument("--out", metavar="DIR", help="a sweep that is there goes on")
     parser.add_argument("--resume", action="store_true", help="changes nothing: see --out")
     parser.set_defaults(run="experiments.run_sweep", sections=None)

@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torchgrid import trainers
+from torchgrid.cli.cluster import executor_for
 from torchgrid.errors import InputError, check_int, warn_no_effect
 from torchgrid.trainers import curve_picture
 from torchgrid.trainers.run_files import Row, read_metrics
@@ -23,9 +24,12 @@ def run_train(arguments: argparse.Namespace) -> None:
     options["settings"] = arguments.settings
     if arguments.seeds is not None:
         options |= {"jobs": arguments.jobs, "resume": arguments.resume}
+        options["executor"] = executor_for(arguments)
         runs = trainers.train_seeds(arguments.id, arguments.seeds, arguments.out, **options)
         print(f"the runs are in {runs}")
         return
+    if arguments.cluster or arguments.cluster_option:
+        raise InputError("--cluster submits a job for each seed: add --seeds, as in --seeds 0")
     if arguments.jobs is not None:
         warn_no_effect("--jobs", "there is no --seeds")
     results: list[Row] = []

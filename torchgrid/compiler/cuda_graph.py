@@ -1,5 +1,8 @@
 """CUDA graphs: a function's kernels, recorded once and then launched with one call."""
 
+import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
@@ -10,7 +13,18 @@ from torchgrid.compiler.gc_pause import gc_paused
 from torchgrid.compiler.reporting import first_line, warn_once
 
 T = TypeVar("T")
+R = TypeVar("R")
 _WARM_UPS = 2  # calls in which libraries and tables set themselves up
+_POOLED_STREAMS = 32  # which torch hands out in turn
+
+
+class _OnOneStream(list[Any]):
+    """The graphs that were captured on a stream. They share its cuBLAS workspace, which freeing any
+    of them frees (PyTorch's issue 193402). So all stay until none is in use.
+    """
+
+
+_by_stream: weakref.WeakValueDictionary[Any, _OnOneStream] = weakref.WeakValueDictionary()
 
 
 class CudaGraph(Generic[T]):
@@ -27,13 +41,13 @@ class CudaGraph(Generic[T]):
         self._name, self._function, self._device = name, function, device
         self._gpu = cast(Any, torch.get_device_module(device) if wanted else None)
         self._usable = hasattr(self._gpu, "CUDAGraph")
-        self._stream: Any = self._gpu.Stream(device) if self._usable else None
         self._identity: object = None
         self.forget()
 
     def forget(self) -> None:
         """Drop the graph so that it is captured again, as when a tensor in it was replaced."""
         self._graph: Any = None
+        self._kept: _OnOneStream | None = None
         self._calls = 0
 
     def keep_for(self, identity: object) -> None:
@@ -57,6 +71,8 @@ class CudaGraph(Generic[T]):
             return self._results
         if self._graph is not None:
             self.forget()
+        if not self._calls:
+            self._take_stream()
         self._calls += 1
         if self._calls <= _WARM_UPS:
             return self._aside(self._function, *arguments)
@@ -64,9 +80,23 @@ class CudaGraph(Generic[T]):
             self._aside(self._capture, arguments)
         except Exception as error:  # nothing has run, since capturing only records
             self._usable = False
+            self._mend_generator()
             cause = f"capturing failed with {first_line(error)}"
             warn_once(f"runs {self._name} without a CUDA graph, which is slower", cause)
         return self(*arguments)
+
+    def _take_stream(self) -> None:
+        for _ in range(_POOLED_STREAMS):
+            self._stream = self._gpu.Stream(self._device)
+            if self._stream not in _by_stream:
+                break
+        self._kept = _by_stream.setdefault(self._stream, _OnOneStream())
+
+    def _mend_generator(self) -> None:
+        """After a failed capture, torch 2.11 refuses to draw random numbers until one succeeds."""
+        zeros = functools.partial(torch.zeros, 1, device=self._device)
+        with contextlib.suppress(Exception):
+            self._aside(self._recorded, zeros)
 
     def _aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function on the stream that captures. A failed capture leaves its own stream
@@ -82,12 +112,16 @@ class CudaGraph(Generic[T]):
     def _capture(self, arguments: Sequence[Tensor]) -> None:
         with torch.inference_mode(False):
             own = [value.detach().clone() for value in arguments]
-        graph = self._gpu.CUDAGraph()
+        graph, self._results = self._recorded(functools.partial(self._function, *own))
+        self._graph, self._arguments, self._layout = graph, own, _layout(own)
+
+    def _recorded(self, function: Callable[[], R]) -> tuple[Any, R]:
+        assert self._kept is not None
+        self._kept.append(graph := self._gpu.CUDAGraph())
         # Freeing another graph would spoil the capture, and so would a logger's thread by default.
         capture = self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local")
         with gc_paused(), capture:
-            self._results = self._function(*own)
-        self._graph, self._arguments, self._layout = graph, own, _layout(own)
+            return graph, function()
 
 
 def _layout(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

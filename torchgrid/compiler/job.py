@@ -37,6 +37,8 @@ class Job:
     """Whether it runs a network, where a rounding error can switch a unit on or off."""
     checks_indices: bool = False
     """Whether an index may be out of range, which must then be an error as it is eager."""
+    only_read: Container[int] = ()
+    """The places of large arguments that it never changes, of which the check makes no copies."""
 
     def example(self, rows: int) -> list[Tensor]:
         return next(iter(self.examples(rows)))
@@ -44,7 +46,7 @@ class Job:
     def check(self, compiled: Function, rows: int, exact: bool = False) -> None:
         """Refuse code whose results, or whose changes to its arguments, differ from eager's."""
         for example in self.examples(rows):
-            ours, theirs = ([value.clone() for value in example] for _ in range(2))
+            ours, theirs = (self._copied(example) for _ in range(2))
             with same_draws(example[0].device):
                 actual = [*compiled(*ours), *ours]
             expected = [*self.function(*theirs), *theirs]
@@ -53,7 +55,12 @@ class Job:
             if len(actual) != len(expected) or not all(map(agree, actual, expected, before)):
                 raise RuntimeError(f"the compiled code of {self.name} is wrong")
 
+    def _copied(self, example: list[Tensor]) -> list[Tensor]:
+        return [x if place in self.only_read else x.clone() for place, x in enumerate(example)]
+
     def _agree(self, exact: bool, ours: Tensor, theirs: Tensor, before: Tensor | int) -> bool:
+        if ours is theirs:
+            return True
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return False
         if not ours.is_floating_point():

@@ -30,6 +30,16 @@ MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
 _LOOK_S = 0.02  # of eager calls, between two looks for a build
 _BUILDS = "torchgrid.compiler.builds"
+_COMPILERS = {
+    "linux": ("g++", "`sudo apt install g++`, or without root `conda install cxx-compiler`"),
+    "darwin": ("clang++", "`xcode-select --install`"),
+    "win32": (
+        "cl",
+        "`winget install Microsoft.VisualStudio.2022.BuildTools --override "
+        '"--passive --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"`, '
+        "and then work in its x64 Native Tools Command Prompt",
+    ),
+}
 _collecting: list[list["Program"]] = []
 
 
@@ -37,11 +47,13 @@ def should_compile(choice: bool | None, device: torch.device) -> bool:
     """Decide whether to compile, from the `compile` option of `make` and the compilers at hand."""
     if choice is False or device.type == "meta":
         return False
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if device.type != "cpu":  # Triton needs only a C compiler, and CUDA graphs need none
+        return True
+    default, install = _COMPILERS.get(sys.platform, _COMPILERS["linux"])
     compiler = os.environ.get("CXX", default)
     if shutil.which(compiler):
         return True
-    cause = f"no C++ compiler was found ({compiler!r}; install one, or name it in CXX)"
+    cause = f"no C++ compiler was found ({compiler!r}): name one in CXX, or run {install}"
     if choice:
         raise InputError(f"compile=True, but {cause}")
     warn_once(_EAGER, cause)

@@ -19,6 +19,7 @@ def compile_for(job: Job, rows: int) -> Function:
         graph, fullgraph=True, dynamic=False, options=options_for(example[0].device)
     )
     shapes = [value.shape for value in example]
+    del example  # the check makes its own, and they may take gigabytes
 
     def run(*arguments: Tensor) -> Sequence[Tensor]:
         if [value.shape for value in arguments] != shapes:
@@ -35,8 +36,8 @@ def traced(job: Job, rows: int) -> tuple[torch.fx.GraphModule, list[Tensor]]:
     """Trace the job at a batch of `rows`. Return its graph and the example arguments."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    example = job.example(rows)
     job.function(*job.example(rows))  # so that its tables are built before it is traced
+    example = job.example(rows)
     return make_fx(lambda *arguments: tuple(job.function(*arguments)))(*example), example
 
 

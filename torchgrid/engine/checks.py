@@ -40,6 +40,8 @@ def row_bytes(rows: int, level: Fields, observed: Fields) -> int:
 
 
 def checked_device(device: torch.device | str) -> torch.device:
+    if str(device).partition(":")[0] == "mps":
+        raise InputError("Apple's GPU ('mps') is not supported, as it has no float64: use 'cpu'")
     try:
         return torch.empty(1, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

@@ -169,6 +169,8 @@ class Generator(Source):
         return self._joined([self._valid_levels(part) for part in ids.split(self._at_once)])
 
     def at_fixed_shape(self, ids: Tensor) -> Fields:
+        if self._game.generator_loops:  # it reads on the host in any case
+            return self(ids)
         return self._joined([self._in_rounds(part) for part in ids.split(self._at_once)])
 
     def compile(self) -> None:

@@ -91,7 +91,8 @@ class Programs:
         from before the restart.
         """
         examples = functools.partial(self._whole_examples, depth)
-        return self._program("masked step", self._whole_step, examples)
+        ring = range(len(self._names), 2 * len(self._names))
+        return self._program("masked step", self._whole_step, examples, only_read=ring)
 
     def restart_where(self, arguments: list[Tensor], flags: Tensor) -> None:
         """Reset the rows whose flag is set, with no step. It takes `queue_arguments`."""
@@ -103,12 +104,14 @@ class Programs:
         return self._setup.observer(self._rules.state(world, own))
 
     def _program(
-        self, role: str, function: Function, examples: Callable[[int], Iterable[list[Tensor]]]
+        self,
+        role: str,
+        function: Function,
+        examples: Callable[[int], Iterable[list[Tensor]]],
+        only_read: range = range(0),
     ) -> Program:
-        setup = self._setup
-        job = Job(
-            f"the {role} of {self._title}", function, examples, setup.threads, self._checked_rows
-        )
+        setup, name = self._setup, f"the {role} of {self._title}"
+        job = Job(name, function, examples, setup.threads, self._checked_rows, only_read=only_read)
         return Program(job, setup.device, setup.num_envs)
 
     def _advance(self, *flat: Tensor) -> list[Tensor]:

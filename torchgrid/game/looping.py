@@ -17,11 +17,11 @@ def repeat_until(
 ) -> None:
     """Call `turn` until every row is `finished`. A turn must leave a finished row's result alone.
 
-    Only the CPU looks, since there a read costs no wait. A GPU takes all the turns, to the same
-    result. A game that uses this sets `generator_loops`, because such a loop can't be traced.
+    The host looks after every `between_looks` turns. So a game that uses this sets
+    `generator_loops`, and its generator is neither compiled nor captured in a CUDA graph.
     """
     for count in range(1, (1 if device.type == "meta" else at_most) + 1):
         turn()
         pause_point()
-        if device.type == "cpu" and count % between_looks == 0 and finished().all():
+        if device.type != "meta" and count % between_looks == 0 and finished().all():
             return

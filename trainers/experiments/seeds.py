@@ -8,6 +8,7 @@ import signal
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from torchgrid.errors import InputError, Stopped, check_int, warn_no_effect
 from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import FILMING, keys_in
 from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.experiments.workers import run_all
+from torchgrid.trainers.experiments.parcel import Failure
+from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run import checkpoint, folder
 from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run.training import arguments, start
@@ -32,6 +34,7 @@ def train_seeds(
     *,
     jobs: int | None = None,
     resume: bool = False,
+    executor: Executor | None = None,
     **options: Any,
 ) -> Path:
     """Train with each seed, into `out/seed-N`. One that fails does not stop the others.
@@ -43,8 +46,10 @@ def train_seeds(
         env_id: As in `train`.
         seeds: Numbers, or text such as "0-4" or "0,3,7".
         out: The folder. None makes a new one in `runs/`.
-        jobs: How many run at once. None is one on each core.
+        jobs: How many run at once. None is one on each core, or 64 with an executor.
         resume: Do only what is left of an earlier call. New seeds get the settings of the old.
+        executor: Where the runs go, such as one of submitit or loky. Its machines must share this
+            disk. None is this machine's cores.
         options: They go to `train`, and each run gets a copy of its own. If `init` is a folder of
             seeds, each starts from its namesake.
 
@@ -54,7 +59,7 @@ def train_seeds(
     Raises:
         InputError: A setting can't be used, or, once the others have ended, some seeds failed.
     """
-    seeds = _listed(seeds)
+    seeds, workers = _listed(seeds), Workers(jobs, executor)
     if "WORLD_SIZE" in os.environ:
         raise InputError("--seeds starts its own processes: leave out torchrun")
     if resume and out is None:
@@ -64,7 +69,7 @@ def train_seeds(
         warn_no_effect(seed.origin, "the seeds are listed")
     root = Path(out).expanduser() if out else folder.unused(planned(given))
     try:
-        run_seeds(given, seeds, root, own, resume, jobs)
+        run_seeds(given, seeds, root, own, resume, workers)
     except KeyboardInterrupt as stop:
         how = f"stopped and saved: continue with the same command, and --out {root} --resume"
         raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
@@ -72,7 +77,7 @@ def train_seeds(
 
 
 def run_seeds(
-    given: ini.Layer, seeds: Sequence[int], root: Path, own: Own, resume: bool, jobs: int | None
+    given: ini.Layer, seeds: Sequence[int], root: Path, own: Own, resume: bool, workers: Workers
 ) -> None:
     runs = {seed: root / f"seed-{seed}" for seed in seeds}
     begun = {seed for seed, run in runs.items() if (run / CONFIG).exists()}
@@ -95,10 +100,12 @@ def run_seeds(
         layer = given if seed in begun else fresh
         layer = layer if seed == seeds[0] else ini.unremarked(layer)
         layer = layer | ini.unremarked(ini.read_flags(fixed))
-        return functools.partial(_one, layer, runs[seed], own, seed in begun, like)
+        return functools.partial(_one, layer, runs[seed], own, like)
 
-    failures = zip(seeds, run_all([*map(job, seeds)], jobs), strict=True)
-    if causes := [f"seed {seed}: {cause}" for seed, cause in failures if cause]:
+    outcomes: dict[int, Any] = {}
+    workers.run(map(job, seeds), len(seeds), outcomes.__setitem__)
+    failures = ((seeds[n], each) for n, each in sorted(outcomes.items()))
+    if causes := [f"seed {seed}: {it.cause}" for seed, it in failures if isinstance(it, Failure)]:
         raise InputError("\n".join([f"{len(causes)} of {len(seeds)} seeds failed", *causes]))
 
 
@@ -133,7 +140,8 @@ def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Pa
     return layer, model if saved else None
 
 
-def _one(given: ini.Layer, run: Path, own: Own, resume: bool, like: Path | None) -> None:
+def _one(given: ini.Layer, run: Path, own: Own, like: Path | None) -> None:
+    resume = (run / CONFIG).exists()  # also if a cluster has stopped this job and started it again
     rows = read_metrics(start(given, run, own.copy(), resume, None if resume else like))
     last = rows[-1] if rows else {}
     score = f", success {last['eval/success_rate']:.1%}" if "eval/success_rate" in last else ""

@@ -1,4 +1,4 @@
-"""A sweep's database, which is Optuna's."""
+"""A sweep's database, which is Optuna's. Only the process that runs the sweep writes to it."""
 
 import contextlib
 import functools
@@ -12,15 +12,13 @@ from torchgrid.errors import InputError, import_extra
 STUDY, TRIALS = "study.db", "trials"
 
 
-def open_study(root: Path, seed: int) -> Any:
+def open_study(root: Path) -> Any:
     optuna = import_extra("optuna", "sweep")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    connect = functools.partial(sqlite3.connect, root / STUDY, 60, check_same_thread=False)
+    connect = functools.partial(sqlite3.connect, root / STUDY, timeout=60, check_same_thread=False)
     return optuna.create_study(
         study_name="sweep",
         storage=optuna.storages.RDBStorage("sqlite://", {"creator": connect}),
-        sampler=optuna.samplers.TPESampler(seed=seed % 2**32),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
         direction="maximize",
         load_if_exists=True,
     )
@@ -35,7 +33,7 @@ def require_whole(root: Path) -> None:
         return
     if not path.exists() or not path.stat().st_size:
         raise _damaged(root)
-    with contextlib.closing(sqlite3.connect(path, 60)) as database:
+    with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
         if database.execute("pragma quick_check").fetchall() != [("ok",)]:
             raise _damaged(root)
 

@@ -1,32 +1,29 @@
 """A search over settings with Optuna, and a check of its winner on fresh seeds."""
 
 import contextlib
-import functools
 import json
-import math
 import os
 import signal
-import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
 from torchgrid.errors import InputError, Stopped, check_int, import_extra
-from torchgrid.files import write_csv, write_text
-from torchgrid.trainers.config import algorithms, ini
+from torchgrid.files import write_text
+from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.experiments.ranges import Range, never_used, ranges_of
 from torchgrid.trainers.experiments.reporting import report
+from torchgrid.trainers.experiments.search import search
 from torchgrid.trainers.experiments.seeds import run_seeds
-from torchgrid.trainers.experiments.study import TRIALS, open_study, plain_errors, require_whole
-from torchgrid.trainers.experiments.workers import cause_of, run_all
+from torchgrid.trainers.experiments.study import TRIALS, plain_errors
+from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run import checkpoint, folder, record
 from torchgrid.trainers.run.own import Own
-from torchgrid.trainers.run.training import arguments, new_config, start
-from torchgrid.trainers.run_files import Row, read_metrics
+from torchgrid.trainers.run.training import arguments, new_config
 
 _PLAN = "sweep.json"
 _FRESH_SEEDS = 1_000_000  # past those of the trials
@@ -43,6 +40,7 @@ def sweep(
     jobs: int | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
+    executor: Executor | None = None,
     **options: Any,
 ) -> Path:
     """Search the ranges under `[sweep]` for the highest final return on the evaluation levels.
@@ -56,9 +54,11 @@ def sweep(
         trials: How many in all.
         out: The folder, which gets `best.ini` and `trials.csv`. None makes a new one in `runs/`.
         confirm: On how many fresh seeds to compare the winner with the settings before the search.
-        jobs: How many runs at once. None is one on each core.
+        jobs: How many runs at once. None is one on each core, or 8 with an executor, since a
+            trial learns only from those that have ended.
         settings: As in `train`.
         resume: Changes nothing, as a sweep in `out` always goes on.
+        executor: As in `train_seeds`. This process alone writes the sweep's database.
         options: They go to `train`, such as `algo`, `network` or `reward`. Each run gets a copy of
             its own. The trials' seeds count up from `seed`.
 
@@ -71,6 +71,7 @@ def sweep(
     """
     import_extra("optuna", "sweep")
     check_int("trials", trials, 1, 100_000), check_int("confirm", confirm, 0, 1000)
+    workers = Workers(jobs, executor, usual=8)
     whole = ini.read_file(config, with_sweep=True)
     lines = {key: whole.pop(key) for key in [*whole] if key[0] == ini.SWEEP}
     flags, own = arguments(env_id, settings=settings, **options)
@@ -88,7 +89,7 @@ def sweep(
 
     with folder.locked(root / ".lock"), plain_errors(root), _saying_how_to_go_on(root):
         _require_same(root, given, ranges, own)
-        best = _search(root, base, ranges, own, trials, seed, jobs)
+        best = search(root, base, ranges, own, trials, seed, workers)
         note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
         winner = ini.unremarked(ini.read_flags(best.params))
         write_text(root / "best.ini", ini.to_text(new_config(given | winner), [note]))
@@ -97,7 +98,7 @@ def sweep(
             groups = {f"trial-{best.number}": base | winner, "before": base}
             for name, layer in groups.items():
                 layer = {key: value for key, value in layer.items() if key != ("train", "seed")}
-                run_seeds(layer, fresh, root / "confirm" / name, own, True, jobs)
+                run_seeds(layer, fresh, root / "confirm" / name, own, True, workers)
             report([root / "confirm" / name for name in groups], root / "confirm")
     return root
 
@@ -143,106 +144,3 @@ def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range], own: O
                 f"can't {doing} with other code than its trials had: choose another --out"
             )
         record.require_same(saved["sources"], files | record.of_code(own.by_role()), doing)
-
-
-def _search(
-    root: Path,
-    base: ini.Layer,
-    ranges: dict[str, Range],
-    own: Own,
-    trials: int,
-    seed: int,
-    jobs: int | None,
-) -> Any:
-    """Run the trials that are left, and return the best of all."""
-    require_whole(root)
-    study = open_study(root, 0)
-    _fail_running(study, {})
-    ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
-    first = seed + len(study.trials)
-    left = range(first, first + trials - len(ended))
-    runs = [functools.partial(_try_one, root, base, ranges, own, seed) for seed in left]
-    causes = {seed: why for seed, why in zip(left, run_all(runs, jobs), strict=True) if why}
-    for cause in dict.fromkeys(causes.values()):
-        print(f"torchgrid: a trial failed: {cause}", file=sys.stderr)
-    _fail_running(study, causes)
-
-    rows = [
-        [
-            *(t.number, t.state.name.lower(), t.value),
-            *map(t.params.get, ranges),
-            t.user_attrs.get("error") or t.user_attrs.get("cause"),
-        ]
-        for t in study.trials
-    ]
-    write_csv(root / "trials.csv", [["trial", "state", "return", *ranges, "error"], *rows])
-    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
-        raise InputError(f"no trial ran to its end: {root / 'trials.csv'} has the causes")
-    return study.best_trial
-
-
-def _fail_running(study: Any, causes: dict[int, str]) -> None:
-    """Mark as failed the trials that a full disk, a crash or a kill left running. That says nothing
-    of their settings, so they get a `cause` but no `error`, and other trials replace them.
-    """
-    optuna = import_extra("optuna", "sweep")
-    for left in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
-        trial = optuna.Trial(study, left._trial_id)
-        cause = causes.get(left.user_attrs.get("seed"), "the sweep was stopped during it")
-        trial.set_user_attr("cause", cause)
-        study.tell(trial, state=optuna.trial.TrialState.FAIL)
-
-
-def _try_one(root: Path, base: ini.Layer, ranges: dict[str, Range], own: Own, seed: int) -> None:
-    if own.algorithm is not None:  # this may be another process than the caller's
-        algorithms.register(own.algorithm)
-    with plain_errors(root):
-        _run_trial(open_study(root, seed), root, base, ranges, own.copy(), seed)
-
-
-def _run_trial(
-    study: Any, root: Path, base: ini.Layer, ranges: dict[str, Range], own: Own, seed: int
-) -> None:
-    optuna, trial = import_extra("optuna", "sweep"), study.ask()
-    trial.set_user_attr("seed", seed)
-    chosen = {name: each.suggest(trial, name) for name, each in ranges.items()}
-    given = base | ini.unremarked(ini.read_flags(chosen | {"train.seed": seed}))
-    run = root / TRIALS / str(trial.number)
-
-    def watch(row: Row, policy: Any) -> None:
-        """Report to the pruner, twice in each doubling of the steps after the first few."""
-        if row.get("curve/step", 0) < warm_up:
-            return
-        if (turn := int(2 * math.log2(row["step"]))) not in turns:
-            turns.add(turn)
-            with plain_errors(root):
-                trial.report(row["curve/mean_return"], turn)
-                if trial.should_prune():
-                    raise optuna.TrialPruned
-
-    try:
-        config, turns = planned(given), set[int]()
-        warm_up = (
-            min(
-                config.train.total_steps,
-                getattr(config.algorithm, "anneal_steps", None) or math.inf,
-            )
-            / 4
-        )
-        last = read_metrics(
-            start(given, run, replace(own, callbacks=[*own.callbacks, watch]), resume=False)
-        )[-1]
-        if (score := last.get("eval/mean_return")) is None:
-            raise InputError("its last evaluation failed")
-    except optuna.TrialPruned:
-        study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-        print(f"torchgrid: trial {trial.number} was stopped early", file=sys.stderr)
-    except OSError:
-        raise
-    except Exception as error:
-        trial.set_user_attr("error", cause_of(error))
-        study.tell(trial, state=optuna.trial.TrialState.FAIL)
-        raise
-    else:
-        study.tell(trial, score)
-        print(f"torchgrid: trial {trial.number} has a return of {score:.3f}", file=sys.stderr)

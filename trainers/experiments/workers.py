@@ -1,118 +1,79 @@
-"""A pool of worker processes, one for each core, that run jobs in parallel.
+"""Running jobs side by side: on this machine's cores, or wherever an executor sends them."""
 
-Unlike those of `multiprocessing`, a worker never imports the user's script, one that crashes fails
-only its own job, and all save and end when their parent does, however it ends.
-"""
-
-import os
-import pickle
-import queue
-import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection, Pipe
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import cloudpickle
+from torchgrid.errors import InputError, check_int
+from torchgrid.trainers.experiments.local_pool import LocalPool, cores
+from torchgrid.trainers.experiments.parcel import Failure, Job, Parcel, attempt
 
-from torchgrid.errors import InputError, check_int, plain_warnings
-from torchgrid.games import registry
-
-Job = Callable[[], object]
-
-
-def run_all(jobs: Sequence[Job], processes: int | None) -> list[str | None]:
-    """Run the jobs, and return why each failed, or None. With one process, they run in this one."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    processes = cores if processes is None else check_int("jobs", processes, 1, 4096)
-    if min(processes, len(jobs)) <= 1:
-        return [*map(_attempt, jobs)]
-    workers = [_Worker() for _ in range(min(processes, len(jobs)))]
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
-
-    def run(job: Job) -> str | None:
-        worker = idle.get()
-        try:
-            return worker.run(job)
-        finally:
-            idle.put(worker)
-
-    with ThreadPoolExecutor(len(workers)) as pool:
-        try:
-            return [*pool.map(run, jobs)]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.stop()
+_LOOK_S, _LOOK_AT_CLUSTER_S = 0.02, 0.5
 
 
-def _attempt(job: Job) -> str | None:
+class Workers:
+    """Where jobs run, and how many at once.
+
+    Args:
+        at_once: None is one on each core, or with an executor `usual`.
+        executor: Its `submit` returns something with `done`, `result` and `cancel`. None is a
+            process on each core, or this process if only one job runs at a time.
+    """
+
+    def __init__(self, at_once: int | None, executor: Any = None, usual: int = 64) -> None:
+        if isinstance(executor, ThreadPoolExecutor):
+            raise InputError(
+                "executor can't be a ThreadPoolExecutor, as runs in one process would count each "
+                "other's CPU time: give one of processes, or leave it out"
+            )
+        if executor is not None and not callable(getattr(executor, "submit", None)):
+            raise InputError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+        default = cores() if executor is None else usual
+        self._at_once = default if at_once is None else check_int("jobs", at_once, 1, 4096)
+        self._executor = executor
+
+    def run(self, jobs: Iterable[Job], count: int, ended: Callable[[int, Any], object]) -> None:
+        """Run `count` jobs, and call `ended` with the number of each and its result or `Failure`.
+
+        A job is taken from `jobs` only when it can start, so it may depend on earlier results.
+        """
+        at_once = min(self._at_once, count)
+        if self._executor is not None:
+            _run_on(self._executor, jobs, at_once, ended)
+        elif at_once > 1:
+            with contextlib.closing(LocalPool()) as pool:
+                _run_on(pool, jobs, at_once, ended)
+        else:
+            for number, job in enumerate(jobs):
+                ended(number, attempt(job))
+
+
+def _run_on(
+    executor: Any, jobs: Iterable[Job], at_once: int, ended: Callable[[int, Any], object]
+) -> None:
+    waiting, running = enumerate(jobs), dict[int, Any]()
     try:
-        job()
-    except Exception as error:
-        return cause_of(error)
-    return None
+        while True:
+            for number, job in itertools.islice(waiting, at_once - len(running)):
+                running[number] = executor.submit(Parcel(job))
+            if not running:
+                return
+            near = all(isinstance(each, Future) for each in running.values())
+            time.sleep(_LOOK_S if near else _LOOK_AT_CLUSTER_S)
+            for number in [number for number, each in running.items() if each.done()]:
+                ended(number, _outcome(running.pop(number)))
+    finally:
+        for each in running.values():
+            each.cancel()
 
 
-def cause_of(error: Exception) -> str:
-    plain = isinstance(error, InputError | OSError) and str(error)
-    return plain or f"{type(error).__name__}: {error}"
-
-
-class _Worker:
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def run(self, job: Job) -> str | None:
-        if self._process is None or self._process.poll() is not None:
-            self._pipe, theirs = Pipe()
-            with theirs:
-                code = f"from {__name__} import serve; serve({theirs.fileno()})"
-                paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-                self._process = subprocess.Popen(
-                    [sys.executable, "-c", code],
-                    env=os.environ | paths,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C reaches it once, through `stop`
-                )
-        try:
-            self._pipe.send_bytes(cloudpickle.dumps((registry.own_games(), job)))
-            return self._pipe.recv()
-        except (EOFError, OSError):
-            return f"its process ended with code {self._process.wait()}"
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.terminate()
-            self._process.wait()
-
-
-def serve(descriptor: int) -> None:
-    pipe = Connection(descriptor)
-    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def listen() -> None:
-        try:
-            while True:
-                jobs.put(pipe.recv_bytes())
-        except (EOFError, OSError):
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    def run(message: bytes) -> Any:
-        games, job = pickle.loads(message)
-        for env_id, game in games.items():
-            registry.register(env_id, game)
-        return job()
-
-    threading.Thread(target=listen, daemon=True).start()
+def _outcome(future: Any) -> Any:
     try:
-        while message := jobs.get():
-            with plain_warnings():
-                pipe.send(_attempt(lambda: run(message)))
-    except (KeyboardInterrupt, OSError):  # the run has saved, or the parent is gone
-        return
+        return future.result()
+    except Exception as error:  # a job returns its own errors, so this is the executor's
+        if (log := getattr(getattr(future, "paths", None), "stderr", None)) is not None:
+            return Failure(f"its job ended without a result: see {log}")
+        return Failure(f"its process ended suddenly: {' '.join(str(error).split())[:300]}")

@@ -45,16 +45,29 @@ def locked(path: Path) -> Iterator[None]:
     """
     with path.open("ab") as file:
         try:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file.fileno())
         except BlockingIOError:
             raise InputError(
                 f"another process is working in {path.parent}: stop it first"
             ) from None
-        except (ImportError, OSError):  # Windows, and some clusters' disks
+        except OSError:  # some clusters' disks
             print(f"torchgrid: {path.parent} can't be locked: use one process", file=sys.stderr)
         yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.lseek(descriptor, 2**40, os.SEEK_SET)  # a locked byte can't be written, so it is far off
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            raise BlockingIOError from None
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextlib.contextmanager
@@ -69,12 +82,14 @@ def claimed(out: Path | None, config: Config) -> Iterator[Path]:
     made = made if out else [folder, *made]
     folder.mkdir(parents=True, exist_ok=True)
     _require_no_run(folder)
-    with locked(folder / METRICS):
+    with contextlib.ExitStack() as held:
+        held.enter_context(locked(folder / METRICS))
         _require_no_run(folder)
         try:
             yield folder
         finally:
             if not (folder / CONFIG).exists():
+                held.close()  # Windows can't delete an open file
                 (folder / METRICS).unlink()
                 (folder / RECORD).unlink(missing_ok=True)
                 for path in (folder / VIDEOS, *made):

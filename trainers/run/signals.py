@@ -2,11 +2,10 @@
 
 import contextlib
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 
-_HANG_UP = () if sys.platform == "win32" else (signal.SIGHUP,)
+_HANG_UP = [each for each in signal.Signals if each.name == "SIGHUP"]  # Windows has none
 
 
 @contextlib.contextmanager

@@ -76,9 +76,15 @@ def _command(source: str, precompiling: bool = False) -> list[str]:
     chosen = cpp_builder.CppTorchOptions(
         vec_isa=vectors, shared=not precompiling, precompiling=precompiling
     )
-    line = cpp_builder.CppBuilder("kernels", source, chosen).get_command_line()
+    # Inductor quotes neither the compiler's path nor those of the libraries, except on Windows.
+    compiler, listed = chosen.get_compiler(), chosen.get_libraries_dirs()
     extra = ["-fPIC"] * precompiling
-    return [*shlex.split(line), *extra, *settings.flags(cpp_builder.is_gcc())]
+    if sys.platform != "win32":
+        extra += [f"-L{folder}" for folder in listed if not precompiling]
+        listed.clear()
+    line = cpp_builder.CppBuilder("kernels", source, chosen).get_command_line()
+    words = shlex.split(line[len(compiler) :])
+    return [compiler, *words, *extra, *settings.flags(cpp_builder.is_gcc())]
 
 
 def _joined(kernels: Sequence[str]) -> str:

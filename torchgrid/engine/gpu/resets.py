@@ -104,7 +104,8 @@ class QueueReset(MaskedReset):
         self.queue = queue = GpuLevelQueue(source, batch, 2 * setup.stretch)
         self.period = queue.depth // 2
         self.programs = [programs.whole_step(queue.depth)]
-        self._make_some = CudaGraph("the generator", queue.make_some, setup.device, setup.compile)
+        captured = setup.compile and not (setup.rules.game.generator_loops and setup.levels is None)
+        self._make_some = CudaGraph("the generator", queue.make_some, setup.device, captured)
         self._arguments = programs.queue_arguments(
             batch.world, batch.own, queue.ring, queue.arguments
         )

@@ -11,6 +11,7 @@ from torchgrid.game.tables import constant
 from torchgrid.games.babyai import reach
 from torchgrid.games.babyai.language import DOOR, Description
 from torchgrid.games.babyai.marking import bearings, nouns_of
+from torchgrid.games.babyai.ties import highest
 from torchgrid.games.minigrid.cells import (
     CLOSED_DOOR,
     COLOURS,
@@ -133,7 +134,7 @@ class Rooms(RoomGrid):
         # Each room's free cells in a random order, which its things take in turn.
         area = spots.shape[2]
         noise = self._rng.integers(1, _SCORES, spots.shape[1] * area).view(spots.shape)
-        scores, order = (noise.int() * free).topk(min(count, area), 2)
+        scores, order = highest(noise.int() * free, min(count, area))
         index = torch.arange(count, device=things.device)
         turn, start = index.expand_as(things), torch.zeros_like(index)
         if several:

@@ -84,7 +84,7 @@ class ES(Algorithm):
     @torch.no_grad()
     def update(self, progress: float) -> tuple[int, dict[str, float]]:
         started = time.process_time()
-        # Every rank draws the whole generation from one seed, so only scores cross the network.
+        # Every rank draws the whole generation from one seed, so CPUs exchange only scores.
         seed = derived_seed(self.seed, self.generation)
         random = torch.Generator(self.sim.device).manual_seed(seed)
         noise = self._population.draw(random, self._pairs)
@@ -97,8 +97,12 @@ class ES(Algorithm):
         plus, minus = centred_ranks(fitness)
         scale = -1 / (self.settings.population * self.settings.sigma)
         weights, gradients = (scale * (plus - minus)).to(torch.get_default_dtype()), []
+        apart = ranks.count() > 1 and not weights.is_cpu  # unlike GPUs draw unlike noise
+        if apart:
+            weights[: self._own.start] = weights[self._own.stop :] = 0
         for parameter, each in noise.items():
-            gradients.append(self._population.weighted_sum(parameter, each, weights))
+            gradient = self._population.weighted_sum(parameter, each, weights)
+            gradients.append(ranks.summed(gradient.contiguous()) if apart else gradient)
             parameter.grad = gradients[-1]
         with self._population.scaled_step():
             self.optimizer.step()

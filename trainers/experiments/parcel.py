@@ -1,0 +1,99 @@
+"""A job as it travels to another process, with the code and the folders that it needs there."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from torchgrid.errors import InputError, Stopped, plain_warnings
+
+Job = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+
+
+def attempt(job: Job) -> Any:
+    try:
+        return job()
+    except Exception as error:
+        return Failure(cause_of(error))
+
+
+def cause_of(error: Exception) -> str:
+    plain = isinstance(error, InputError | OSError) and str(error)
+    return plain or f"{type(error).__name__}: {error}"
+
+
+class Parcel:
+    """Any executor can send this, even if the job holds a lambda or a class of the user's script.
+
+    A scheduler may call it again after it was stopped, so the job must go on from its own files.
+    """
+
+    def __init__(self, job: Job) -> None:
+        from torchgrid.games import registry
+
+        self._folder, self._paths = os.getcwd(), [*map(os.path.abspath, sys.path)]
+        self._contents = cloudpickle.dumps((registry.own_games(), job))
+
+    def __call__(self) -> Any:
+        try:
+            with _saving_before_requeue(), plain_warnings():
+                return attempt(self._open)
+        except KeyboardInterrupt:
+            if "SUBMITIT_EXECUTOR" in os.environ:  # a result would mark a requeued job as done
+                raise SystemExit(1) from None
+            return Failure("it was stopped")
+
+    def checkpoint(self) -> Any:
+        """Tell submitit what to run when it requeues the job."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def _open(self) -> Any:
+        from torchgrid.games import registry
+
+        if not os.path.isdir(self._folder):
+            raise InputError(f"its machine has no {self._folder}: start from a disk that all share")
+        os.chdir(self._folder)
+        sys.path += [path for path in self._paths if path not in sys.path]
+        games, job = pickle.loads(self._contents)
+        for env_id, game in games.items():
+            registry.register(env_id, game)
+        return job()
+
+
+@contextlib.contextmanager
+def _saving_before_requeue() -> Iterator[None]:
+    """Have SIGTERM stop the job, which then saves. So does SIGUSR2, with which Slurm announces the
+    end of a job's time, and submitit's own handler of it then requeues the job.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def stop(number: int, frame: object) -> None:
+        raise Stopped("stopped", number)
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        if sys.platform != "win32" and callable(requeue := signal.getsignal(signal.SIGUSR2)):
+
+            def announce(number: int, frame: object) -> None:
+                signal.signal(number, signal.SIG_IGN)
+                undo.callback(requeue, number, None)
+                signal.raise_signal(signal.SIGTERM)
+
+            undo.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, announce))
+        yield

@@ -1,0 +1,151 @@
+"""A sweep's trials. This process chooses their settings and keeps their results, wherever they run."""
+
+import functools
+import math
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torchgrid.errors import InputError, import_extra
+from torchgrid.files import write_csv
+from torchgrid.trainers.config import algorithms, ini
+from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.experiments.parcel import Failure, Job, cause_of
+from torchgrid.trainers.experiments.ranges import Range
+from torchgrid.trainers.experiments.study import TRIALS, open_study, require_whole
+from torchgrid.trainers.experiments.workers import Workers
+from torchgrid.trainers.run.own import Own
+from torchgrid.trainers.run.training import start
+from torchgrid.trainers.run_files import CONFIG, Row, read_metrics
+
+_BEFORE_PRUNING = 4  # trials that must have run to their end
+
+
+@dataclass
+class _Result:
+    curve: dict[int, float] = field(default_factory=dict)
+    """The return at each turn. There are two turns in each doubling of the steps."""
+    score: float | None = None
+    """None if it was stopped early, or failed."""
+    error: str | None = None
+    """Why its settings failed."""
+
+
+class _Pruned(Exception):
+    pass
+
+
+def search(
+    root: Path,
+    base: ini.Layer,
+    ranges: dict[str, Range],
+    own: Own,
+    trials: int,
+    seed: int,
+    workers: Workers,
+) -> Any:
+    """Run the trials that are left, and return the best of all."""
+    optuna = import_extra("optuna", "sweep")
+    require_whole(root)
+    study, asked = open_study(root), list[Any]()
+    for left in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+        _tell(
+            study, optuna.Trial(study, left._trial_id), Failure("the sweep was stopped during it")
+        )
+    ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
+    seeds = range(first := seed + len(study.trials), first + trials - len(ended))
+
+    def jobs() -> Iterator[Job]:
+        for own_seed in seeds:
+            study.sampler = optuna.samplers.TPESampler(seed=own_seed % 2**32)
+            asked.append(trial := study.ask())
+            trial.set_user_attr("seed", own_seed)
+            chosen = {name: each.suggest(trial, name) for name, each in ranges.items()}
+            given = base | ini.unremarked(ini.read_flags(chosen | {"train.seed": own_seed}))
+            run = root / TRIALS / str(trial.number)
+            yield functools.partial(_try_one, given, run, own, _medians(study))
+
+    def note(number: int, result: _Result | Failure) -> None:
+        said = _tell(study, asked[number], result)
+        print(f"torchgrid: trial {asked[number].number} {said}", file=sys.stderr)
+
+    workers.run(jobs(), len(seeds), note)
+    rows = [
+        [
+            *(t.number, t.state.name.lower(), t.value),
+            *map(t.params.get, ranges),
+            t.user_attrs.get("error") or t.user_attrs.get("cause"),
+        ]
+        for t in study.trials
+    ]
+    write_csv(root / "trials.csv", [["trial", "state", "return", *ranges, "error"], *rows])
+    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
+        raise InputError(f"no trial ran to its end: {root / 'trials.csv'} has the causes")
+    return study.best_trial
+
+
+def _medians(study: Any) -> dict[int, float]:
+    """The median return at each turn, among the trials that have run to their end."""
+    complete = [t for t in study.get_trials(deepcopy=False) if t.state.name == "COMPLETE"]
+    by_turn = defaultdict(list)
+    for trial in complete if len(complete) >= _BEFORE_PRUNING else ():
+        for turn, value in trial.intermediate_values.items():
+            by_turn[turn].append(value)
+    return {turn: statistics.median(values) for turn, values in by_turn.items()}
+
+
+def _tell(study: Any, trial: Any, result: _Result | Failure) -> str:
+    """Store how a trial ended, and say it. A full disk, a crash or a kill says nothing of its
+    settings, so then it gets a `cause` but no `error`, and another trial replaces it.
+    """
+    states = import_extra("optuna", "sweep").trial.TrialState
+    if isinstance(result, Failure) or result.error:
+        key, why = (
+            ("cause", result.cause) if isinstance(result, Failure) else ("error", result.error)
+        )
+        trial.set_user_attr(key, why)
+        study.tell(trial, state=states.FAIL)
+        return f"failed: {why}"
+    for turn, value in result.curve.items():
+        trial.report(value, turn)
+    if result.score is None:
+        study.tell(trial, state=states.PRUNED)
+        return "was stopped early"
+    study.tell(trial, result.score)
+    return f"has a return of {result.score:.3f}"
+
+
+def _try_one(given: ini.Layer, run: Path, own: Own, medians: dict[int, float]) -> _Result:
+    if own.algorithm is not None:  # this may be another process than the caller's
+        algorithms.register(own.algorithm)
+    result, resume = _Result(), (run / CONFIG).exists()  # as after a cluster has stopped it
+
+    def watch(row: Row, policy: Any) -> None:
+        """After the first few steps, stop if even its best return is below the median."""
+        if row.get("curve/step", 0) < warm_up:
+            return
+        if (turn := int(2 * math.log2(row["step"]))) not in result.curve:
+            result.curve[turn] = row["curve/mean_return"]
+            if max(result.curve.values()) < medians.get(turn, -math.inf):
+                raise _Pruned
+
+    try:
+        config, own = planned(given), own.copy()
+        annealed = getattr(config.algorithm, "anneal_steps", None) or math.inf
+        warm_up = min(config.train.total_steps, annealed) / 4
+        for row in read_metrics(run) if resume else ():
+            watch(row, None)
+        start(given, run, replace(own, callbacks=[*own.callbacks, watch]), resume)
+        result.score = read_metrics(run)[-1].get("eval/mean_return")
+        result.error = "its last evaluation failed" if result.score is None else None
+    except _Pruned:
+        pass
+    except OSError:
+        raise
+    except Exception as error:
+        result.error = cause_of(error)
+    return result
