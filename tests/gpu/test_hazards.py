@@ -13,7 +13,7 @@ from tests.trainers.helpers import learner_for
 from tests.trainers.test_runs import QUICK, torchrun
 from torchgrid.compiler import cuda_graph
 from torchgrid.compiler.cuda_graph import CudaGraph
-from torchgrid.trainers.learning.adam import Adam
+from torchgrid.trainers.learning.adam import FlatAdam
 
 pytestmark = pytest.mark.cuda
 
@@ -24,7 +24,7 @@ def test_a_captured_rollout_follows_weights_that_an_optimiser_has_moved(gpu):
     for _ in range(4):
         learner.collector.collect()
     before = [parameter.data for parameter in learner.network.parameters()]
-    Adam(learner.network, learner.sim)
+    FlatAdam(learner.network, learner.sim)
     for parameter, old in zip(learner.network.parameters(), before, strict=True):
         assert parameter.data_ptr() != old.data_ptr()
         parameter.data.zero_()

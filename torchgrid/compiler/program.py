@@ -29,6 +29,7 @@ Call = TypeVar("Call", bound=Callable[..., Any])
 MAX_OPERATIONS = 3_000
 _EAGER = "runs eager, which is much slower"
 _LOOK_S = 0.02  # of eager calls, between two looks for a build
+_CALLS_BEFORE_REPLAY = 64
 _BUILDS = "torchgrid.compiler.builds"
 _COMPILERS = {
     "linux": ("g++", "`sudo apt install g++`, or without root `conda install cxx-compiler`"),
@@ -71,12 +72,13 @@ class Program:
 
     Attributes:
         on_arrival: Called when it is no longer pending.
+        replays: Whether `sized` replays a recording of the eager function, as no compiler is there.
     """
 
     def __init__(self, job: Job, device: torch.device, rows: int | None = None) -> None:
         self.job = job
         self.run = job.function
-        self.compiled = self.pending = False
+        self.compiled = self.pending = self.replays = False
         self.on_arrival: Callable[[], None] = lambda: None
         self._on_cpu, self._rows = device.type == "cpu", rows
         self._plans = self._strict = False
@@ -113,7 +115,7 @@ class Program:
         def chosen() -> Function:
             return plan.function(reused) if (plan := self.plan(arguments)) else self.run
 
-        return self._once_built(chosen)
+        return _replaying(self.job, self._rows) if self.replays else self._once_built(chosen)
 
     def filler(self, arguments: Sequence[Tensor]) -> Filler:
         """Like `sized`, but the results go into contiguous tensors that the caller gives."""
@@ -189,6 +191,26 @@ class Program:
 
     def _use(self, function: Function, plans: bool) -> None:
         self.run, self._plans, self.compiled, self.pending = function, plans, True, False
+
+
+def _replaying(job: Job, rows: int | None) -> Function:
+    """Return the eager function, which a checked recording of it replaces once it is busy."""
+    function, calls = job.function, 0
+
+    def call(*arguments: Tensor) -> Sequence[Tensor]:
+        nonlocal function, calls
+        if (calls := calls + 1) == _CALLS_BEFORE_REPLAY and rows is not None:
+            try:
+                from torchgrid.compiler._inductor.replay import recorded
+
+                with compiling():
+                    job.check(replay := recorded(job.function, arguments), rows, exact=True)
+                function = replay
+            except Exception as error:
+                warn_once(f"runs {job.name} more slowly still", first_line(error))
+        return function(*arguments)
+
+    return call
 
 
 def order_all(programs: Sequence[Program], strict: bool) -> None:

@@ -31,6 +31,8 @@ from torchgrid.games.registry import title
 _CHECKED_BYTES = 2**23
 _COUNTED = (*COUNTERS, "level_id")
 
+_MOST_REPLAYED = 64  # rows, above which the arithmetic costs more than the calls
+
 
 class Programs:
     """The step, the reset and the view of one batch.
@@ -112,7 +114,9 @@ class Programs:
     ) -> Program:
         setup, name = self._setup, f"the {role} of {self._title}"
         job = Job(name, function, examples, setup.threads, self._checked_rows, only_read=only_read)
-        return Program(job, setup.device, setup.num_envs)
+        program = Program(job, setup.device, setup.num_envs)
+        program.replays = setup.replays and setup.num_envs <= _MOST_REPLAYED
+        return program
 
     def _advance(self, *flat: Tensor) -> list[Tensor]:
         world, episode = named(flat, self._names, EPISODE)

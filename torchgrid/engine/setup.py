@@ -34,6 +34,8 @@ class Setup:
     """Whether a failure to compile is an error."""
     masked: bool = False
     """Whether rows restart by a mask on the CPU too, as they do on every other device."""
+    replays: bool = False
+    """Whether compiling was wanted, but there is no compiler."""
     stretch: int = 1
     """The most steps that a trainer queues at once."""
 

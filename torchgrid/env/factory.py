@@ -138,6 +138,9 @@ def make(
         rules = dataclasses.replace(rules, trials=check_int("trials", trials, 1, MAX_TRIALS))
     compiled = should_compile(compile, device)
     setup = Setup(rules, observer, stored, num_envs, device, compiled, strict=bool(compile))
+    setup = dataclasses.replace(
+        setup, replays=compile is None and not compiled and device.type == "cpu"
+    )
     return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)
 
 

@@ -1,4 +1,4 @@
-"""A sweep's trials. This process chooses their settings and keeps their results, wherever they run."""
+"""A sweep's trials. Wherever they run, this process picks their settings and keeps the results."""
 
 import functools
 import math
