@@ -39,7 +39,9 @@ test-torch:
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin -p torchgrid
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 -p torchgrid
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed-dev .venv-peers/installed

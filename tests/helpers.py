@@ -1,4 +1,5 @@
 import re
+import signal
 
 import av
 import numpy as np
@@ -17,6 +18,7 @@ GRIDWORLDS_IDS = [env_id for env_id in IDS if env_id.startswith("GridWorlds-")]
 DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
 SMALL_DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 SMALL_WFC = "MiniGrid-WFC-ObstaclesBlackdots-v0"
+SIGKILL, SIGHUP = (getattr(signal, name, signal.SIGTERM) for name in ("SIGKILL", "SIGHUP"))
 ROOM = "GridWorlds-SingleRoomUndirected-v0"
 SOKOBAN = "GridWorlds-SokobanUndirected-v0"
 

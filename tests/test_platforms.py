@@ -54,7 +54,7 @@ def test_the_order_of_equal_scores_is_that_of_torch(cells, count):
     assert torch.equal(order_on_linux(scores, count), scores.topk(count).indices)
 
 
-def test_a_checkout_whose_link_is_a_text_file_gives_a_whole_wheel(tmp_path):
+def test_a_checkout_whose_link_is_a_text_file_runs_and_gives_a_whole_wheel(tmp_path):
     """Git on Windows checks a symbolic link out so."""
     for name in ("torchgrid", "trainers"):
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
@@ -67,6 +67,9 @@ def test_a_checkout_whose_link_is_a_text_file_gives_a_whole_wheel(tmp_path):
     with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
         names = wheel.namelist()
     assert "torchgrid/trainers/run/loop.py" in names and "torchgrid/trainers" not in names
+    code = "import torchgrid.trainers.run_files as module; print(module.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert Path(found.strip()) == tmp_path / "trainers" / "run_files.py"
 
 
 COMPILES = """

@@ -72,6 +72,10 @@ _HOMES = {
     "solve": "solver.solution",
 }
 
+# Git on Windows checks the link to the trainers out as a text file. They lie beside this package.
+if os.path.isfile(os.path.join(__path__[0], "trainers")):
+    __path__.append(os.path.dirname(__path__[0]))
+
 __all__ = [
     "Episode",
     "Evaluator",

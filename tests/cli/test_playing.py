@@ -1,11 +1,9 @@
 import json
 import os
-import pty
 import select
 import signal
 import subprocess
 import sys
-import termios
 
 import pytest
 
@@ -15,12 +13,14 @@ from torchgrid.cli import main, terminal
 from torchgrid.evaluation.filming import replay_env, replay_steps
 from torchgrid.render.scene import Scene
 
+termios = pytest.importorskip("termios")
+
 
 class Session:
     """The command on a real pseudo-terminal."""
 
     def __init__(self, folder, *words):
-        self._ours, self._theirs = pty.openpty()
+        self._ours, self._theirs = os.openpty()
         self._modes = termios.tcgetattr(self._theirs)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self._theirs)
         self.process = subprocess.Popen(

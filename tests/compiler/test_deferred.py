@@ -11,12 +11,12 @@ import torch
 import torchgrid
 from tests.compiler.helpers import CPU, adding, is_traced, numbers
 from tests.helpers import ROOM, eager, random_actions
-from torchgrid.compiler import builds, cache, processes
+from torchgrid.compiler import builds, cache, forking
 from torchgrid.compiler.background import BackgroundProgram
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program, make_planned
 
-pytestmark = pytest.mark.skipif(not processes.CAN_FORK, reason="only Linux has workers")
+pytestmark = pytest.mark.skipif(not forking.CAN_FORK, reason="only Linux has workers")
 
 
 def call(program):
@@ -147,7 +147,7 @@ def test_a_worker_ends_with_its_program(nothing_builds_here):
 
 
 def test_with_no_fork_a_program_is_built_here_once_that_pays(empty_cache, monkeypatch):
-    monkeypatch.setattr(processes, "CAN_FORK", False)
+    monkeypatch.setattr(forking, "CAN_FORK", False)
     program = adding(factor=14)
     program.order(strict=False)
     assert call(program.run) == [84, 112] and program.pending

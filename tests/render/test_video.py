@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import pytest
 
-from tests.helpers import ROOM, decode, difference, eager, random_actions
+from tests.helpers import ROOM, SIGKILL, decode, difference, eager, random_actions
 from torchgrid import InputError
 
 
@@ -47,7 +47,7 @@ def test_threads_film_at_once(tmp_path):
         )
 
 
-@pytest.mark.parametrize(("ending", "frames"), [(signal.SIGINT, 45), (signal.SIGKILL, 30)])
+@pytest.mark.parametrize(("ending", "frames"), [(signal.SIGINT, 45), (SIGKILL, 30)])
 def test_a_video_survives_the_end_of_its_process(ending, frames, tmp_path):
     code = f"""
 import signal, torchgrid

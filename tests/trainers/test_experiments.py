@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from tests.helpers import ROOM
+from tests.helpers import ROOM, SIGKILL
 from tests.trainers.test_runs import QUICK, command, quick, weights
 from torchgrid import InputError
 from torchgrid.trainers import report, sweep, train, train_seeds
@@ -26,7 +26,7 @@ def test_killed_seeds_save_and_the_same_command_does_only_what_is_left(tmp_path)
     with subprocess.Popen(line, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.005)
-        process.send_signal(signal.SIGKILL)
+        process.send_signal(SIGKILL)
         assert b"Traceback" not in process.communicate()[1]  # which waits for the workers too
     assert 0 < checkpoint.load(metrics.parent)["progress"]["steps"] < 2560
     with pytest.raises(InputError, match="already holds seed 0"):

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import random
-import resource
 import shutil
 
 import pytest
@@ -22,6 +21,7 @@ from torchgrid.trainers.run_files import read_metrics
 
 @contextlib.contextmanager
 def files_of_at_most(size):
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:

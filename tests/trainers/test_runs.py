@@ -18,7 +18,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import torchgrid
-from tests.helpers import ROOM, SMALL_DOOR_KEY, decode, eager
+from tests.helpers import ROOM, SIGHUP, SIGKILL, SMALL_DOOR_KEY, decode, eager
 from torchgrid import InputError
 from torchgrid.games import registry
 from torchgrid.games.gridworlds import SingleRoom
@@ -70,7 +70,7 @@ def untimed(run):
                 "env.split": "train",
                 "ppo.level_replay": True,
             },
-            signal.SIGKILL,
+            SIGKILL,
         ),
         (
             {
@@ -80,10 +80,10 @@ def untimed(run):
                 "train.hidden": "64, 64",
                 "env.id": SMALL_DOOR_KEY,
             },
-            signal.SIGKILL,
+            SIGKILL,
         ),
-        ({"train.algo": "es"}, signal.SIGKILL),
-        ({"train.checkpoint_seconds": 999}, signal.SIGHUP),
+        ({"train.algo": "es"}, SIGKILL),
+        ({"train.checkpoint_seconds": 999}, SIGHUP),
     ],
 )
 def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending, tmp_path):
@@ -93,7 +93,7 @@ def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending
         [sys.executable, *command(killed, settings)],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # under nohup too
+        preexec_fn=lambda: signal.signal(SIGHUP, signal.SIG_DFL),  # under nohup too
     ) as process:
         while process.poll() is None and not (
             metrics.exists() and metrics.read_text().count("\n") > 30
@@ -103,7 +103,7 @@ def test_a_run_that_is_killed_and_resumed_equals_one_left_alone(settings, ending
         message = process.communicate()[1]
     saved = checkpoint.load(killed)["progress"]["steps"]
     assert 0 < saved < settings["train.total_steps"]
-    if ending == signal.SIGHUP:
+    if ending == SIGHUP:
         assert (process.returncode, saved) == (
             129,
             read_metrics(killed)[-1]["step"],

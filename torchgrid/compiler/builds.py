@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import filelock
 
-from torchgrid.compiler import processes, store
+from torchgrid.compiler import forking, processes, store
 from torchgrid.compiler.cache import CachedBuild, Changed
 from torchgrid.compiler.gc_pause import gc_paused
 from torchgrid.compiler.reporting import compiling
@@ -30,7 +30,7 @@ _TRIES = 2  # by workers, since one may have been killed
 class _Order:
     needed: bool
     """Whether its program has to wait for it."""
-    workers: processes.Workers | None = None
+    workers: forking.Workers | None = None
     tries: int = 0
     error: Exception | None = None
 
@@ -82,7 +82,7 @@ def is_due(build: CachedBuild, eager_seconds: float) -> bool:
         return True
     if eager_seconds < _BUSY_S or order.is_under_way():
         return False
-    if order.tries >= _TRIES or not processes.CAN_FORK:
+    if order.tries >= _TRIES or not forking.CAN_FORK:
         return eager_seconds > build.fingerprint.operations * _COST_S
     if missing := _distinct(_missing(lambda order: not order.is_under_way())):
         _say(f"compiling {_counted(missing)} in the background, once; steps are slower meanwhile\n")
@@ -105,7 +105,7 @@ def make_needed(everything: bool = False) -> None:
         import torchgrid.compiler._inductor.codegen  # noqa: F401 - once, and not in each worker
 
         shared = [*rest, *others]  # this process starts with the largest
-        if processes.CAN_FORK and (count := min(len(shared), processes.cores() - 1)):
+        if forking.CAN_FORK and (count := min(len(shared), processes.cores() - 1)):
             _start_workers(shared, count)
         _make_all(needed)
     except BaseException:
@@ -136,7 +136,7 @@ def _distinct(builds: Iterable[CachedBuild]) -> list[CachedBuild]:
 
 def _start_workers(builds: Sequence[CachedBuild], count: int) -> None:
     store.spare_folder()  # which the workers have to share with this process
-    workers = processes.Workers(functools.partial(_make_all, builds), count)
+    workers = forking.Workers(functools.partial(_make_all, builds), count)
     names = {build.name for build in builds}
     for order in (order for build, order in [*_planned.items()] if build.name in names):
         order.workers, order.tries = workers, order.tries + 1

@@ -38,7 +38,7 @@ class LocalPool:
             1, context=get_context("loky"), initializer=_watch, initargs=[self._their_end]
         )
         self._last[executor] = future = executor.submit(_run, job)
-        return future  # type: ignore[no-any-return]
+        return future
 
     def close(self) -> None:
         self._lifeline.close()
