@@ -24,7 +24,7 @@ sim.step(torch.zeros(2**15, dtype=torch.int64))
 """
 COMPILER = """#!/bin/sh
 if [ -f kernels.cpp ]; then cp kernels.cpp "$(mktemp "$SOURCES/XXXXXX.cpp")"; fi
-exec clang++ -funsigned-char "$@"
+clang++ -funsigned-char "$@" || { echo "$@" >> "$SOURCES/../failed"; exit 1; }
 """
 TOOLS = "clang++", "aarch64-linux-gnu-g++"
 
@@ -44,6 +44,7 @@ def test_every_kind_of_program_builds_with_clang_and_the_games_for_arm(tmp_path)
     )
     assert not done.returncode, done.stderr
     assert any(tmp_path.glob("cache/torchgrid/*.pch"))
+    assert not (tmp_path / "failed").exists() or "-include" not in (tmp_path / "failed").read_text()
 
     # The others use torch's vectors, of which ARM gets none, so their code differs there.
     plain = [path for path in sources.iterdir() if "at::vec" not in path.read_text()]

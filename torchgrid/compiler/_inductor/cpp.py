@@ -9,13 +9,15 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
 from torchgrid.compiler import processes, store
 from torchgrid.compiler._inductor import settings
 
 LIBRARY = "kernels.pyd" if sys.platform == "win32" else "kernels.so"
-_FULL_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
+_PREFIX = "torch/csrc/inductor/cpp_prefix.h"
+_FULL_HEADER = f"#include <{_PREFIX}>\n"
 _IN_LIGHT_HEADER = re.compile(r"std::(atomic<int>|make_(un)?signed_t|is_signed_v|numeric_limits)")
 
 
@@ -40,7 +42,8 @@ class Compiler:
             with contextlib.suppress(processes.Failed):
                 return self._run(alone, light, work)
         if header := self.header():
-            return self._run([*self._link, "-include", str(header)], code, work)
+            with contextlib.suppress(processes.Failed):  # clang refuses it if any header is newer
+                return self._run([*self._link, "-include", str(header)], code, work)
         return self._run(self._link, _FULL_HEADER + code, work)
 
     def header(self) -> Path | None:
@@ -60,8 +63,9 @@ class Compiler:
 
     def _make_header(self, work: Path) -> dict[str, Path]:
         source, made = work / "all.h", work / f"kernels{self._suffix}"
-        source.write_text(_FULL_HEADER)
-        processes.run(self._precompile, work)
+        # clang wants the source to stay where it was, so that is torch's own file.
+        own = str(Path(torch.__file__).parent / "include" / _PREFIX)
+        processes.run([own if word == source.name else word for word in self._precompile], work)
         source.write_bytes(_with_checksum(made))
         return {self._header + self._suffix: made, self._header: source}
 
@@ -83,7 +87,8 @@ def _command(source: str, precompiling: bool = False) -> list[str]:
         extra += [f"-L{folder}" for folder in listed if not precompiling]
         listed.clear()
     line = cpp_builder.CppBuilder("kernels", source, chosen).get_command_line()
-    words = shlex.split(line[len(compiler) :])
+    # -fopenmp links the compiler's own library. With GNU's too, clang's threads are all number 0.
+    words = [word for word in shlex.split(line[len(compiler) :]) if word != "-lgomp"]
     return [compiler, *words, *extra, *settings.flags(cpp_builder.is_gcc())]
 
 
