@@ -89,7 +89,16 @@ def _functional_graph(function: Function, inputs: Sequence[Tensor]) -> torch.fx.
         inputs[0].fake_mode,  # type: ignore[attr-defined]
         FunctionalTensorMode(),
     ):
-        return make_fx(functional, decomposition_table=select_decomp_table())(*inputs)
+        table = select_decomp_table() | {torch.ops.aten.any.dim: _any_by_counting}
+        return make_fx(functional, decomposition_table=table)(*inputs)
+
+
+def _any_by_counting(flags: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The C++ compiler vectorises a sum of bytes, as over a board, but not a chain of `||`."""
+    length = flags.shape[dim] if flags.dim() else 0
+    if flags.dtype != torch.bool or not isinstance(length, int) or not 16 <= length < 256:
+        return NotImplemented
+    return flags.to(torch.uint8).sum(dim, keepdim, dtype=torch.uint8) != 0
 
 
 class _Replacing(TorchDispatchMode):

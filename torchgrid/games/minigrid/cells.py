@@ -3,6 +3,7 @@
 Kinds and colours keep MiniGrid's numbers. Two spare kinds stand for doors that are not open.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -90,8 +91,9 @@ GREEN_GOAL = cell(GOAL, GREEN)
 RED_LAVA = cell(LAVA, RED)
 
 
-def symbolic(cells: Tensor) -> Tensor:
+def symbolic(cells: Tensor, added: Mapping[int, Sequence[int]] | None = None) -> Tensor:
     """MiniGrid's (type, colour, state) `[..., 3]` of each cell. An agent's colour is its direction.
+    `added` has what to add to those three, modulo 256, for some bytes.
 
     One flat loop of byte arithmetic, which the C++ compiler vectorises; a table would not be.
     """
@@ -100,8 +102,10 @@ def symbolic(cells: Tensor) -> Tensor:
     shut, agent = kind >= CLOSED_DOOR, kind == AGENT
     object_type = torch.where(shut, OPEN_DOOR, kind)
     state = torch.where(shut, kind - (CLOSED_DOOR - 1), colour * agent)
+    parts = [object_type, colour * ~agent, state]
+    for byte, numbers in (added or {}).items():
+        found = (flat == byte).to(flat.dtype)  # a sum, since a branch would not be vectorised
+        parts = [part + found * n if n else part for part, n in zip(parts, numbers, strict=True)]
     channel = torch.arange(3, device=cells.device)
-    codes = torch.where(
-        channel == 0, object_type, torch.where(channel == 1, colour * ~agent, state)
-    )
+    codes = torch.where(channel == 0, parts[0], torch.where(channel == 1, parts[1], parts[2]))
     return codes.view(*cells.shape, 3)

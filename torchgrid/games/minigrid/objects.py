@@ -28,6 +28,8 @@ _SPARE_KINDS = (11, 14, 15, cells.UNSEEN, AGENT)
 _TAKEN = {cells.UNSEEN, *(cells.cell(AGENT, direction) for direction in range(4))}
 # From the top, since `cells.cell` makes low bytes of an undeclared kind, which must stay errors.
 _SPARE_BYTES = [b for b in range(255, -1, -1) if b & 15 in _SPARE_KINDS and b not in _TAKEN]
+_CLEAR_BYTES = [b for b in _SPARE_BYTES if b < cells.OPAQUE and b >> 4 >= len(COLOURS)]
+_MOST_COMPARED = 8  # bytes, up to which comparing with each is faster than a table
 _PLAIN_SHAPES = ("diamond", "hexagon", "star", "triangle", "circle", "square", "cross", "ring")
 
 
@@ -48,22 +50,40 @@ class ObjectTable:
         colours: The name of each observed colour.
         entries: By its byte, each cell that holds an object.
         classes: How many types, colours and states can be observed.
+        top_bit_hides: Whether a cell is opaque just if its top bit is set, as a stock one is. That
+            holds for up to 10 cells of a task's own that can be seen through.
     """
 
     def __init__(self, own: tuple[ObjectType, ...]) -> None:
         self.own, palette = own, _palette(own)
         self.colours = tuple(palette)
         self.entries: dict[int, Entry] = {}
-        spare = iter(_SPARE_BYTES)
+        spare = [*_SPARE_BYTES]
         for number, each in [*STOCK.items(), *enumerate(own, FIRST_OWN)]:
             for state, hue in itertools.product(range(len(each.state_names())), each.palette()):
                 colour, is_own = self.colours.index(hue), number >= FIRST_OWN
                 look = _look(each, number, state, palette[hue]) if is_own else None
-                byte = next(spare) if is_own else cells.cell(cells.kind_in(number, state), colour)
+                if is_own:
+                    clear = (
+                        b for b in _CLEAR_BYTES if b in spare and not each.has("opaque", state)
+                    )
+                    spare.remove(byte := next(clear, spare[0]))
+                else:
+                    byte = cells.cell(cells.kind_in(number, state), colour)
                 thing = Thing(each.title(state), hue, look)
                 self.entries[byte] = Entry(each, (number, colour, state), thing)
         states = max(len(each.state_names()) for each in (*STOCK.values(), *own))
         self.classes = FIRST_OWN + len(own), len(palette), states
+        own_codes = {b: e.codes for b, e in self.entries.items() if e.codes[0] >= FIRST_OWN}
+        self.top_bit_hides = all(
+            (byte >= cells.OPAQUE) == self.entries[byte].type.has("opaque", codes[2])
+            for byte, codes in own_codes.items()
+        )
+        plain = cells.symbolic(torch.arange(256, dtype=torch.uint8, device="cpu")).tolist()
+        self._added = {
+            byte: [(new - old) % 256 for new, old in zip(codes, plain[byte], strict=True)]
+            for byte, codes in own_codes.items()
+        }
         self.things: dict[int, tuple[Thing, ...]] = {EMPTY: ()}
         self.things |= {byte: (entry.thing,) for byte, entry in self.entries.items()}
         self.names = self._names()
@@ -96,7 +116,9 @@ class ObjectTable:
     ) -> Tensor:
         states = range(len(kind.state_names())) if state is None else [state]
         hues = kind.palette() if colour is None else [colour]
-        wanted = {self.cell(kind, *pair) for pair in itertools.product(hues, states)}
+        wanted: set[Any] = {self.cell(kind, *pair) for pair in itertools.product(hues, states)}
+        if len(wanted) <= _MOST_COMPARED:
+            return functools.reduce(Tensor.__or__, (found == byte for byte in sorted(wanted)))
         members = tuple(byte in wanted for byte in range(256))
         return constant(found.device, members, torch.bool)[found.int()]
 
@@ -110,7 +132,9 @@ class ObjectTable:
 
     def symbolic(self, found: Tensor) -> Tensor:
         """The (type, colour, state) `[..., 3]` of each cell."""
-        return _codes(found.device, self)[found.int()] if self.own else cells.symbolic(found)
+        if len(self._added) <= _MOST_COMPARED:
+            return cells.symbolic(found, self._added)
+        return _codes(found.device, self)[found.int()]
 
     def one_hot(self, found: Tensor) -> Tensor:
         """`[..., types + colours + states]`, which is 20 for the stock objects."""

@@ -49,7 +49,7 @@ def look_by_cells(
     cells = torch.where(inside, board[positions], GREY_WALL)
     across = torch.arange(size, device=pose.device)
     if not xray:
-        hides = objects.has("opaque", cells) if objects.own else cells >= OPAQUE
+        hides = cells >= OPAQUE if objects.top_bit_hides else objects.has("opaque", cells)
         opaque = (hides.long() << across[:, None]).sum(1)
         lit, seen = torch.full_like(pose, 1 << size // 2), []
         for y in reversed(range(size)):
@@ -110,7 +110,7 @@ def _look_by_words(
 
     if not xray:
         hiding = columns >> 7
-        if objects.own:  # the top bit of their bytes means nothing
+        if not objects.top_bit_hides:
             hiding = (
                 objects.has("opaque", columns[:, :, None] >> 8 * x & 255).long() << 8 * x
             ).sum(2)
