@@ -31,11 +31,15 @@ def in_numpy(
         return [functools.partial(assign, source)] if exact else None
     if name == "index" and not any(each is None for each in args[1]):
         values, places = args[0].numpy(), tuple(each.numpy() for each in args[1])
+        if len(places) == 1:
+            return [functools.partial(values.take, places[0], 0, out)]
         return [lambda: assign(values[places])]
     if kwargs:
         return None
-    if name == "where" and args[1].dtype == args[2].dtype:
+    if name == "where" and all(out.dtype.kind != "f" or x.dtype == result.dtype for x in args[1:]):
         mask, chosen, other = (each.numpy() for each in args)
+        if mask.size == 1:
+            return [lambda: assign(chosen if mask else other)]
         return [lambda: assign(np.where(mask, chosen, other))]
     if name == "sum" and out.dtype.kind == "i" and [] not in args[1:] and args[0].dim():
         axes = tuple(args[1]) if args[1:] and args[1] else None

@@ -1,18 +1,20 @@
 """One eager call, recorded and then replayed on the same memory, for a machine with no compiler.
 
 In a small batch, a step's cost is Python and torch's dispatch of hundreds of ops. A replay runs
-none of the game's Python, skips views and constants, and calls NumPy's cheaper form of an op
+none of the game's Python, skips views, constants and repeats, and calls NumPy's cheaper form of an op
 where that gives the same bits.
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchgrid.compiler.job import Function
 from torchgrid.compiler.numpy_ops import Call, in_numpy
@@ -33,9 +35,15 @@ class _Op(NamedTuple):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    """Notes each op. At the places in `steady`, whose results nothing changes later, an op that has
+    been done already on the same values gives its earlier result.
+    """
+
+    def __init__(self, steady: Container[int] = ()) -> None:
         super().__init__()
         self.ops: list[_Op] = []
+        self.writes = Counter[int]()
+        self._steady, self._places, self._done = steady, itertools.count(), dict[str, Any]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,18 +56,35 @@ class _Recorder(TorchDispatchMode):
         shaped_by_data = torch.Tag.dynamic_output_shape in func.tags and not by_index
         if shaped_by_data or any(tag in func.tags for tag in _UNSTEADY):
             raise RuntimeError(f"{func} can't be replayed")
+        key = f"{func}{tree_map_only(Tensor, self._value_of, (args, kwargs))}"
+        if (steady := next(self._places) in self._steady) and key in self._done:
+            return self._done[key]
         result = func(*args, **(kwargs or {}))
         self.ops.append(_Op(func, args, kwargs or {}, _tensors(result)))
+        if steady:
+            self._done[key] = result
+        if func._schema.is_mutable:
+            self.writes.update(map(_memory, _tensors(result)))
         return result
+
+    def _value_of(self, tensor: Tensor) -> str:
+        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        return f"{layout}{self.writes[_memory(tensor)]}"
 
 
 def recorded(function: Function, example: Sequence[Tensor]) -> Function:
     """Return a function that does the same, for arguments of the example's sizes."""
-    own = [value.clone() for value in example]
-    with _Recorder() as recorder:
+    first, own = ([value.clone() for value in example] for _ in range(2))
+    with _Recorder() as trial:
+        function(*first)
+    steady = {
+        place
+        for place, op in enumerate(trial.ops)
+        if not op.function.is_view and not any(trial.writes[_memory(x)] for x in op.results)
+    }
+    with _Recorder(steady) as recorder:
         results = function(*own)
-    changes = (op for op in recorder.ops if op.function._schema.is_mutable)
-    written = {_memory(each) for op in changes for each in op.results}
+    written = {*recorder.writes}
     varying, read, calls = {*map(_memory, own)} | written, {*map(_memory, results)}, list[Call]()
     for op in recorder.ops:
         inputs = {*map(_memory, _tensors((op.args, op.kwargs)))}
