@@ -15,6 +15,7 @@ from tests.helpers import ROOM
 from torchgrid.compiler import program
 from torchgrid.compiler._inductor import settings
 from torchgrid.games.babyai.ties import order_on_linux
+from torchgrid.trainers.run import folder
 
 ROOT = Path(__file__).parents[1]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it imitates the others on Linux")
@@ -52,6 +53,28 @@ def test_a_cpu_with_one_instruction_fewer_has_builds_of_its_own(monkeypatch):
 def test_the_order_of_equal_scores_is_that_of_torch(cells, count):
     scores = torch.randint(30, (500, cells), generator=torch.Generator().manual_seed(0)).int()
     assert torch.equal(order_on_linux(scores, count), scores.topk(count).indices)
+
+
+@on_linux
+def test_a_run_that_never_starts_closes_its_files_before_it_deletes_them(tmp_path, monkeypatch):
+    def as_on_windows(path, missing_ok=False):
+        assert path not in {each.resolve() for each in Path("/proc/self/fd").iterdir()}
+        unlink(path, missing_ok)
+
+    unlink = Path.unlink
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    with folder.claimed(tmp_path / "run", None):
+        assert (tmp_path / "run" / "metrics.jsonl").exists()
+    assert not (tmp_path / "run").exists()
+
+
+def test_one_process_at_a_time_holds_a_lock_and_can_still_write(tmp_path):
+    with folder.locked(path := tmp_path / "file"):
+        with pytest.raises(torchgrid.InputError, match="another process"), folder.locked(path):
+            pass
+        path.write_text("a row")
+    with folder.locked(path):
+        assert path.read_text() == "a row"
 
 
 def test_a_checkout_whose_link_is_a_text_file_runs_and_gives_a_whole_wheel(tmp_path):

@@ -71,6 +71,14 @@ def test_the_next_level_of_a_mixture_is_of_its_next_task(tmp_path):
     assert Episode.load(tmp_path / "game.json").env_id == "BabyAI-GoToRedBall-v0"
 
 
+def test_xland_is_played_with_its_goal_in_words(tmp_path):
+    game = Session(tmp_path, "play", "XLand-MiniGrid-R1-9x9-v0", "--record", "game.json")
+    game.expect("Goal:")
+    game.expect("step 2", "aw")
+    assert game.ends_restored("q") == 0
+    assert len(Episode.load(tmp_path / "game.json").actions) == 2
+
+
 @pytest.mark.parametrize("env_id", every(IDS, each_class=False))
 def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")

@@ -3,6 +3,7 @@ import torch
 from torchrl.envs import check_env_specs
 
 import torchgrid
+from tests.games.test_objects import Workshop
 from tests.gpu import stand_in
 from tests.gpu.helpers import check_steps, pair, same
 from tests.helpers import (
@@ -55,6 +56,9 @@ def test_so_does_each_other_generator_of_babyai(env_id, gpu, waits):
     ("env_id", "options"),
     [
         (DOOR_KEY, {"view": "full", "encoding": "one_hot"}),
+        (DOOR_KEY, {"compass": True, "slip": 0.3, "step_cost": 0.1, "trials": 2, "max_steps": 2}),
+        ("XLand-MiniGrid-R4-9x9-v0", {"benchmark": "small", "split": "test", "trials": 2}),
+        (Workshop(), {}),
         (DOOR_KEY, {"view_size": 9, "encoding": "rgb", "tile_size": 2}),
         ("GridWorlds-DoorKeyDirected-v0", {"view": "agent", "view_size": (4, 5)}),
         (ROOM, {"levels": torchgrid.parse_levels("####\n#AG#\n####\n\n#####\n#A.G#\n#####")}),
