@@ -19,7 +19,7 @@ from torchgrid.observe.window import Axis, pose_of, window
 
 HEADINGS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 MAX_VIEW = 61
-_WORD_SIDE = 7  # the widest view whose columns each fit in one int64
+WORD_SIDE = 7  # the widest view whose columns each fit in one int64
 
 
 def axes(size: int, headings: tuple[tuple[int, int], ...] = HEADINGS) -> tuple[Axis, Axis]:
@@ -38,7 +38,7 @@ def checked_size(view_size: object) -> Shape:
 def view(state: State, size: int, see_through_walls: bool, objects: ObjectTable) -> Tensor:
     """The cells `[N, size, size]` that the agent sees, with what it carries in its own place."""
     pose = pose_of(state.board, state.agent, state.direction)
-    look = _look_by_words if size <= _WORD_SIDE else look_by_cells
+    look = _look_by_words if size <= WORD_SIDE else look_by_cells
     return look(state.board, pose, state.carrying, size, see_through_walls, objects)
 
 
@@ -86,27 +86,34 @@ def _light_table(size: int) -> Tensor:
 
 
 @table
-def _depth_masks(size: int, height: int, width: int) -> Tensor:
-    """For each pose, a word whose byte `y` is all ones where row `y` is on the board."""
-    board = Board(torch.empty(0), (height, width))
-    inside = axes(size)[1].inside(board, torch.arange(height * width * 4))
+def _inside_masks(axis: Axis, size: int, height: int, width: int) -> Tensor:
+    """For each pose, a word whose byte `n` is all ones where place `n` is on the board."""
+    inside = axis.inside(Board(torch.empty(0), (height, width)), torch.arange(height * width * 4))
     return ((inside * 255) << (8 * torch.arange(size))).sum(1)
+
+
+def as_words(
+    board: Board, pose: Tensor, outer: Axis, inner: Axis, size: int, outside: int
+) -> Tensor:
+    """A square window `[N, size]`, with the cells along `inner` in the bytes of one int64."""
+    device, ones = pose.device, sum(1 << 8 * place for place in range(size))
+    positions = outer.offsets(board, pose)[:, :, None] + inner.offsets(board, pose)[:, None]
+    rows = torch.arange(pose.shape[0], device=device)[:, None, None]
+    words = (board.cells[rows, positions].long() << (8 * torch.arange(size, device=device))).sum(2)
+    inside = _inside_masks(device, inner, size, board.height, board.width)[pose][:, None]
+    inside = inside * outer.inside(board, pose)
+    return materialize((words & inside) | (outside * ones & ~inside))
 
 
 def _look_by_words(
     board: Board, pose: Tensor, held: Tensor, size: int, xray: bool, objects: ObjectTable
 ) -> Tensor:
     """`look_by_cells` with each column held in the bytes of one int64, for a third of the work."""
-    device, (across, depth) = pose.device, axes(size)
-    x = torch.arange(size, device=device)
-    ones = sum(1 << 8 * y for y in range(size))
-
-    positions = across.offsets(board, pose)[:, :, None] + depth.offsets(board, pose)[:, None]
-    rows = torch.arange(pose.shape[0], device=device)[:, None, None]
-    columns = (board.cells[rows, positions].long() << (8 * x)).sum(2)
-    inside = _depth_masks(device, size, board.height, board.width)[pose][:, None]
-    inside = inside * across.inside(board, pose)
-    columns = materialize((columns & inside) | (GREY_WALL * ones & ~inside))
+    device, ones = pose.device, sum(1 << 8 * y for y in range(size))
+    x, columns = (
+        torch.arange(size, device=device),
+        as_words(board, pose, *axes(size), size, GREY_WALL),
+    )
 
     if not xray:
         hiding = columns >> 7

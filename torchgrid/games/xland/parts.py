@@ -39,8 +39,13 @@ class TileVision(Vision):
             board = Board(state.board.cells.clone(), (state.board.height, state.board.width))
             board.put(state.direction + 1, state.agent)
             seen = board.cells.view(-1, board.height, board.width)
-        else:
+        elif size[0] > view.WORD_SIDE:
             seen = self.sight(state, size, state.agent).cells
+        else:
+            side, pose = size[0], pose_of(state.board, state.agent, state.direction)
+            across, depth = view.axes(side, self.headings)
+            words = view.as_words(state.board, pose, depth, across, side, NOTHING)
+            seen = (words[:, :, None] >> 8 * torch.arange(side, device=pose.device)).to(torch.uint8)
         codes = tiles.codes(seen)
         if not one_hot:
             return codes
