@@ -7,7 +7,7 @@
   memory that was recorded, and fails if any of that has been freed.
 - It hands out 32 streams in turn. Freeing a graph frees what matrix products on its stream use.
 - After a failed capture it draws no random numbers until one succeeds, as with torch 2.11.
-- `topk` puts the last of equal values first.
+- `topk` keeps equal values in their order, which the CPU does not.
 
 A process can't take a device back, so the tests that use it run in processes of their own.
 """
@@ -138,10 +138,8 @@ def _copy(target, source, non_blocking=False):
 
 
 def _topk(values, count, dim=-1, largest=True, sorted=True):
-    best, places = _kernel(
-        aten.sort.stable, values.flip(dim), stable=True, dim=dim, descending=largest
-    )
-    return best.narrow(dim, 0, count), values.shape[dim] - 1 - places.narrow(dim, 0, count)
+    ordered = _kernel(aten.sort.stable, values, stable=True, dim=dim, descending=largest)
+    return tuple(each.narrow(dim, 0, count) for each in ordered)
 
 
 def _check(op, args, kwargs):

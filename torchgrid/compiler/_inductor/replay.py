@@ -1,8 +1,8 @@
 """One eager call, recorded and then replayed on the same memory, for a machine with no compiler.
 
 In a small batch, a step's cost is Python and torch's dispatch of hundreds of ops. A replay runs
-none of the game's Python, skips views, constants and repeats, and calls NumPy's cheaper form of an op
-where that gives the same bits.
+none of the game's Python, skips views, constants and repeats, and calls NumPy's cheaper form of an
+op where that gives the same bits.
 """
 
 import functools
