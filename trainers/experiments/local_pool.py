@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,6 +13,7 @@ from loky.backend import get_context
 
 from torchgrid.trainers.experiments.parcel import Job
 
+_GRACE_S = 3  # in which a parent that is still alive ends an idle worker tidily
 _busy = threading.Lock()
 
 
@@ -54,7 +56,9 @@ def _watch(lifeline: Any) -> None:
         if _busy.locked():
             signal.raise_signal(signal.SIGTERM)
         with _busy:
-            os._exit(0)
+            pass
+        time.sleep(_GRACE_S)
+        os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on, by the lifeline
     threading.Thread(target=end_with_parent, daemon=True).start()
