@@ -71,9 +71,9 @@ class Source(ABC):
 
 
 def source_of(setup: Setup) -> Source:
-    game, source = setup.rules.game, _of_one_trial(setup)
+    source = _of_one_trial(setup)
     recorded = trials.INDEX in source.fields  # an episode that is replayed brings its own
-    return WithTrials(source, game, setup) if setup.rules.trials > 1 and not recorded else source
+    return WithTrials(source, setup) if setup.rules.trials > 1 and not recorded else source
 
 
 def _of_one_trial(setup: Setup) -> Source:
@@ -87,8 +87,8 @@ def _of_one_trial(setup: Setup) -> Source:
 class WithTrials(Source):
     """Another source's levels, with the starts of their later trials. A stored level repeats."""
 
-    def __init__(self, inner: Source, game: Game, setup: Setup) -> None:
-        self._inner, self._game, self._trials = inner, game, setup.rules.trials
+    def __init__(self, inner: Source, setup: Setup) -> None:
+        self._inner, self._game, self._trials = inner, setup.rules.game, setup.rules.trials
         self.count, self.extents, self.complete = inner.count, inner.extents, inner.complete
         self.fields = [*self.first_level()]
 

@@ -45,5 +45,10 @@ class Setup:
         return self.masked or self.device.type != "cpu"
 
     @property
+    def generator_loops(self) -> bool:
+        """Whether its levels come from a generator with loops."""
+        return self.rules.game.generator_loops and self.levels is None
+
+    @property
     def threads(self) -> bool:
         return self.num_envs >= _THREADS_FROM and torch.get_num_threads() > 1

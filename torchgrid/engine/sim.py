@@ -428,7 +428,7 @@ class Sim:
         if sampler is None and self.setup.queued:
             return QueueReset(*parts, self.setup)
         if sampler is None:
-            slow = self.game.generator_loops and self.setup.levels is None
+            slow = self.setup.generator_loops
             return PacedReset(*parts, self.setup.rules.max_steps) if slow else IndexReset(*parts)
         if self.setup.queued and TableReset.suits(sampler, self._batch, self.source):
             return TableReset(*parts, sampler)  # type: ignore[arg-type]

@@ -137,9 +137,9 @@ def make(
     if trials is not None:
         rules = dataclasses.replace(rules, trials=check_int("trials", trials, 1, MAX_TRIALS))
     compiled = should_compile(compile, device)
-    setup = Setup(rules, observer, stored, num_envs, device, compiled, strict=bool(compile))
-    setup = dataclasses.replace(
-        setup, replays=compile is None and not compiled and device.type == "cpu"
+    replays = compile is None and not compiled and device.type == "cpu"
+    setup = Setup(
+        rules, observer, stored, num_envs, device, compiled, strict=bool(compile), replays=replays
     )
     return GridEnv(env_id, Sim(setup, seed, sampler), viewer, bank)
 

@@ -16,7 +16,7 @@ from torchgrid.files import write_atomically
 from torchgrid.game import Fields
 from torchgrid.games import registry
 from torchgrid.games.babyai.task import BabyTask
-from torchgrid.language.answers import action_words
+from torchgrid.language.answers import action_words, words_by_action
 from torchgrid.language.prompts import Prompts, Situation, Template
 
 _ROWS = 256
@@ -81,7 +81,7 @@ def write_chats(
 def _chats(env: GridEnv, prompts: Prompts, steps: Fields) -> Iterator[dict[str, Any]]:
     """`steps` has whole episodes, one after another."""
     observer, offered = env.sim.setup.observer, action_words(env.sim.game)
-    words = dict(enumerate(env.sim.game.actions)) | {n: name for name, n in offered.items()}
+    words = words_by_action(env.sim.game)
     seen = prompts.lines(observer, steps["observation"], steps.get("direction"))
     did = [words[action] for action in steps["action"].tolist()]
     counts, levels = (steps[name].view(-1).tolist() for name in ("step_count", "level_id"))

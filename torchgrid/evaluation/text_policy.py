@@ -16,7 +16,7 @@ from torchgrid.errors import InputError, check_choice, check_int
 from torchgrid.evaluation.transcript import Line, Transcript
 from torchgrid.game import Fields
 from torchgrid.games.babyai.language import VOCABULARY, parse
-from torchgrid.language.answers import action_words, read_answer
+from torchgrid.language.answers import action_words, read_answer, words_by_action
 from torchgrid.language.prompts import Prompts, Situation, Template
 
 Ask = Callable[[list[str]], Iterable[str | None]]
@@ -108,8 +108,7 @@ class TextPolicy:
         usual = "go forward" if "go forward" in self._actions else next(iter(self._actions))
         self._fallback = usual if self._default is None else self._default
         check_choice("default", self._fallback, self._actions)
-        self._words = {n: name for n, name in enumerate(env.sim.game.actions)}
-        self._words |= {n: name for name, n in self._actions.items()}
+        self._words = words_by_action(env.sim.game)
 
     def start_again(self) -> None:
         # Called before each evaluation, which then goes through the transcript from its start.

@@ -28,6 +28,11 @@ def action_words(game: Game) -> dict[str, int]:
     return {name: n for name, n in names.items() if name != "done" or not needless}
 
 
+def words_by_action(game: Game) -> dict[int, str]:
+    """The words for every action, also for one that a model is not offered."""
+    return dict(enumerate(game.actions)) | {n: name for name, n in action_words(game).items()}
+
+
 def read_answer(answer: str, actions: list[str]) -> str | None:
     """Return the action that an answer ends on, or None if it names none.
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchgrid.errors import InputError, Stopped, plain_warnings
+from torchgrid.errors import InputError, plain_warnings, raise_stopped
 
 Job = Callable[[], Any]
 
@@ -83,11 +83,8 @@ def _saving_before_requeue() -> Iterator[None]:
         yield
         return
 
-    def stop(number: int, frame: object) -> None:
-        raise Stopped("stopped", number)
-
     with contextlib.ExitStack() as undo:
-        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, raise_stopped))
         if sys.platform != "win32" and callable(requeue := signal.getsignal(signal.SIGUSR2)):
 
             def announce(number: int, frame: object) -> None:

@@ -56,9 +56,10 @@ class _Recorder(TorchDispatchMode):
         shaped_by_data = torch.Tag.dynamic_output_shape in func.tags and not by_index
         if shaped_by_data or any(tag in func.tags for tag in _UNSTEADY):
             raise RuntimeError(f"{func} can't be replayed")
-        key = f"{func}{tree_map_only(Tensor, self._value_of, (args, kwargs))}"
-        if (steady := next(self._places) in self._steady) and key in self._done:
-            return self._done[key]
+        if steady := next(self._places) in self._steady:
+            key = f"{func}{tree_map_only(Tensor, self._value_of, (args, kwargs))}"
+            if key in self._done:
+                return self._done[key]
         result = func(*args, **(kwargs or {}))
         self.ops.append(_Op(func, args, kwargs or {}, _tensors(result)))
         if steady:

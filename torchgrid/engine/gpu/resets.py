@@ -104,7 +104,7 @@ class QueueReset(MaskedReset):
         self.queue = queue = GpuLevelQueue(source, batch, 2 * setup.stretch)
         self.period = queue.depth // 2
         self.programs = [programs.whole_step(queue.depth)]
-        captured = setup.compile and not (setup.rules.game.generator_loops and setup.levels is None)
+        captured = setup.compile and not setup.generator_loops
         self._make_some = CudaGraph("the generator", queue.make_some, setup.device, captured)
         self._arguments = programs.queue_arguments(
             batch.world, batch.own, queue.ring, queue.arguments

@@ -86,21 +86,20 @@ def _light_table(size: int) -> Tensor:
 
 
 @table
-def _inside_masks(axis: Axis, size: int, height: int, width: int) -> Tensor:
+def _inside_masks(axis: Axis, height: int, width: int) -> Tensor:
     """For each pose, a word whose byte `n` is all ones where place `n` is on the board."""
     inside = axis.inside(Board(torch.empty(0), (height, width)), torch.arange(height * width * 4))
-    return ((inside * 255) << (8 * torch.arange(size))).sum(1)
+    return ((inside * 255) << (8 * torch.arange(axis.length))).sum(1)
 
 
-def as_words(
-    board: Board, pose: Tensor, outer: Axis, inner: Axis, size: int, outside: int
-) -> Tensor:
-    """A square window `[N, size]`, with the cells along `inner` in the bytes of one int64."""
-    device, ones = pose.device, sum(1 << 8 * place for place in range(size))
+def as_words(board: Board, pose: Tensor, outer: Axis, inner: Axis, outside: int) -> Tensor:
+    """A window `[N, outer.length]`, with the cells along `inner` in the bytes of one int64."""
+    device, size = pose.device, inner.length
+    ones = sum(1 << 8 * place for place in range(size))
     positions = outer.offsets(board, pose)[:, :, None] + inner.offsets(board, pose)[:, None]
     rows = torch.arange(pose.shape[0], device=device)[:, None, None]
     words = (board.cells[rows, positions].long() << (8 * torch.arange(size, device=device))).sum(2)
-    inside = _inside_masks(device, inner, size, board.height, board.width)[pose][:, None]
+    inside = _inside_masks(device, inner, board.height, board.width)[pose][:, None]
     inside = inside * outer.inside(board, pose)
     return materialize((words & inside) | (outside * ones & ~inside))
 
@@ -110,10 +109,8 @@ def _look_by_words(
 ) -> Tensor:
     """`look_by_cells` with each column held in the bytes of one int64, for a third of the work."""
     device, ones = pose.device, sum(1 << 8 * y for y in range(size))
-    x, columns = (
-        torch.arange(size, device=device),
-        as_words(board, pose, *axes(size), size, GREY_WALL),
-    )
+    x = torch.arange(size, device=device)
+    columns = as_words(board, pose, *axes(size), GREY_WALL)
 
     if not xray:
         hiding = columns >> 7

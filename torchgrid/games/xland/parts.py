@@ -44,7 +44,7 @@ class TileVision(Vision):
         else:
             side, pose = size[0], pose_of(state.board, state.agent, state.direction)
             across, depth = view.axes(side, self.headings)
-            words = view.as_words(state.board, pose, depth, across, side, NOTHING)
+            words = view.as_words(state.board, pose, depth, across, NOTHING)
             seen = (words[:, :, None] >> 8 * torch.arange(side, device=pose.device)).to(torch.uint8)
         codes = tiles.codes(seen)
         if not one_hot:
