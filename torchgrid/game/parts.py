@@ -82,6 +82,13 @@ class Vision:
         """
         raise NotImplementedError
 
+    def observation_codes(self) -> dict[str, dict[int, str]]:
+        """What the numbers in an observation stand for, as in `{"layer": {0: "wall"}}`.
+
+        Checkpoints and demonstrations record this. If it is empty, they record the cells' names.
+        """
+        return {}
+
     def agents(self, state: State) -> Tensor:
         """The positions `[N, agents]` of all who can be controlled."""
         return state.agent if state.agent.dim() == 2 else state.agent[:, None]
@@ -150,6 +157,15 @@ class Missions:
     def mission_sizes(self) -> tuple[int, ...]:
         """The number of values of each entry of `mission`."""
         return tuple(map(len, self._words))
+
+    def mission_codes(self) -> dict[str, dict[int, str]]:
+        """The word that each value of `mission` stands for, which stored data records."""
+        if self.mission_vocabulary:
+            return {"mission word": dict(enumerate(self.mission_vocabulary))}
+        return {
+            f"mission[{entry}] value": dict(enumerate(words))
+            for entry, words in enumerate(self._words)
+        }
 
     def mission_text(self, mission: list[int]) -> str:
         """One row's mission in words."""

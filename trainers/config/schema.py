@@ -116,6 +116,9 @@ class Train(Section):
     )
     layer_norm: bool = key(False, "normalise each hidden layer before its activation")
     previous: bool = key(False, "let the network read the last action and reward too")
+    own_network: bool = key(
+        False, "written by a run with `network=`, in place of the built-in network's keys"
+    )
     follow_progress: bool = key(
         False, "give more of a mixture's rows to tasks whose success is changing"
     )
@@ -192,9 +195,15 @@ class Config:
         return cls(**core, of_algorithms={n: sections.get(n) or model_of(n)() for n in names})  # type: ignore[arg-type, misc]
 
     def values(self) -> dict[str, dict[str, Any]]:
-        """Plain values by section and key, in the order of the .ini."""
+        """Plain values by section and key, in the order of the .ini.
+
+        A run with a user's network has no keys of the built-in one, which would not be true of it.
+        """
         names = "env", "train", *self.of_algorithms, "eval", "log"
-        return {name: getattr(self, name).model_dump() for name in names}
+        values = {name: getattr(self, name).model_dump() for name in names}
+        for name in NETWORK_KEYS if self.train.own_network else ("own_network",):
+            del values["train"][name]
+        return values
 
     @property
     def algorithm(self) -> Settings:
