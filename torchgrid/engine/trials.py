@@ -21,6 +21,11 @@ def of_the_game(world: Fields) -> Fields:
     return {name: value for name, value in world.items() if not name.startswith(PREFIX)}
 
 
+def is_later_start(name: str) -> bool:
+    """Whether a field holds a part of the first states of the later trials."""
+    return name.startswith(_LATER)
+
+
 def joined(starts: list[Fields]) -> Fields:
     """The first state of episodes whose trials start so."""
     first, *later = starts
