@@ -14,10 +14,13 @@ from torchgrid.engine.step import Rules
 from torchgrid.errors import InputError
 from torchgrid.files import load_tensors, save_tensors
 from torchgrid.game import Fields, Game
+from torchgrid.game.meaning import state_meaning
+from torchgrid.game.overrides import per_game
 from torchgrid.game.schema import check_range, schema_of
 
-VERSION = 2
+VERSION = 3
 MAX_STEPS = 2**31
+_MEANING = "meaning.digests"  # the dot keeps it apart from any field of a game
 _NEW_IN_2 = ("event_key", "chosen_episodes", "level_height", "level_width", "level_limit")
 
 
@@ -30,7 +33,27 @@ def game_signature(game: Game) -> int:
     values = [(f.name, getattr(game, f.name), f.default) for f in dataclasses.fields(game)]
     chosen = {name: value for name, value, default in values if value != default}
     text = f"{family}.{type(game).__name__}{sorted(chosen.items())}"
+    return _digest(text)
+
+
+def _digest(text: str) -> int:
+    """Hash a text to a number that fits an int64."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+
+
+@per_game
+def _meaning_digests(game: Game) -> dict[str, list[int]]:
+    """For each table of the state's meaning, hash its first entry, its first two, and so on.
+
+    A snapshot holds only tensors, so it records the last digest of each table in place of the
+    names. That digest is still in the list after new objects or words have been appended.
+    """
+    digests = {}
+    for table, names in state_meaning(game).items():
+        digests[table] = [_digest(table)]
+        for code, name in names.items():
+            digests[table].append(_digest(f"{digests[table][-1]} {code} {name}"))
+    return digests
 
 
 def take(batch: Batch, rules: Rules) -> TensorDict:
@@ -38,6 +61,9 @@ def take(batch: Batch, rules: Rules) -> TensorDict:
     snapshot["board"] = snapshot["board"].unflatten(1, rules.shape)
     snapshot["game"] = torch.full_like(snapshot["level_id"], game_signature(rules.game))
     snapshot["version"] = torch.full_like(snapshot["level_id"], VERSION)
+    digests = [each[-1] for each in _meaning_digests(rules.game).values()]
+    columns = [torch.full_like(snapshot["level_id"], digest) for digest in digests]
+    snapshot[_MEANING] = torch.stack(columns, 1)
     return snapshot
 
 
@@ -79,6 +105,8 @@ def checked(snapshot: TensorDict, batch: Batch, rules: Rules) -> Fields:
     if (snapshot["game"] != game_signature(game)).any():
         raise InputError(f"this snapshot is of another game, or other parameters, than {game}")
     stored = dict(snapshot.items())
+    if (snapshot["version"] >= 3).any():
+        _check_meaning(stored, game)
     if (
         count := stored[trials.RETURNS].shape[-1] if trials.RETURNS in stored else 1
     ) != rules.trials:
@@ -100,6 +128,19 @@ def checked(snapshot: TensorDict, batch: Batch, rules: Rules) -> Fields:
         fields[name] = value.reshape(own.shape)
     check_values({k: fields[flat_name(k)] for k in batch.world}, fields, rules, "the snapshot")
     return fields
+
+
+def _check_meaning(stored: Fields, game: Game) -> None:
+    """Refuse a snapshot whose cells or missions stood for other things than they do in `game`."""
+    if _MEANING not in stored or stored[_MEANING].dim() != 2:
+        raise InputError(f"the snapshot lacks {_MEANING!r}")
+    tables = _meaning_digests(game).items()
+    for (table, digests), column in zip(tables, stored[_MEANING].T.tolist(), strict=False):
+        if not set(column) <= set(digests):
+            raise InputError(
+                f"this snapshot doesn't fit {game}: a {table} stood for something else when it "
+                "was taken: list the game's objects, layers and words as before, and new ones last"
+            )
 
 
 def check_values(world: Fields, own: Fields, rules: Rules, what: str) -> None:

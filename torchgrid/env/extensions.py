@@ -22,6 +22,7 @@ from torchrl.envs import (
     VecNormV2,
 )
 
+from torchgrid.env.trained_policy import require_policy_fits
 from torchgrid.errors import InputError
 
 _KEY = "torchgrid"
@@ -50,6 +51,8 @@ def serve(kind: type) -> None:
         setattr(owner, name, method)
 
     extend(TransformedEnv, "set_state", lambda env: env, _set_state)
+    extend(TransformedEnv, "rollout", lambda env: env, _rollout)
+    extend(Collector, "_setup_policy_and_weights", lambda collector: collector.env, _set_policy)
     extend(Collector, "_setup_max_frames_per_traj", lambda collector: collector.env, _limit)
     extend(Collector, "state_dict", lambda collector: collector.env, _state_dict)
     extend(Collector, "load_state_dict", lambda collector: collector.env, _load_state_dict)
@@ -72,6 +75,28 @@ def _set_state(wrapper: Any, env: Any, original: Any, state: TensorDict) -> Tens
     restored = wrapper.base_env.set_state(state)
     counters = restored.select(*env.counters()).clone()
     return wrapper.transform._reset(restored.empty(), restored).update(counters)
+
+
+def _rollout(
+    wrapper: Any,
+    env: Any,
+    original: Any,
+    max_steps: int,
+    policy: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """Check a trained policy against the game, as the environment's own `rollout` does."""
+    if not isinstance(env, _BATCHED):
+        require_policy_fits(policy, wrapper)
+    return original(max_steps, policy, *arguments, **options)
+
+
+def _set_policy(collector: Any, env: Any, original: Any, policy: Any) -> None:
+    """Check a trained policy against the game before a collector takes it."""
+    if not isinstance(env, _BATCHED):
+        require_policy_fits(policy, collector.env)
+    original(policy)
 
 
 def _limit(collector: Any, env: Any, original: Any, steps: int | None) -> None:

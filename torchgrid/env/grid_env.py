@@ -19,6 +19,7 @@ from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.sim import Sim
 from torchgrid.env import extensions
+from torchgrid.env.trained_policy import require_policy_fits
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import figure_html
 from torchgrid.game import Fields
@@ -146,6 +147,7 @@ class GridEnv(EnvBase):
         return {name: clear(value) for name, value in entries.items()}
 
     def rollout(self, max_steps: int, policy: Any = None, *arguments: Any, **options: Any) -> Any:
+        require_policy_fits(policy, self)
         # A `text_policy` needs this environment's words.
         if hasattr(policy, "play_in"):
             policy.play_in(self)

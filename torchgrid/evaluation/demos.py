@@ -15,6 +15,7 @@ from torch import Tensor
 from torchrl.envs.utils import ExplorationType
 from tqdm import tqdm
 
+from torchgrid.engine import trials
 from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.sim import Sim
 from torchgrid.engine.state import TRUNCATED
@@ -25,6 +26,7 @@ from torchgrid.errors import InputError, check_choice, check_int, stopping_on_si
 from torchgrid.evaluation.acting import Actor
 from torchgrid.files import writing
 from torchgrid.game import Fields, Game
+from torchgrid.game.meaning import policy_meaning
 from torchgrid.games import registry
 from torchgrid.games.babyai.task import BabyTask
 from torchgrid.solver.demo_files import LEVELS, options_of, save_demos
@@ -93,6 +95,10 @@ def write_demos(
     shared = {k: v for k, v in first.items() if all(each.get(k) == v for each in others)}
     notes = {"id": few.id, "seed": seed, "episodes": episodes, "options": shared}
     notes["made_with"] = {k: repr(options[k]) for k in _FOR_GYMNASIUM if options.get(k)}
+    notes["meanings"] = {
+        task_id: policy_meaning(part.game)
+        for task_id, part in zip(few.id.split(","), parts, strict=True)
+    }
 
     def batches() -> Iterator[Fields]:
         for index, (task, part) in enumerate(zip(tasks, parts, strict=True)):
@@ -135,7 +141,8 @@ def episode_batches(
     ):
         while done < episodes:
             data = actor.start()
-            levels = row_hashes({name: sim.world[name] for name in sim.source.fields})
+            first_states = {name: sim.world[name] for name in sim.source.fields}
+            levels = row_hashes(trials.of_the_game(first_states))
             steps = _recorded(_solved(env, solver, levels) if solver else _acted(actor, data, sim))
             played, won = (
                 torch.zeros_like(levels, dtype=torch.bool),

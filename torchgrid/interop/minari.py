@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchgrid.errors import InputError
+from torchgrid.game.meaning import policy_meaning
 from torchgrid.games import registry
 from torchgrid.solver.demo_files import Demos, load_demos
 
@@ -17,6 +18,7 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str, **about: Any) -> 
     """Copy demonstrations into a dataset in Minari's local folder, `MINARI_DATASETS_PATH`.
 
     The observations are those of the Gymnasium environment, which `recover_environment` makes.
+    The metadata has the name of each action and observed code under "torchgrid_meaning".
 
     Args:
         folder: What `write_demos` wrote, of one registered task.
@@ -39,6 +41,8 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str, **about: Any) -> 
     if registry.tasks_of(demos.id) or f"torchgrid/{demos.id}" not in gymnasium.registry:
         raise InputError(f"a Minari dataset has one registered task, and {demos.id} is not one")
     env = gymnasium.make(f"torchgrid/{demos.id}", **_options(demos))
+    game = env.unwrapped.grid_env.sim.game  # type: ignore[attr-defined]
+    demos.require_same_meaning(demos.id, game)
     names = {key: "observation" if key == "image" else key for key in env.observation_space.keys()}  # type: ignore[attr-defined]  # noqa: SIM118
     data = demos.steps
     ends = [*data["is_init"].view(-1).nonzero().view(-1).tolist(), len(data)]
@@ -60,6 +64,7 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str, **about: Any) -> 
         )
     except ValueError as error:
         raise InputError(f"Minari can't make {dataset_id!r}: {error}") from None
+    dataset.storage.update_metadata({"torchgrid_meaning": policy_meaning(game)})
     while part := [*itertools.islice(episodes, _AT_ONCE)]:
         dataset.update_dataset_from_buffer(part)
     return dataset

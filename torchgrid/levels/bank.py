@@ -15,11 +15,13 @@ from torchgrid.engine.state import EXTENT
 from torchgrid.errors import InputError, check_int
 from torchgrid.files import load_versioned, save_versioned
 from torchgrid.game import Fields, Game, Shape
+from torchgrid.game.meaning import require_same_meaning, state_meaning
 from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
+from torchgrid.games.minigrid.options import without_options
 from torchgrid.levels.text.binding import Binder, by_size
 
-VERSION = 1
+VERSION = 2
 _KIND = "level bank"
 _CHUNK = 2**16
 
@@ -37,7 +39,10 @@ class Levels:
 
     @classmethod
     def of_game(cls, game: Game, states: Fields, shape: Shape) -> "Levels":
-        return cls(states, {"game": repr(game), "signature": game_signature(game), "shape": shape})
+        # The options of a MiniGrid task, such as its actions, change no level's state.
+        signature = game_signature(without_options(game))
+        shared = {"game": repr(game), "signature": signature, "shape": shape}
+        return cls(states, shared | {"meaning": state_meaning(game)})
 
     def __len__(self) -> int:
         return len(next(iter(self._rows.values())))
@@ -117,9 +122,8 @@ class Levels:
         if "drawn" in self._rows:
             binder = Binder(game, self._rows, self._shared)
             states, shape, sizes = binder.states(), binder.shape, binder.sizes
-        elif self._shared["signature"] != game_signature(game):
-            raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
         else:
+            self._require_made_for(game)
             states, shape = self._rows, tuple(self._shared["shape"])
             sizes = torch.tensor([shape])
             blank = schema_of(game).blank(1, shape, states)
@@ -128,6 +132,17 @@ class Levels:
                 raise InputError(f"these levels are damaged: they lack the state of {game}")
         schema_of(game).check(states, shape, "a level")
         return states, shape, sizes
+
+    def _require_made_for(self, game: Game) -> None:
+        """Refuse generated levels of another game, or of this one before its objects changed.
+
+        A bank of version 1 has the task's options in its signature, and records no meaning.
+        """
+        signatures = game_signature(without_options(game)), game_signature(game)
+        if self._shared["signature"] not in signatures:
+            raise InputError(f"these levels were made for {self._shared['game']}, not for {game}")
+        recorded = self._shared.get("meaning", {})
+        require_same_meaning(recorded, state_meaning(game), f"these levels don't fit {game}")
 
     def size_of(self, level_id: int) -> Shape | None:
         # A level's height and width as it was drawn.

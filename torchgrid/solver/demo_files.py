@@ -1,5 +1,6 @@
 """A folder of demonstrations: a memory-mapped TensorDict with a row for each step, and notes."""
 
+import ast
 import json
 import zlib
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pydantic
 import torch
 from tensordict import MemoryMappedTensor, TensorDict
 from torch import Tensor
@@ -16,12 +18,15 @@ from torchgrid.engine.hashing import digest_of
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.files import write_text
-from torchgrid.game import Fields
+from torchgrid.game import Fields, Game
+from torchgrid.game.meaning import Meaning, policy_meaning, require_same_meaning
 from torchgrid.games import registry
+from torchgrid.games.action_options import ACTION_OPTIONS, actions_under
 
-NOTES, VERSION = "demos.json", 1
+NOTES, VERSION = "demos.json", 2
 LEVELS = "level_hashes"
 """A file beside the TensorDict, with a hash of each episode's level."""
+_MEANINGS = pydantic.TypeAdapter(dict[str, Meaning])
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,17 @@ class Demos:
     level_hashes: Tensor | None
     made_with: dict[str, str] = field(default_factory=dict)
     """The `repr` of some further options of `make`."""
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    """The `policy_meaning` of each task, by its id. Version 1 has none."""
+
+    def require_same_meaning(self, task: str, game: Game) -> None:
+        """Refuse a game that reads the actions or observations of one of the tasks differently."""
+        recorded = self.meanings.get(task)
+        if recorded is None:
+            options = (self.options or {}).items()
+            values = {name: ast.literal_eval(x) for name, x in options if name in ACTION_OPTIONS}
+            recorded = actions_under(game, values)
+        require_same_meaning(recorded, policy_meaning(game), f"the demonstrations don't fit {task}")
 
 
 def options_of(sim: Sim) -> dict[str, str]:
@@ -74,6 +90,10 @@ def load_demos(folder: Path) -> Demos:
     """Only what matches its checksum is opened."""
     if (notes := _notes(folder))["checksums"] != _checksums(folder):
         raise _damaged(folder)
+    try:
+        meanings = _MEANINGS.validate_python(notes["meanings"]) if notes["version"] > 1 else {}
+    except (KeyError, pydantic.ValidationError):
+        raise _damaged(folder) from None
     hashes = folder / f"{LEVELS}.memmap"
     return Demos(
         TensorDict.load_memmap(folder, allow_pickle=False),
@@ -81,6 +101,7 @@ def load_demos(folder: Path) -> Demos:
         notes.get("options"),
         torch.from_numpy(np.fromfile(hashes, np.int64)) if hashes.exists() else None,
         notes.get("made_with", {}),
+        meanings,
     )
 
 

@@ -20,7 +20,7 @@ from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.minigrid.cells import CLOSED_DOOR, kind_of
 from torchgrid.games.minigrid.objects import table_of
 from torchgrid.games.minigrid.options import without_options
-from torchgrid.games.minigrid.task import DONE, TOGGLE, MiniGridTask, front_of
+from torchgrid.games.minigrid.task import ACTIONS, DONE, TOGGLE, MiniGridTask, front_of
 from torchgrid.games.registry import title
 from torchgrid.solver import routes
 from torchgrid.solver.exploring import best_actions
@@ -98,7 +98,11 @@ def has_expert(game: Game) -> bool:
     """It knows only the stock objects, and only the task's usual actions."""
     if not isinstance(game, MiniGridTask) or table_of(game).own:
         return False
-    usual = game.actions == without_options(game).actions
+    # It gives MiniGrid's numbers, which a subclass or an option may have given to other actions.
+    numbered_as_usual = all(
+        name == usual for name, usual in zip(game.actions, ACTIONS, strict=False)
+    )
+    usual = numbered_as_usual and game.actions == without_options(game).actions
     return usual and (isinstance(game, BabyTask) or rule_of(game) is not None)
 
 

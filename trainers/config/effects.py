@@ -57,13 +57,19 @@ def warn_of_unused(given: ini.Layer, config: Config, unused: dict[Key, str]) -> 
     from torchgrid.trainers.config.recipe import planned
 
     now, usual = ini.from_config(config), [ini.defaults_of(config)]
+    for name in NETWORK_KEYS:  # which the config of a run with a user's network leaves out
+        now["train", name] = ini.Setting(getattr(config.train, name), ini.STORED)
     if config.train.algo in algorithms.names():  # a run can be scored without its algorithm's code
         bare = ini.read_flags({"env.id": config.env.id, "train.algo": config.train.algo})
         usual.append(ini.from_config(planned(bare)))
     for key, (_, origin) in given.items():
         if key in unused and origin.startswith("--"):
             warn_no_effect(origin, unused[key])
-        elif key in unused and origin != ini.STORED and all(x.get(key) != now[key] for x in usual):
+        elif (
+            key in unused
+            and origin != ini.STORED
+            and all(x.get(key) != now.get(key) for x in usual)
+        ):
             warn_no_effect(f"{origin}: [{key[0]}] {key[1]}", unused[key])
 
 
@@ -88,6 +94,8 @@ def _rules(config: Config, own_network: bool) -> Iterator[Rule]:
     yield True, " ".join(keys - {*config.algorithm.also_reads}), f"[train] algo is {train.algo}"
     yield from config.algorithm.without_effect(config)
 
+    yield True, "train.own_network", "it only records whether network= was given"
+    own_network = own_network or train.own_network
     yield own_network, " ".join(f"train.{key}" for key in NETWORK_KEYS), "the network is your own"
     fixed = "train.recurrent train.grounding train.object_prior train.previous"
     yield train.encoder == "maze", fixed, "[train] encoder is maze"

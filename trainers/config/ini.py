@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from torchgrid.errors import InputError, suggestion
+from torchgrid.errors import InputError, suggestion, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.schema import CORE, Config, model_of
@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 2**20
 SWEEP = "sweep"
 STORED = "the run"
 """The origin of a setting that the user did not give this time."""
+OWN_NETWORK = ("train", "own_network")
 _ESCAPES = {"#": r"\u0023", ";": r"\u003b", "\n": r"\u000a"}
 
 _ELSEWHERE = {
@@ -100,6 +101,18 @@ def read_flags(settings: Mapping[str, Any], source: str | None = None) -> Layer:
 def from_config(config: Config) -> Layer:
     values = config.values().items()
     return {(name, key): Setting(v, STORED) for name, keys in values for key, v in keys.items()}
+
+
+def with_network(layer: Layer, own_network: bool) -> Layer:
+    """Have the settings say whether the network is the user's, whatever a file or a flag said."""
+    if own_network:
+        return layer | {OWN_NETWORK: Setting(True, STORED)}
+    value, origin = layer.get(OWN_NETWORK, Setting(False, STORED))
+    if origin == STORED:
+        return layer
+    if literal(value):
+        warn_no_effect(f"{origin}: [train] own_network", "no network= or --network is given")
+    return {key: setting for key, setting in layer.items() if key != OWN_NETWORK}
 
 
 def unremarked(layer: Layer) -> Layer:

@@ -1,14 +1,16 @@
 """What a network must fit, in plain values that a checkpoint can hold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import torch
 
 from torchgrid.engine.mixture import shown_by
 from torchgrid.engine.sim import Sim
+from torchgrid.env.trained_policy import meanings_of
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
+from torchgrid.game.meaning import Meaning, require_transferable
 from torchgrid.game.overrides import parts_of
 
 STOCK_CLASSES = (11, 6, 4)  # of a MiniGrid cell's type, colour and state or direction
@@ -38,6 +40,10 @@ class Inputs:
     """For cells, the number of values of each of a cell's codes."""
     objects: tuple[tuple[int, int], ...] = ((4, 10),)
     """For cells, the ranges of the types that are objects."""
+    meanings: dict[str, Meaning] = field(default_factory=dict, repr=False)
+    """What the actions and the observed codes stand for, in each game. Checkpoints have them from
+    version 4 on.
+    """
 
     @property
     def mission_length(self) -> int:
@@ -63,6 +69,7 @@ class Inputs:
                     f"the weights don't fit {what}: {name!r} was {ours.get(name, 'absent')} in "
                     f"training, and is {theirs.get(name, 'absent')} here"
                 )
+        require_transferable(self.meanings, other.meanings, f"the weights don't fit {what}")
 
     def _described(self) -> dict[str, str]:
         seen = f"{self.rows}×{self.columns} {self.kind} with {self.channels} channels"
@@ -91,6 +98,7 @@ class Inputs:
         actions = len(sim.game.actions)
         sentence = bool(parts_of(sim.game).missions.mission_vocabulary)
         own = cls(kind, channels, rows, columns, last, tile, shown, actions, dimensions, sentence)
+        own = replace(own, meanings=meanings_of(sim))
         cells: Any = {"classes": vision.cell_classes, "objects": vision.object_ranges}
         return replace(own, **cells) if kind == "cells" else own
 

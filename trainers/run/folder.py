@@ -15,6 +15,7 @@ from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import without_effect
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.meanings import require_unchanged_games
 from torchgrid.trainers.run.record import game_record
 from torchgrid.trainers.run_files import CONFIG, CURVE, METRICS, RECORD, VIDEOS, Sources
 
@@ -148,6 +149,8 @@ def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, 
         saved = checkpoint.load(folder) if (folder / checkpoint.NAME).exists() else None
         stored = checkpoint.config_of(saved) if saved else ini.resolve(written)
         algorithms.find(stored.train.algo)
+        if saved:
+            require_unchanged_games(saved, f"can't resume, as {stored.env.id} has changed")
         steps = saved["progress"]["steps"] if saved else 0
         config, notes = resumed_config(
             stored, written, with_namesake(given, stored.train.seed), steps

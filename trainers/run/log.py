@@ -43,7 +43,7 @@ def announce(config: Config, own_reward: bool, object_prior: bool) -> None:
         lines.append(
             "a prior: the first layer starts with more weight on the cells that are objects"
         )
-    if config.train.encoder == "maze":
+    if config.train.encoder == "maze" and not config.train.own_network:
         lines.append(
             "priors: the maze network maps its views by MiniGrid's rules of movement, and knows "
             "how BabyAI's rooms, phrases and keys work"

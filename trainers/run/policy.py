@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from typing import Any, ClassVar, cast
 
 import torch
@@ -13,9 +14,11 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
+from torchgrid.env.trained_policy import TrainedPolicy
 from torchgrid.errors import InputError
 from torchgrid.evaluation.acting import ENDED
 from torchgrid.game import Fields
+from torchgrid.game.meaning import require_transferable
 from torchgrid.games.registry import title
 from torchgrid.trainers import saving
 from torchgrid.trainers.acting.choice import BUILT_IN, Choice
@@ -30,6 +33,7 @@ from torchgrid.trainers.networks.previous import PREVIOUS, previous, reads_previ
 from torchgrid.trainers.networks.sampling import sample
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.first_version import inferred_inputs
+from torchgrid.trainers.run.meanings import require_unchanged_games, trained_meanings
 from torchgrid.trainers.run.own import Own, OwnNetwork, called, made_transform
 
 _ACTED = ("acted_action", "acted_step", "acted_return")
@@ -89,7 +93,7 @@ class _Chooser(nn.Module):
         return self.choice.actions(flat.T, uniform, uniform.new_zeros(())).view(logits.shape[:-1])
 
 
-class _Policy(TensorDictModule):
+class _Policy(TensorDictModule, TrainedPolicy):
     """A TorchRL policy that acts as its `Choice` does, unless exploration is deterministic.
 
     A recurrent one keeps its state under `memory`, which TorchRL carries from step to step. So a
@@ -165,17 +169,17 @@ def _previous_of(data: TensorDictBase) -> Fields:
     return previous(action, reward, steps == 0)
 
 
-def as_policy(
-    network: nn.Module, inputs: Inputs, choice: type[Choice] = Choice
-) -> TensorDictModule:
+def as_policy(network: nn.Module, inputs: Inputs, choice: type[Choice] = Choice) -> _Policy:
     """Wrap the live network, not a copy of it."""
     names, recurrent = ["observation", *inputs.shown, *inputs.added], memory_size(network) > 0
     names += PREVIOUS if reads_previous(network) else ()
-    return _Policy(
+    policy = _Policy(
         _Chooser(network, names, inputs.dimensions, choice),
         in_keys=[*names, "memory", "is_init"] if recurrent else names,
         out_keys=["action", "memory"] if recurrent else ["action"],
     )
+    policy.meanings = inputs.meanings
+    return policy
 
 
 def new_network(config: Config, inputs: Inputs) -> nn.Module:
@@ -222,11 +226,14 @@ def load_policy(
         PPO is to sample. If TorchRL's exploration type is deterministic, it takes the best logit.
         It also writes `action_log_prob`, and serves as the actor of TorchRL's losses.
         `policy.logits_and_value(data)` gives both for a step or a rollout.
+        It is in eval mode, as it was when it was scored. Call its `train()` to train it further.
 
     Raises:
-        InputError: There is no checkpoint, it is damaged, or it does not fit the network.
+        InputError: There is no checkpoint, it is damaged, it does not fit the network, or the run's
+            game has since been given other actions or objects.
     """
     contents, own = checkpoint.load(run), Own.of(network, algo)
+    require_unchanged_games(contents, "the weights don't fit the run's game as it is now")
     sim = None if transform is None else behind_transform(contents, transform)
     return policy_from(contents, own, sim).to(device)
 
@@ -272,7 +279,11 @@ def policy_from(
         trained = contents["sources"].get(role, {}).get("name")
         if given is not None and trained not in (None, given.__name__):
             warnings.warn(f"the run trained a {trained}, not a {given.__name__}", stacklevel=3)
-    return as_policy(module, inputs, _choice_of(contents, own))
+    policy = as_policy(module, inputs, _choice_of(contents, own))
+    policy.meanings = trained_meanings(contents)
+    for layer in policy.modules():  # as an evaluation does, whatever a `train` method would do
+        layer.training = False
+    return policy
 
 
 def _choice_of(contents: dict[str, Any], own: Own) -> type[Choice]:
@@ -301,8 +312,13 @@ def warn_if_cut(config: Config, trained: Inputs, played: Inputs, what: str) -> N
 
 
 def require_fit(contents: dict[str, Any], inputs: Inputs, what: str) -> None:
-    """Refuse inputs that the checkpoint's built-in network does not fit. A user's network may take
-    any size, and version 1 did not record the inputs, so neither is checked.
+    """Refuse inputs that the checkpoint's network would misread, or that have other sizes.
+
+    A user's network may take any size, and version 1 did not record the sizes, so only the meaning
+    is checked for those.
     """
-    if contents["inputs"] is not None and not contents["own_network"]:
-        Inputs(**contents["inputs"]).require_same(inputs, what)
+    meanings = trained_meanings(contents)
+    if contents["inputs"] is None or contents["own_network"]:
+        require_transferable(meanings, inputs.meanings, f"the weights don't fit {what}")
+    else:
+        replace(Inputs(**contents["inputs"]), meanings=meanings).require_same(inputs, what)

@@ -16,9 +16,11 @@ from torchgrid.engine.state import flat_name
 from torchgrid.errors import InputError
 from torchgrid.files import figure_html, write_text
 from torchgrid.game import Fields, Game, Shape
+from torchgrid.game.meaning import Meaning, action_meaning, state_meaning
 from torchgrid.games import registry
+from torchgrid.games.action_options import actions_under
 
-VERSION = 2
+VERSION = 3
 MAX_FILE_BYTES = 2**26
 _MOST_STEPS_SHOWN = 200
 _OPTIONS = ("max_steps", "binary_reward", "view", "view_size", "trials")
@@ -41,6 +43,8 @@ class Episode:
         level_shape: The level's own (height, width). None stands for `shape`.
         game: The game itself, for one that has no id. It is not saved.
         answers: What a language model said at each step, which a film's caption shows.
+        meaning: The name of each action, cell and word of a mission when it was played. It is
+            replayed only in a game that gives them the same numbers.
     """
 
     env_id: str
@@ -53,6 +57,7 @@ class Episode:
     level_shape: Shape | None = None
     game: Game | None = field(default=None, compare=False, repr=False)
     answers: list[str] | None = field(default=None, repr=False)
+    meaning: Meaning = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def at(cls, env_id: str, sim: Sim, row: Fields, actions: Sequence[int] = ()) -> "Episode":
@@ -83,7 +88,16 @@ class Episode:
         start = {k: value.reshape(sim.world[k].shape[1:]).tolist() for k, value in world.items()}
         level_id, key = int(row["level_id"]), int(row.get("event_key", row["level_id"]))
         return cls(
-            env_id, options, sim.shape, level_id, start, [*actions], key, (height, width), sim.game
+            env_id,
+            options,
+            sim.shape,
+            level_id,
+            start,
+            actions=[*actions],
+            event_key=key,
+            level_shape=(height, width),
+            game=sim.game,
+            meaning=action_meaning(sim.game) | state_meaning(sim.game),
         )
 
     def _repr_html_(self) -> str:
@@ -148,15 +162,19 @@ class Episode:
                 f"open it with Episode.load(path, game={episode.env_id}())"
             )
         # Other options of `make` name files to read or write.
-        known = {*registry.parameter_names(game or registry.find(episode.env_id)), *_OPTIONS}
+        game = game or registry.find(episode.env_id)
+        known = {*registry.parameter_names(game), *_OPTIONS}
         for name in episode.options.keys() - known:
             raise InputError(f"{path} has the option {name!r}, which an episode never sets")
+        if not episode.meaning:  # before version 3
+            return replace(episode, meaning=actions_under(game, episode.options))
         return episode
 
 
 def _checksum(whole: dict[str, Any]) -> int:
     """Compute a checksum of the values, which the file's spacing and order do not affect."""
-    return zlib.crc32(json.dumps(whole, sort_keys=True).encode())
+    as_read = json.loads(json.dumps(whole))  # in JSON a key is text, and so sorts as text
+    return zlib.crc32(json.dumps(as_read, sort_keys=True).encode())
 
 
 class _Header(pydantic.BaseModel):
@@ -174,3 +192,4 @@ class _Saved(pydantic.BaseModel):
     event_key: int | None = None  # version 1 has neither of these
     level_shape: Shape | None = None
     answers: list[str] | None = None
+    meaning: Meaning = {}  # from version 3 on

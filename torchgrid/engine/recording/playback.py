@@ -12,12 +12,15 @@ from torchgrid.engine.snapshot import check_values
 from torchgrid.engine.state import EXTENT
 from torchgrid.errors import InputError, check_int
 from torchgrid.game.board import MAX_SIDE
+from torchgrid.game.meaning import action_meaning, require_same_meaning, state_meaning
 from torchgrid.game.schema import schema_of
 
 
 def sim_at(setup: Setup, episode: Episode) -> Sim:
     """An eager CPU `Sim` with the game and options of `setup`, about to play `episode`."""
     game, shape = setup.rules.game, episode.shape
+    meaning = action_meaning(game) | state_meaning(game)
+    require_same_meaning(episode.meaning, meaning, f"the episode doesn't fit {episode.env_id}")
     size = episode.level_shape or shape
     for side, own in zip(shape, size, strict=True):
         check_int("a side of the episode's board", side, 1, MAX_SIDE)

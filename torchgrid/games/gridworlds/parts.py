@@ -53,6 +53,10 @@ class LayerVision(Vision):
             planes[:, :count] = sight.positions.flatten(1)[:, None] == agents[:, :, None]
         return planes.unflatten(2, size)
 
+    def observation_codes(self) -> dict[str, dict[int, str]]:
+        """Return the name of each plane that follows the agents' own."""
+        return {"layer": {index: layer.name.lower() for index, layer in enumerate(self._layers)}}
+
     def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
         count = observation.shape[1] - len(self._layers)
         agents = [YOU] if count == 1 else [f"agent {index + 1}" for index in range(count)]

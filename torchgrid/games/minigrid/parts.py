@@ -39,6 +39,18 @@ class ObjectVision(Vision):
     def observation_high(self, one_hot: bool) -> int:
         return 1 if one_hot else max(self.cell_classes) - 1
 
+    def observation_codes(self) -> dict[str, dict[int, str]]:
+        """Return the names of the types, of the colours, and of each type's states."""
+        types = cells.STOCK | dict(enumerate(self._objects.own, FIRST_OWN))
+        codes = {
+            "object type": {number: kind.name for number, kind in types.items()},
+            "colour": dict(enumerate(self._objects.colours)),
+        }
+        for kind in types.values():
+            if len(kind.state_names()) > 1:
+                codes[f"{kind.name} state"] = dict(enumerate(kind.state_names()))
+        return codes
+
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
         seen = self._view(state, size[0]).transpose(1, 2)
         pose = pose_of(state.board, position, state.direction)

@@ -28,6 +28,7 @@ from torchgrid.solver.demo_files import (
 from torchgrid.trainers.config.schema import Config
 
 _CHECKED_EPISODES, _MOST_STORED = 256, 2**32
+_SPLIT_PARAMETERS = ("split", "test_share")
 
 
 @dataclass(frozen=True)
@@ -79,21 +80,23 @@ def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
             levels = _guessed_levels(demos, owns[0], config, folder)
     returns = returns_of(demos.steps["next", "reward"], demos.steps["is_init"], config.ppo.gamma)
     steps, env = torch.arange(len(demos.steps)), config.env
-    if not (env.levels or env.split or env.level_count):
+    is_split = env.split or any(_splits_itself(part) for part in getattr(sim, "parts", [sim]))
+    if not (env.levels or is_split or env.level_count):
         return Chosen(demos.steps, returns, steps, levels)
     if levels is None:
-        if env.split or env.level_count:
+        if is_split or env.level_count:
             raise InputError(
-                f"{folder} does not say which levels it holds, so it can't be kept to "
-                "[env] split or level_count: write it again"
+                f"{folder} does not say which levels it holds, so it can't be kept to [env] split "
+                "or level_count: write it with `torchgrid demos`, or train on all levels with "
+                "--env.split none --env.level-count none"
             )
         return Chosen(demos.steps, returns, steps, None)
-    allowed = [x.source.hashes(torch.arange(x.source.count or 0, device=sim.device)) for x in owns]
-    kept = torch.isin(levels, torch.cat(allowed))
+    kept = torch.stack([_are_training_levels(demos, levels, task) for task in owns]).any(0)
     if not kept.any():
+        same = f"--env.split {env.split}" if env.split else "--env.split"
         raise InputError(
-            f"none of the demonstrations in {folder} is of a training level: give "
-            "`torchgrid demos` the same --env.levels, --env.split and --env.level-count"
+            f"none of the demonstrations in {folder} is of a training level: give `torchgrid "
+            f"demos` the run's {same}, and the same --env.levels and --env.level-count"
         )
     if not kept.all():
         print(
@@ -102,6 +105,25 @@ def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
             file=sys.stderr,
         )
     return Chosen(demos.steps, returns, steps[kept[demos.steps["traj_ids"]]], levels[kept])
+
+
+def _splits_itself(sim: Sim) -> bool:
+    """Whether the game generates only a part of its levels, as XLand does with a split."""
+    return sim.game.splits_itself and registry.parameters(sim.game)["split"] is not None
+
+
+def _are_training_levels(demos: Demos, level_hashes: Tensor, sim: Sim) -> Tensor:
+    """Return for each episode whether its level is one that `sim` plays.
+
+    A generator's levels can't be listed. So each episode's level is generated again from its id,
+    which gives another level if the first is outside the generator's split.
+    """
+    source = sim.source
+    if source.count is not None:
+        stored_hashes = source.hashes(torch.arange(source.count, device=sim.device))
+        return torch.isin(level_hashes, stored_hashes)
+    level_ids = demos.steps["level_id"][demos.steps["is_init"].view(-1)].view(-1)
+    return source.hashes(level_ids.to(sim.device)) == level_hashes
 
 
 def _fit(data: TensorDict, sim: Sim, config: Config) -> None:
@@ -141,8 +163,11 @@ def _task_of(demos: Demos, task: str, sim: Sim, config: Config) -> Sim:
             f"the demonstrations are of {task}, not of {config.env.id}: clone them on their "
             f"own task, and score the clone with `torchgrid eval DIR --env {config.env.id}`"
         )
+    demos.require_same_meaning(task, own.game)
     here = options_of(own)
     for name, value in (demos.options or {}).items():
+        if own.game.splits_itself and name in _SPLIT_PARAMETERS:
+            continue  # each episode's level is compared with the run's
         if here.get(name, value) != value:
             raise InputError(
                 f"the demonstrations have {name} = {value}, and this run has {here[name]}: give "

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_choice
 from torchgrid.game import Fields
+from torchgrid.game.meaning import ACTION
 from torchgrid.game.tables import constant, materialize
 from torchgrid.games.babyai.language import VOCABULARY
 from torchgrid.games.minigrid.task import ACTIONS
@@ -68,8 +69,8 @@ class MazeNetwork(nn.Module):
         self.inputs = inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
         if not suits(inputs):
             raise InputError(
-                "the maze network takes BabyAI's instructions, objects and actions, and the "
-                "symbolic 7×7 view: choose another [train] encoder"
+                "the maze network takes BabyAI's instructions, objects and actions, in their "
+                "usual order, and the symbolic 7×7 view: choose another [train] encoder"
             )
         check_choice("memory", memory, tuple(CELLS))
         width, own = hidden[0], _PHRASE_WIDTH
@@ -134,6 +135,9 @@ class MazeNetwork(nn.Module):
 
 
 def suits(inputs: Inputs) -> bool:
+    """Whether the inputs are BabyAI's usual ones. The map follows the actions by their numbers."""
+    if any(meaning[ACTION] != dict(enumerate(ACTIONS)) for meaning in inputs.meanings.values()):
+        return False
     words = inputs.shown.get("mission", (0, 0))[1]
     view = inputs.kind, inputs.rows, inputs.columns, inputs.classes, inputs.actions
     usual = "cells", VIEW, VIEW, STOCK_CLASSES, len(ACTIONS)
