@@ -15,6 +15,7 @@ from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.lazy_layers import size_lazy_layers
 from torchgrid.trainers.run.own import Own, called, made_transform
 from torchgrid.trainers.run.policy import built, new_network, require_fit
 from torchgrid.trainers.seeding import derived_seed
@@ -30,6 +31,11 @@ def new_algorithm(
     own, kind = own or Own(), algorithms.find(config.train.algo)
     for name in own.code.keys() - {*kind.takes}:
         raise InputError(f"{name}= can't be used with [train] algo = {config.train.algo}")
+    if config.train.own_network and own.network is None:
+        raise InputError(
+            "can't go on without the run's own network: pass network=... or --network again. For "
+            "a new run with the built-in network, remove [train] own_network from the config"
+        )
     if ranks.count() > 1 and not kind.distributed:
         raise InputError(
             f"{kind.__name__} would train apart in each process: leave out torchrun, or share its "
@@ -46,6 +52,9 @@ def new_algorithm(
     }
     if earlier is not None:
         require_fit(earlier, Inputs.of(sim), config.env.id)
+    lazy_seed = derived_seed(config.train.seed, 0, _LAZY_LAYERS)
+    size_lazy_layers(network, code.get("loss"), sim, lazy_seed)
+    if earlier is not None:
         checkpoint.load_weights(network, earlier)
     for module in (each for each in (network, *code.values()) if isinstance(each, nn.Module)):
         if ranks.count() > 1:
@@ -58,6 +67,7 @@ def new_algorithm(
 
 
 _OF_LEARNING = ("parts", "reward", "loss")
+_LAZY_LAYERS = 17  # a purpose for `derived_seed` that no other random numbers have
 
 
 def _environments(kind: type[Algorithm], config: Config, levels: LevelChoice, own: Own) -> Sim:

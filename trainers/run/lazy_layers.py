@@ -1,0 +1,126 @@
+"""Giving lazy layers their sizes before an algorithm takes their parameters."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedBuffer, is_lazy
+
+from torchgrid.engine.sim import Sim
+from torchgrid.errors import InputError
+from torchgrid.game import Fields
+from torchgrid.trainers.learning.objective import ExtraLoss, Objective
+from torchgrid.trainers.networks.examples import example_observations
+from torchgrid.trainers.networks.network import memory_size
+
+_BATCH_SIZE = 8
+
+
+class _Call(NamedTuple):
+    """The arguments that a layer was called with."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def size_lazy_layers(network: nn.Module, loss: ExtraLoss | None, sim: Sim, seed: int) -> None:
+    """Size and initialise the lazy layers of a network, and of a `loss=` that is a module.
+
+    A forward pass may update statistics, counters and other state. So a copy takes that pass, and
+    each lazy layer of the original is then called alone, with the input that its copy was given.
+
+    Args:
+        network: The policy's network.
+        loss: The user's further loss, if there is one.
+        sim: The environments whose observations the network will read.
+        seed: Fixes the new weights. No global generator moves.
+
+    Raises:
+        InputError: The modules can't be copied, or the pass does not reach a lazy layer.
+    """
+    modules = nn.ModuleDict({"network": network})
+    if isinstance(loss, nn.Module):
+        modules["loss"] = loss
+    lazy_layers = {
+        name: layer for name, layer in modules.named_modules() if isinstance(layer, LazyModuleMixin)
+    }
+    if not lazy_layers:
+        return
+
+    with torch.no_grad(), torch.random.fork_rng([sim.device] if sim.device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        copied = _copy_of(modules, sim)
+        first_calls: dict[str, _Call] = {}
+        for name in lazy_layers:
+            hook = functools.partial(_record_first_call, first_calls, name)
+            copied.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+        copied_loss = copied["loss"] if isinstance(loss, nn.Module) else loss
+        _forward(copied["network"], copied_loss, sim)
+        for name, call in first_calls.items():
+            _call_in_eval_mode(lazy_layers[name], call)
+
+    for name, layer in lazy_layers.items():
+        if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
+            raise InputError(
+                f"the lazy layer {name} is not called in a first forward pass, so its size is "
+                "unknown: give it its input size, or remove it"
+            )
+
+
+def _copy_of(modules: nn.ModuleDict, sim: Sim) -> nn.ModuleDict:
+    """Copy the modules, apart from any reference that they hold to the environments."""
+    memo: dict[int, Any] = {id(sim): sim}
+    for buffer in filter(is_lazy, modules.buffers()):  # `deepcopy` fails on these
+        memo[id(buffer)] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+    try:
+        return copy.deepcopy(modules, memo)
+    except Exception as error:  # a user's attribute may raise anything
+        raise InputError(
+            f"lazy layers are sized on a copy, and copying failed ({error}): give each lazy layer "
+            "its input size, or call the module once before training"
+        ) from error
+
+
+def _record_first_call(
+    first_calls: dict[str, _Call],
+    name: str,
+    layer: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> None:
+    """Note a layer's arguments. This is a forward pre-hook once the first two are bound."""
+    first_calls.setdefault(name, _Call(args, kwargs))
+
+
+def _forward(network: nn.Module, loss: ExtraLoss | None, sim: Sim) -> None:
+    """Run the network and the further loss on example observations, as an update does."""
+    objective = Objective(network, _no_loss, loss)
+    steps, weights = objective.examples(sim, _BATCH_SIZE)
+    observed = example_observations(sim, network, _BATCH_SIZE)
+    # The modules have not moved to the run's device yet, so their weights are the same on any.
+    device = next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+    hidden_state = torch.zeros(_BATCH_SIZE, memory_size(network), device=device)
+    starts = torch.ones(1, _BATCH_SIZE, dtype=torch.bool, device=device)
+    objective(_moved(observed, device), hidden_state, starts, _moved(steps, device), weights)
+
+
+def _no_loss(logits: Tensor, *unused: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """Stand in for the algorithm's own loss, which has no layers."""
+    return logits.new_zeros(()), {}
+
+
+def _moved(fields: Fields, device: torch.device) -> Fields:
+    """Return the fields on a device."""
+    return {name: value.to(device) for name, value in fields.items()}
+
+
+def _call_in_eval_mode(layer: nn.Module, call: _Call) -> None:
+    """Call a layer without updating statistics, such as those of a lazy batch norm."""
+    modes = {module: module.training for module in layer.modules()}
+    layer.eval()
+    layer(*call.args, **call.kwargs)
+    for module, training in modes.items():
+        module.training = training
