@@ -1,6 +1,7 @@
 """Running a user's policy for a look at it, and leaving everything as it was found."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl.envs.utils import ExplorationType, _make_compatible_policy, set_exploration_type
 from torchrl.modules.utils import get_primers_from_module
 
+from torchgrid import global_generators
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.evaluation.text_policy import TextPolicy
 from torchgrid.evaluation.transforming import PlayedAction, own_copy
@@ -20,14 +22,9 @@ ENDED = "_ended"
 
 @contextlib.contextmanager
 def looking(policy: Any, device: torch.device, seed: int | None) -> Iterator[None]:
-    """No gradients, the policy in eval mode, and a private state for torch's global generator."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(gpus), contextlib.ExitStack() as undo:
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[g.index] for g in gpus),
-        ):
-            generator.seed() if seed is None else generator.manual_seed(seed)
+    """No gradients, the policy in eval mode, and a private state for the global generators."""
+    with torch.no_grad(), global_generators.preserved(device), contextlib.ExitStack() as undo:
+        global_generators.seed_all(secrets.randbits(63) if seed is None else seed, device)
         for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
             undo.callback(setattr, module, "training", module.training)
             module.training = False

@@ -1,0 +1,79 @@
+"""The global random generators of Python, NumPy and each torch device."""
+
+import contextlib
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    """Seed Python's, NumPy's and torch's generators, including those of `device`'s kind."""
+    # All three are Mersenne Twisters, which would give the same bits for the same seed.
+    python_words, numpy_words = np.random.SeedSequence(seed % 2**64).generate_state(8).reshape(2, 4)
+    random.seed(python_words.tobytes())
+    np.random.seed(numpy_words)
+    torch.default_generator.manual_seed(seed)
+    for accelerator in _accelerators(device):
+        state = torch.Generator(accelerator).manual_seed(seed).get_state()
+        torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Put every generator back afterwards, so that the block's draws affect nothing outside it."""
+    states = _states(device)
+    try:
+        yield
+    finally:
+        _set_states(states, device)
+
+
+def state_dict(device: torch.device) -> dict[str, Any]:
+    """Return the state of every generator, as tensors and plain values."""
+    states = _states(device)
+    return states | {"numpy": json.dumps(states["numpy"], default=np.ndarray.tolist)}
+
+
+def load_state_dict(states: dict[str, Any], device: torch.device) -> None:
+    """Restore what `state_dict` returned. A device that it lacks keeps its state."""
+    _set_states(states | {"numpy": json.loads(states["numpy"])}, device)
+
+
+def _states(device: torch.device) -> dict[str, Any]:
+    states = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state(),
+    }
+    for accelerator in _accelerators(device):
+        states[str(accelerator)] = torch.get_device_module(accelerator).get_rng_state(accelerator)
+    return states
+
+
+def _set_states(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["cpu"])
+    for accelerator in _accelerators(device):
+        state = states.get(str(accelerator))
+        if state is not None:
+            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+
+
+def _accelerators(device: torch.device) -> list[torch.device]:
+    """Return the devices of `device`'s kind, and CUDA's if the process uses CUDA.
+
+    Asking for the state of an unused GPU would initialise CUDA, which takes seconds.
+    """
+    kinds = {device.type} - {"cpu", "meta"}
+    if torch.cuda.is_initialized():
+        kinds.add("cuda")
+    return [
+        torch.device(kind, index)
+        for kind in sorted(kinds)
+        for index in range(torch.get_device_module(kind).device_count())
+    ]
