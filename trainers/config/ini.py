@@ -108,9 +108,7 @@ def with_network(layer: Layer, own_network: bool) -> Layer:
     if own_network:
         return layer | {OWN_NETWORK: Setting(True, STORED)}
     value, origin = layer.get(OWN_NETWORK, Setting(False, STORED))
-    if origin == STORED:
-        return layer
-    if literal(value):
+    if origin != STORED and literal(value):
         warn_no_effect(f"{origin}: [train] own_network", "no network= or --network is given")
     return {key: setting for key, setting in layer.items() if key != OWN_NETWORK}
 

@@ -33,8 +33,7 @@ def new_algorithm(
         raise InputError(f"{name}= can't be used with [train] algo = {config.train.algo}")
     if config.train.own_network and own.network is None:
         raise InputError(
-            "can't go on without the run's own network: pass network=... or --network again. For "
-            "a new run with the built-in network, remove [train] own_network from the config"
+            "can't go on without the run's own network: pass network=... or --network again"
         )
     if ranks.count() > 1 and not kind.distributed:
         raise InputError(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
+from torchgrid import global_generators
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
@@ -50,8 +51,8 @@ def size_lazy_layers(network: nn.Module, loss: ExtraLoss | None, sim: Sim, seed:
     if not lazy_layers:
         return
 
-    with torch.no_grad(), torch.random.fork_rng([sim.device] if sim.device.type == "cuda" else []):
-        torch.manual_seed(seed)
+    with torch.no_grad(), global_generators.preserved(sim.device):
+        global_generators.seed_all(seed, sim.device)
         copied = _copy_of(modules, sim)
         first_calls: dict[str, _Call] = {}
         for name in lazy_layers:
@@ -73,8 +74,13 @@ def size_lazy_layers(network: nn.Module, loss: ExtraLoss | None, sim: Sim, seed:
 def _copy_of(modules: nn.ModuleDict, sim: Sim) -> nn.ModuleDict:
     """Copy the modules, apart from any reference that they hold to the environments."""
     memo: dict[int, Any] = {id(sim): sim}
-    for buffer in filter(is_lazy, modules.buffers()):  # `deepcopy` fails on these
+    # `deepcopy` fails on a lazy buffer, and on a computed tensor such as `weight_norm` keeps.
+    for buffer in filter(is_lazy, modules.buffers()):
         memo[id(buffer)] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+    for module in modules.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
     try:
         return copy.deepcopy(modules, memo)
     except Exception as error:  # a user's attribute may raise anything

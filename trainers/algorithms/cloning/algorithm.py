@@ -54,6 +54,7 @@ class Cloning(Algorithm):
     Settings = CloningSettings
     distributed = True
     takes = ()
+    not_saved = ("demos",)  # a resume reads them from their folders again
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
