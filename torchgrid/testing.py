@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torchgrid.env
@@ -15,7 +16,7 @@ from torchrl.envs import TransformedEnv, check_env_specs
 from torchgrid.engine.state import SEQUENCE
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.game import Cell, Fields, Game, Rng
+from torchgrid.game import Cell, Fields, Game, Rng, State
 from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 from torchgrid.games.minigrid.task import MiniGridTask
@@ -38,7 +39,10 @@ def check_game(
 
     Raises:
         AssertionError: It names the first promise that the game breaks.
+        InputError: The game lacks a part, so that nothing can be checked.
     """
+    if isinstance(game, Game):
+        parts_of(game)
 
     def maker(num_envs: int = _ROWS, **more: Any) -> GridEnv:
         defaults: dict[str, Any] = {"seed": 5, "compile": False, "max_steps": _MAX_STEPS}
@@ -60,6 +64,7 @@ def check_game(
         _on_meta,
         _ranges,
         _known_cells,
+        _distinct_pixels,
         _specs,
         _levels_by_id,
         _snapshots,
@@ -132,6 +137,34 @@ def _known_cells(maker: Maker) -> None:
             kind = f", which is kind {stray[0] & 15}" if stray and minigrid else ""
             assert not stray, f"{name} has the undeclared cell {stray[0]}{kind}"
         sim.advance_unseen(action)
+
+
+def _distinct_pixels(maker: Maker) -> None:
+    """Cells that differ in a symbolic observation differ in an `rgb` one too."""
+    sim = maker(256, device="cpu", trials=1).sim
+    sim.reset()
+    parts = parts_of(sim.game)
+    played = sim.world["board"].unique().tolist()
+    cells = [cell for cell, things in parts.looks.things().items() if things or cell in played]
+    names = {cell: name for name, cell in reversed(parts.notation.names().items())}
+
+    # Each cell gets a copy of one state. It lies first under the agent, and then all around.
+    fields = {name: value[[0] * len(cells)] for name, value in sim.world.items()}
+    agent = parts.vision.acting(State.of(fields, sim.shape))
+    at_agent = torch.arange(sim.shape[0] * sim.shape[1]) == agent[:, None]
+    filling = torch.tensor(cells, dtype=torch.uint8)[:, None]
+    for region in (at_agent, ~at_agent):
+        board = torch.where(region, filling, schema_of(sim.game).empty)
+        state = State.of(fields | {"board": board}, sim.shape)
+        symbols = replace(sim.setup.observer, encoding="symbolic")(state)["observation"]
+        pictures = replace(sim.setup.observer, encoding="rgb")(state)["observation"]
+        first_rows: dict[bytes, int] = {}
+        for row, picture in enumerate(pictures.numpy()):
+            twin = first_rows.setdefault(picture.tobytes(), row)
+            first, second = (names.get(cells[index], cells[index]) for index in (twin, row))
+            assert torch.equal(symbols[twin], symbols[row]), (
+                f"{first!r} and {second!r} are drawn alike: give one another sprite or colour"
+            )
 
 
 def _specs(maker: Maker) -> None:

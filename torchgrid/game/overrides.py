@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torchgrid.game.parts import Parts
+from torchgrid.errors import InputError
+from torchgrid.game.parts import Looks, Notation, Parts, Vision, missing_members
 
 T = TypeVar("T")
 
@@ -17,6 +18,14 @@ _HOMES = {
     if not name.startswith("_")
 }
 """The part that each member belongs to."""
+_REQUIRED = (
+    Vision.window_size,
+    Vision.observe,
+    Vision.observation_high,
+    Looks.things,
+    Notation.names,
+)
+"""The members that have no default, and that every environment needs."""
 
 
 def per_game(function: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -34,11 +43,31 @@ def per_game(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 @per_game
 def parts_of(game: Any) -> Parts:
+    """Return the parts of the game's family, with the game's own members set on them.
+
+    Raises:
+        InputError: A part is missing, or lacks a member that every environment needs.
+    """
     parts: Parts = game.family_parts()
+    if not isinstance(parts, Parts) or None in parts:
+        raise InputError(
+            f"{type(game).__name__}.family_parts() must return Parts(vision, looks, notation, "
+            f"missions) with all four, not {parts!r:.80}"
+        )
     for name, home in _HOMES.items():
         if not isinstance(inspect.getattr_static(game, name), _FamilyMember):
             setattr(getattr(parts, home), name, getattr(game, name))
+    missing = [default.__qualname__ for default in _REQUIRED if _is_missing(parts, default)]
+    if missing:
+        raise missing_members(missing, type(game).__name__)
     return parts
+
+
+def _is_missing(parts: Parts, placeholder: Callable[..., Any]) -> bool:
+    """Whether the parts have no such member, or only the base class's placeholder for it."""
+    name = placeholder.__name__
+    member = inspect.getattr_static(getattr(parts, _HOMES[name]), name, placeholder)
+    return member is placeholder
 
 
 class _FamilyMember:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchgrid.errors import InputError
 from torchgrid.game.state import Fields, Shape, State
 
 Row = dict[str, Any]
@@ -18,6 +19,16 @@ YOU = "you"
 Rgb = tuple[int, int, int]
 Shapes = tuple[Any, ...]
 """What is drawn, lowest first: the names of pictures, and tuples such as ("disc", x, y, radius)."""
+
+
+def missing_members(members: list[str], game_name: str = "the game") -> InputError:
+    """Return the error for a game whose parts lack these members, such as `Vision.observe`."""
+    return InputError(
+        f"{game_name} lacks {', '.join(members)}. Subclass a family that has them, such as "
+        "torchgrid.games.gridworlds.world.Room or torchgrid.games.minigrid.task.MiniGridTask. Or "
+        "define each as a method of the game, or of a part that its family_parts() returns: "
+        "torchgrid.game.parts describes them."
+    )
 
 
 class Look(NamedTuple):
@@ -62,25 +73,25 @@ class Vision:
 
     def window_size(self, view_size: object) -> Shape:
         """The (rows, columns) of the agent's window for a user's `view_size`."""
-        raise NotImplementedError
+        raise missing_members(["Vision.window_size"])
 
     def observe(self, state: State, size: Shape | None, one_hot: bool) -> Tensor:
         """The uint8 observation of a window of `size`, or of the whole board."""
-        raise NotImplementedError
+        raise missing_members(["Vision.observe"])
 
     def observation_high(self, one_hot: bool) -> int:
         """The largest value in an observation."""
-        raise NotImplementedError
+        raise missing_members(["Vision.observation_high"])
 
     def sight(self, state: State, size: Shape, position: Tensor) -> Sight:
         """The window of the agent at `position`."""
-        raise NotImplementedError
+        raise missing_members(["Vision.sight"])
 
     def named_cells(self, observation: Tensor, whole: bool) -> list[list[list[str]]]:
         """What each cell of symbolic observations holds, by row and column as it is pictured. The
         name of the agent's own starts with `YOU`.
         """
-        raise NotImplementedError
+        raise missing_members(["Vision.named_cells"])
 
     def observation_codes(self) -> dict[str, dict[int, str]]:
         """What the numbers in an observation stand for, as in `{"layer": {0: "wall"}}`.
@@ -103,7 +114,7 @@ class Looks:
 
     def things(self) -> dict[int, tuple[Thing, ...]]:
         """For every byte that a cell can hold, what lies there, lowest first."""
-        raise NotImplementedError
+        raise missing_members(["Looks.things"])
 
     def carried(self, row: Row) -> tuple[Thing, ...]:
         """What the agent holds."""
@@ -124,7 +135,7 @@ class Notation:
 
     def names(self) -> dict[str, int]:
         """The cell that each name in a legend stands for. A cell's first name is its usual one."""
-        raise NotImplementedError
+        raise missing_members(["Notation.names"])
 
     def implied(self, drawn: Fields, shape: Shape) -> Fields:
         """The fields that follow from a drawn level's `board` and `agent`. Others start blank."""

@@ -42,6 +42,8 @@ class Schema:
         self.shown = game.shown()
         """The number of values of each observed field, in the order of the observation."""
         names = parts.notation.names()
+        if "empty" not in names:
+            raise InputError(f'names() of {type(game).__name__} must have an entry for "empty"')
         self.empty = names["empty"]
         self._outside = names.get("wall", self.empty)
         self._limits = game.limits

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 from torchgrid.game.tables import materialize, table
 from torchgrid.observe import sprites
+from torchgrid.observe.atlas import draw_tiles
 
 
 @dataclass(frozen=True)
@@ -128,13 +128,5 @@ def _atlas(game: Game, agents: int, size: int) -> Tensor:
     headings = parts_of(game).vision.headings if "direction" in schema_of(game).shown else (None,)
     colours = [sprites.agent_colour(index) for index in range(agents)]
     marks = [sprites.sprite(sprites.agent_thing(c, h), size, h) for c in colours for h in headings]
-    tiles = []
-    for things in (None, *parts_of(game).looks.things().values()):
-        bare = sprites.tile(things, size)
-        tiles.append(bare)
-        for mark in marks:
-            tiles.append(bare.copy())
-            tiles[-1].alpha_composite(mark)
-    return torch.from_numpy(np.stack([np.asarray(tile.convert("RGB")) for tile in tiles])).view(
-        -1, size * 3
-    )
+    cells = [None, *map(tuple, parts_of(game).looks.things().values())]
+    return torch.from_numpy(draw_tiles(cells, marks, size)).view(-1, size * 3)

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageColor, ImageDraw
 
-from torchgrid.errors import InputError, suggestion
+from torchgrid.errors import InputError, check_int, suggestion
 from torchgrid.game import Thing
 from torchgrid.game.parts import Rgb, Shapes
 
@@ -331,6 +331,20 @@ def checked(given: Any) -> Shapes:
                 "shade from -1 to 1"
             ) from None
     return shapes
+
+
+def checked_colour(colour: Any) -> Rgb:
+    """A user's colour, which is a name or (red, green, blue), as three numbers."""
+    try:
+        if isinstance(colour, str):
+            colour = PALETTE.get(colour) or ImageColor.getrgb(colour)
+        red, green, blue = (check_int("a part", part, 0, 255) for part in colour)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{colour!r} is no colour: give a name of CSS, or a dict such as "
+            '{"sand": (220, 200, 150)}'
+        ) from None
+    return red, green, blue
 
 
 def _as_tuples(value: Any) -> Any:

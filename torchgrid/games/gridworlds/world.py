@@ -12,7 +12,8 @@ from torchgrid.game.board import MAX_SIDE
 from torchgrid.game.parts import Missions, Parts
 from torchgrid.game.tables import lookup
 from torchgrid.games.gridworlds.cells import HEADINGS, MOVES, WALL, Layer, layers
-from torchgrid.games.gridworlds.parts import LayerLooks, LayerNotation, LayerVision
+from torchgrid.games.gridworlds.looks import LayerLooks
+from torchgrid.games.gridworlds.parts import LayerNotation, LayerVision
 
 __all__ = ["DROP", "HEADINGS", "MOVES", "PICK_UP", "WALL", "GridWorld", "Layer", "Room", "layers"]
 
@@ -41,8 +42,14 @@ class GridWorld(Game):
         return {"direction": Count(4, shown=True)} if self.directed else {}
 
     def family_parts(self) -> Parts:
+        if not hasattr(self, "layers"):
+            raise InputError(
+                f"{type(self).__name__} has no layers: give it a class attribute such as "
+                'layers = layers("WALL", "GOAL")'
+            )
         vision = LayerVision(self.layers, self.directed)
-        return Parts(vision, LayerLooks(self.layers), LayerNotation(self.layers), Missions())
+        looks = LayerLooks({int(layer): layer.thing for layer in self.layers})
+        return Parts(vision, looks, LayerNotation(self.layers), Missions())
 
     def blank_level(self, rng: Rng) -> Level:
         level = Level(rng, self.shape, empty=0)

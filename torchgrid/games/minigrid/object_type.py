@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from PIL import ImageColor
-
 from torchgrid.errors import InputError, check_int
 from torchgrid.game.parts import Rgb, Shapes
 from torchgrid.observe import sprites
@@ -92,7 +90,7 @@ class ObjectType:
         names = (COLOURS[c] if type(c) is int and 0 <= c < len(COLOURS) else c for c in given)
         words = _distinct_words(f"the colours of {self.name}", [*names])
         values = given.values() if isinstance(given, Mapping) else words
-        return {word: _rgb(value) for word, value in zip(words, values, strict=True)}
+        return dict(zip(words, map(sprites.checked_colour, values), strict=True))
 
     def shapes(self, state: int) -> Shapes:
         # Its sprite in this state, which is empty if none was given.
@@ -120,16 +118,3 @@ def _distinct_words(what: str, given: Sequence[Any]) -> tuple[str, ...]:
     if not words or len({*words}) < len(words):
         raise InputError(f"{what} must be at least one, and all different")
     return words
-
-
-def _rgb(colour: Any) -> Rgb:
-    try:
-        if isinstance(colour, str):
-            colour = sprites.PALETTE.get(colour) or ImageColor.getrgb(colour)
-        red, green, blue = (check_int("a part", part, 0, 255) for part in colour)
-    except (ValueError, TypeError):
-        raise InputError(
-            f"{colour!r} is no colour: give a name of CSS, or a dict such as "
-            '{"sand": (220, 200, 150)}'
-        ) from None
-    return red, green, blue
