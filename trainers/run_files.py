@@ -3,16 +3,59 @@
 import json
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 CONFIG, METRICS, CURVE, VIDEOS = "config.ini", "metrics.jsonl", "curve.png", "videos"
 CHECKPOINT, RECORD = "checkpoint.pt", "record.json"
 SCORES = ("mean_return", "success_rate")
 Row = dict[str, Any]
-Sources = dict[str, dict[str, str]]
-"""The `name` and `digest` of each file and piece of code that decided a run. A file goes by its
-key, such as `env.levels`, and code by the argument that gave it, such as `reward`.
+RECORD_VERSION = 2
+OLDER_SERIES = "older "
+"""Starts the series of runs whose record has no fingerprints, and of seeds added beside them."""
+
+
+class Source(TypedDict):
+    """A file or a piece of user code that decided a run. A file has only a name and a digest, and
+    so has code in a record of version 1.
+    """
+
+    name: str
+    digest: str
+    series: NotRequired[str]
+    """An id that the runs of one call of `train_seeds` or `sweep` share."""
+    values: NotRequired[dict[str, str]]
+    """By its path, each part of the code as it was when the run began, apart from the arrays."""
+    arrays: NotRequired[dict[str, str]]
+    """The same for tensors, arrays and generators, which a checkpoint may restore."""
+    per_run: NotRequired[dict[str, str]]
+    """The paths whose value is the run's own seed or folder, each with which of them it is."""
+    unknown: NotRequired[list[str]]
+    """A sentence for each part that could not be read."""
+    changed: NotRequired[list[str]]
+    """The paths whose value the run itself changed."""
+
+
+Sources = dict[str, Source]
+"""By role: a file goes by its key, such as `env.levels`, code by the argument that gave it, such
+as `reward`, and a user's game by `game ID`.
 """
+
+
+def is_file(role: str) -> bool:
+    return "." in role and not is_game(role)
+
+
+def is_game(role: str) -> bool:
+    return role.startswith("game ")
+
+
+def series_of(sources: Sources) -> str:
+    """Return the id of the series that a run is part of."""
+    code = {role: source for role, source in sources.items() if not is_file(role)}
+    for source in code.values():
+        if "series" in source:
+            return source["series"]
+    return OLDER_SERIES + " ".join(code[role]["digest"] for role in sorted(code))
 
 
 def parsed(line: bytes) -> Row | None:

@@ -22,6 +22,7 @@ from torchgrid.trainers.run_files import (
     CONFIG,
     METRICS,
     RECORD,
+    RECORD_VERSION,
     SCORES,
     RecentMeans,
     Row,
@@ -102,7 +103,7 @@ def _record(run: Path, notes: list[str]) -> dict[str, Any]:
     """Read a run's `record.json`, or without one, what its checkpoint records."""
     if (run / RECORD).exists():
         record = json.loads((run / RECORD).read_bytes())
-        if record["version"] > 1:
+        if record["version"] > RECORD_VERSION:
             raise InputError("it comes from a newer torchgrid: upgrade to read it")
         return record
     saved: dict[str, Any] = {"parameters": {}, "sources": {}, "own_parts": [], "own_network": False}

@@ -1,10 +1,10 @@
 """What decided a run besides its config: the game's parameters, the user's code, and its files."""
 
+import dataclasses
 import functools
-import inspect
-import types
+import secrets
 import warnings
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +13,19 @@ from torch import nn
 import torchgrid
 from torchgrid.engine.hashing import digest_of
 from torchgrid.errors import InputError
+from torchgrid.game import Game
 from torchgrid.games import registry
 from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.run_files import Sources
+from torchgrid.trainers.run.fingerprint.source import source_of
+from torchgrid.trainers.run.fingerprint.walk import parts_of
+from torchgrid.trainers.run.own import Own
+from torchgrid.trainers.run_files import Source, Sources, is_file, is_game
 
-_DEPTH = 4
+_CALLBACKS = "callbacks"
+_AT_RESUME = "at a resume"
+_MOST_NAMED = 3
 
 
 def game_record(config: Config) -> dict[str, Any]:
@@ -31,12 +37,65 @@ def game_record(config: Config) -> dict[str, Any]:
     return {"versions": versions, "parameters": parameters}
 
 
-def of_code(code: Mapping[str, Any]) -> Sources:
-    """Return a name and a digest for each function, class or object, by its argument of `train`."""
-    return {
-        role: {"name": name_of(each), "digest": digest_of(_essence(each))}
-        for role, each in code.items()
+def new_series() -> str:
+    return secrets.token_hex(8)
+
+
+def of_code(code: dict[str, Any]) -> Sources:
+    """Return a name and a fingerprint for each piece of code, by its argument of `train`."""
+    return {role: source_of(name_of(c), parts_of(c), -1, Path()) for role, c in code.items()}
+
+
+def of_user_code(own: Own, config: Config, run_folder: Path) -> Sources:
+    """Return the fingerprint of each piece of user code, as it is now, by its role."""
+    series = own.series or new_series()
+    own = own.as_given or own
+    pieces = {
+        role: (name_of(code), parts_of(code))
+        for role, code in (own.by_role() | {"network": own.network}).items()
+        if code is not None
     }
+    if callbacks := list(own.callbacks):
+        names = ", ".join(map(name_of, callbacks))
+        all_of_them = callbacks[0] if len(callbacks) == 1 else callbacks
+        pieces[_CALLBACKS] = names, parts_of(all_of_them, defined_by=callbacks[0])
+    tasks = registry.tasks_of(config.env.id) or [config.env.id]
+    for task, game in registry.own_games().items():
+        if task in tasks:
+            pieces[f"game {task}"] = name_of(game), parts_of(_code_of(game), defined_by=game)
+
+    sources: Sources = {}
+    for role, (name, parts) in pieces.items():
+        sources[role] = source_of(name, parts, config.train.seed, run_folder)
+        sources[role]["series"] = series
+    return sources
+
+
+def _code_of(game: Game) -> dict[str, Any]:
+    """Return a game's class, and those of its fields that `game_record` leaves out."""
+    fields = {field.name: getattr(game, field.name) for field in dataclasses.fields(game)}
+    for name in registry.plain_parameters(game):
+        fields.pop(name, None)
+    return {"class": type(game), **fields}
+
+
+def name_network(sources: Sources, network: nn.Module) -> None:
+    """Name a user's network by its class, whichever function made it."""
+    if "network" in sources:
+        sources["network"]["name"] = name_of(network)
+
+
+def note_changes(sources: Sources, now: Sources) -> None:
+    """Note what the run itself has changed in its code, such as a counter, so that a resume with
+    the same objects does not take that for an edit.
+    """
+    for role in sources.keys() & now.keys():
+        if "values" not in sources[role]:
+            continue
+        entries = sources[role]["values"].items() ^ now[role]["values"].items()
+        paths = {path for path, _ in entries if path != _AT_RESUME}
+        if paths:
+            sources[role]["changed"] = sorted(paths.union(sources[role].get("changed", ())))
 
 
 def of_levels(levels: LevelChoice) -> Sources:
@@ -58,52 +117,64 @@ def of_files(config: Config, levels: LevelChoice, earlier: dict[str, Any] | None
 
 def require_same(before: Sources, now: Sources, doing: str) -> None:
     """Refuse a file that has changed, and code of another name. Edited code only gets a warning,
-    since the edit may be a bug fix.
+    since the edit may be a bug fix. Callbacks need not be the same.
     """
-    for role in before.keys() & now.keys():
-        (name, digest), new = (before[role][key] for key in ("name", "digest")), now[role]
-        if "." in role:
-            if name == new["name"] and digest != new["digest"]:
+    for role in sorted(before.keys() & now.keys() - {_CALLBACKS}):
+        name, new_name = before[role]["name"], now[role]["name"]
+        if is_file(role):
+            if name == new_name and before[role]["digest"] != now[role]["digest"]:
                 raise InputError(
-                    f"can't {doing}: {new['name']} ({role}) has changed since the run used it: "
+                    f"can't {doing}: {name} ({role}) has changed since the run used it: "
                     "put the earlier one back"
                 )
-        elif name != new["name"]:
-            raise InputError(f"can't {doing}: the run had {role}={name}, not {new['name']}")
-        elif digest != new["digest"]:
+        elif name != new_name and not is_game(role):
+            raise InputError(f"can't {doing}: the run had {role}={name}, not {new_name}")
+        elif edits := _edits(before[role], now[role]):
             warnings.warn(
-                f"{role}={name} has other code or attributes than when the run began", stacklevel=2
+                f"{role}={name} has other code or attributes than when the run began: "
+                + ", ".join(list(edits)[:_MOST_NAMED]),
+                stacklevel=2,
             )
+
+
+def after_resume(before: Sources, now: Sources, trains_on: bool) -> Sources:
+    """Return the sources of a resumed run: those it began with, and a mark on edited code.
+
+    A run that trains on with edited code is no longer like the others of its series.
+    """
+    if not before:  # the run had no code or files, or is older than any record
+        return {role: now[role] for role in now if role != _CALLBACKS and not is_game(role)}
+    sources = {role: source for role, source in now.items() if is_file(role)}
+    sources |= {role: source.copy() for role, source in before.items() if role != "eval.levels"}
+    edits = {role: _edits(before[role], now[role]) for role in before.keys() & now.keys()}
+    edited_roles = [role for role in edits if edits[role] and trains_on]
+    for role in edited_roles:
+        mark = f"edited {digest_of(edits[role])}"
+        sources[role]["values"] = sources[role]["values"] | {_AT_RESUME: mark}
+    if set(edited_roles) - {_CALLBACKS}:
+        series = new_series()
+        for source in sources.values():
+            if "series" in source:
+                source["series"] = series
+    return sources
+
+
+def _edits(before: Source, now: Source) -> dict[str, str]:
+    """Return the new values of the paths that the user has changed.
+
+    Arrays are left out, since a checkpoint restores the weights of a module that is made anew. So
+    are paths that only one side has: an edit that adds a path also changes the code that reads it.
+    """
+    old_values = before.get("values", {})
+    exempt = {"", *before.get("changed", ()), *before.get("per_run", ())}
+    return {
+        path: value
+        for path, value in now.get("values", {}).items()
+        if old_values.get(path, value) != value and path not in exempt
+    }
 
 
 def name_of(code: Any) -> str:
     """Return the name of some code without its module, as a script's code often moves."""
     code = code.func if isinstance(code, functools.partial) else code
     return str(getattr(code, "__name__", type(code).__name__))
-
-
-def _essence(code: Any, depth: int = _DEPTH) -> Any:
-    """What tells two pieces of code of one name apart, as two lambdas or `Bonus(0.1)` and
-    `Bonus(0.2)`: their instructions, and the plain values that they hold.
-    """
-    if registry.is_plain(code) or not depth:
-        return code if depth else None
-    inner = functools.partial(_essence, depth=depth - 1)
-    if isinstance(code, types.CodeType):
-        return code.co_code, code.co_names, [*map(inner, code.co_consts)]
-    if isinstance(code, functools.partial):
-        return [*map(inner, (code.func, *code.args, *code.keywords.items()))]
-    if inspect.ismethod(code):
-        return inner(code.__func__), inner(code.__self__)
-    if inspect.isfunction(code):
-        held = inspect.getclosurevars(code)
-        values = sorted({**held.globals, **held.nonlocals}.items())
-        plain = [(name, value) for name, value in values if registry.is_plain(value)]
-        return inner(code.__code__), inner(code.__defaults__), plain
-    members = {k: v for k, v in getattr(code, "__dict__", {}).items() if k != "training"}
-    if inspect.isclass(code):
-        own = (v for k, v in sorted(members.items()) if inspect.isfunction(v) or k[0] != "_")
-        return [inner(each) for each in own]
-    plain = sorted((name, value) for name, value in members.items() if registry.is_plain(value))
-    layers = [repr(m) for m in code.children()] if isinstance(code, nn.Module) else None
-    return (inner(type(code)), plain, layers) if callable(code) or depth == _DEPTH else None
