@@ -13,6 +13,7 @@ from torchrl.modules.utils import get_primers_from_module
 
 from torchgrid import global_generators
 from torchgrid.env.grid_env import GridEnv
+from torchgrid.env.trained_policy import require_policy_fits
 from torchgrid.evaluation.text_policy import TextPolicy
 from torchgrid.evaluation.transforming import PlayedAction, own_copy
 
@@ -55,6 +56,7 @@ class Actor:
         self._played = PlayedAction() if parts else None
         if parts:
             self._env = TransformedEnv(env, Compose(self._played, *parts))
+        require_policy_fits(policy, self._env)
         self.speaker = policy if isinstance(policy, TextPolicy) else None
         if self.speaker:
             self.speaker.play_in(env)

@@ -60,11 +60,10 @@ class Run:
         self._config, self._folder, self._own = config, run_folder, (own := own or Own())
         require_installed(config)
         levels, earlier = LevelChoice(config), None if init is None else checkpoint.load(init)
-        self.sources = record.of_code(own.by_role())  # before training changes any of it
+        # Before the run changes any of it.
+        self.sources = record.of_user_code(own, config, run_folder)
         self.algorithm = algorithm = new_algorithm(config, own, levels, earlier)
-        self.sources |= record.of_code(
-            {} if own.network is None else {"network": algorithm.network}
-        )
+        record.name_network(self.sources, algorithm.network)
         self.sources |= record.of_files(config, levels, earlier)
         learnt = algorithm.learnt_levels, (earlier or {}).get("learnt_levels")
         known = [each for each in learnt if each is not None]
@@ -101,7 +100,6 @@ class Run:
                 f"can't resume: the run had {len(saved['ranks'])} processes, not {ranks.count()}"
             )
         self.require_alike(saved, "resume")
-        self.sources |= {k: v for k, v in saved["sources"].items() if k != "eval.levels"}
         if saved["learnt_levels"] is not None:
             self._learnt_levels = saved["learnt_levels"]
         self._scored_as = checkpoint.config_of(saved).eval
@@ -115,6 +113,7 @@ class Run:
             torch.set_rng_state(own["global_random"])
         self._progress = _Progress(**saved["progress"])
         self._stop_rule = StopRule(**saved.get("watch", {}))
+        self.sources = record.after_resume(saved["sources"], self.sources, not self.is_finished())
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
@@ -146,6 +145,9 @@ class Run:
                 due = time.monotonic() - saved_at >= train.checkpoint_seconds
                 wishes = [due, len(received), not ranks.rank() and self.is_finished()]
                 due, stop, finished = ranks.summed(torch.tensor(wishes)).tolist()
+                if stop or finished:
+                    code_now = record.of_user_code(self._own, self._config, self._folder)
+                    record.note_changes(self.sources, code_now)
                 if due or stop or finished:
                     self._save()
                     saved_at = time.monotonic()

@@ -28,6 +28,10 @@ class Own:
     code: dict[str, Any] = field(default_factory=dict)
     """The arguments named in `CODE` that the user gave."""
     callbacks: Sequence[Callback] = ()
+    series: str | None = None
+    """An id that the runs of one call of `train_seeds` or `sweep` share, for reports."""
+    as_given: "Own | None" = None
+    """What to record, if `train_seeds` or `sweep` has added code of its own to the user's."""
 
     @classmethod
     def of(cls, network: Any = None, algo: Any = None, callbacks: Any = (), **code: Any) -> "Own":

@@ -132,6 +132,7 @@ def start(
     """Start or resume a run. `like` is another seed's run, whose code and data it must match.
     `on_result` gets the last row of metrics, before the films are made.
     """
+    given = ini.with_network(given, own.network is not None)
     if own.algorithm is not None:  # this may be another process than the caller's
         algorithms.register(own.algorithm)
     with ranks.joined(), contextlib.ExitStack() as held:
@@ -210,7 +211,7 @@ def new_config(given: ini.Layer) -> Config:
         return config
     saved = checkpoint.load(config.train.init)
     earlier = Config.from_values(saved["config"]).train
-    kept = {f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS}
+    kept = {f"train.{k}": getattr(earlier, k) for k in NETWORK_KEYS if not earlier.own_network}
     if saved["inputs"] is not None:
         kept |= _padded_to(Inputs(**saved["inputs"]), config)
     return planned(ini.read_flags(kept) | given)
