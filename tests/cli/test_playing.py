@@ -100,7 +100,7 @@ def test_every_game_shows_as_text_and_replays_from_a_file(env_id, tmp_path, monk
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "newer torchgrid"),
+        ({"version": 4}, "newer torchgrid"),
         ({"actions": "many"}, "actions"),
         ({"actions": [9]}, "out of range"),
         ({"shape": [8, 9]}, "no usable"),

@@ -41,12 +41,15 @@ def register(env_id: str, game: "Game") -> None:
         game: An instance, whose parameters become the id's defaults.
 
     Raises:
-        InputError: The id is taken or malformed, or `game` is not an instance of a `Game`.
+        InputError: The id is taken or malformed, or `game` is not an instance of a `Game`,
+            or it lacks a part.
     """
     from torchgrid.game import Game
+    from torchgrid.game.overrides import parts_of
 
     if not isinstance(game, Game):
         raise InputError(f"register takes an instance of a game, such as MyGame(), not {game!r}")
+    parts_of(game)  # which refuses a game that lacks one
     if not re.fullmatch(r"[\w.-]+-v\d+", env_id):
         raise InputError(f"an id is letters, digits and dashes, ending like -v0, not {env_id!r}")
     earlier = _games.get(env_id, game)

@@ -31,10 +31,6 @@ def new_algorithm(
     own, kind = own or Own(), algorithms.find(config.train.algo)
     for name in own.code.keys() - {*kind.takes}:
         raise InputError(f"{name}= can't be used with [train] algo = {config.train.algo}")
-    if config.train.own_network and own.network is None:
-        raise InputError(
-            "can't go on without the run's own network: pass network=... or --network again"
-        )
     if ranks.count() > 1 and not kind.distributed:
         raise InputError(
             f"{kind.__name__} would train apart in each process: leave out torchrun, or share its "

@@ -17,7 +17,15 @@ from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.meanings import require_unchanged_games
 from torchgrid.trainers.run.record import game_record
-from torchgrid.trainers.run_files import CONFIG, CURVE, METRICS, RECORD, VIDEOS, Sources
+from torchgrid.trainers.run_files import (
+    CONFIG,
+    CURVE,
+    METRICS,
+    RECORD,
+    RECORD_VERSION,
+    VIDEOS,
+    Sources,
+)
 
 # These never change what has been learned, so a resumed run may have others.
 _FREE_SECTIONS = ("eval", "log")
@@ -122,7 +130,8 @@ def write_config(folder: Path, config: Config) -> None:
 
 def keep_settings(folder: Path, config: Config, sources: Sources) -> None:
     """Write the config and the record. An unchanged config keeps the user's comments."""
-    text = json.dumps({"version": 1, **game_record(config), "sources": sources}, indent=1)
+    contents = {"version": RECORD_VERSION, **game_record(config), "sources": sources}
+    text = json.dumps(contents, indent=1)
     if not (folder / RECORD).exists() or (folder / RECORD).read_bytes() != text.encode():
         write_text(folder / RECORD, text)
     if not (folder / CONFIG).exists() or ini.resolve(ini.read_file(folder / CONFIG)) != config:
@@ -151,6 +160,10 @@ def resumed(folder: Path, given: ini.Layer) -> Iterator[tuple[Config, dict[str, 
         algorithms.find(stored.train.algo)
         if saved:
             require_unchanged_games(saved, f"can't resume, as {stored.env.id} has changed")
+        elif stored.train.own_network and ini.OWN_NETWORK not in given:
+            raise InputError(
+                "can't resume without the run's own network: pass network=... or --network again"
+            )
         steps = saved["progress"]["steps"] if saved else 0
         config, notes = resumed_config(
             stored, written, with_namesake(given, stored.train.seed), steps

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchgrid.errors import InputError, check_int
-from torchgrid.game import Shape, Sight, State, Thing
-from torchgrid.game.parts import YOU, Looks, Notation, Vision
+from torchgrid.game import Shape, Sight, State
+from torchgrid.game.parts import YOU, Notation, Vision
 from torchgrid.game.tables import constant, materialize
 from torchgrid.games.gridworlds.cells import HEADINGS, Layer
 from torchgrid.observe.window import Axis, pose_of, window
@@ -90,20 +90,6 @@ class LayerVision(Vision):
         own = torch.arange(pose.shape[0], device=pose.device)[:, None, None]
         cells = materialize(state.board.cells[own, positions]) * materialize(inside.to(torch.uint8))
         return Sight(cells, torch.where(inside, positions, -1), inside)
-
-
-class LayerLooks(Looks):
-    def __init__(self, layers: tuple[Layer, ...]) -> None:
-        self._layers = layers
-
-    def things(self) -> dict[int, tuple[Thing, ...]]:
-        flat_first = sorted(
-            self._layers, key=lambda layer: layer.thing.kind not in ("goal", "target")
-        )
-        return {
-            cell: tuple(layer.thing for layer in flat_first if cell & layer)
-            for cell in range(2 ** len(self._layers))
-        }
 
 
 class LayerNotation(Notation):
