@@ -169,7 +169,7 @@ def planning() -> str:
     calls = {
         "`step`": lambda: sim.step(next(actions)),
         "`branch`": lambda: planner.branch(rows),
-        "`branch(reseed=True)`": lambda: planner.branch(rows, reseed=True),
+        "`branch(reseed=False)`": lambda: planner.branch(rows, reseed=False),
         "`state_hash`": planner.state_hash,
         "`get_state`, indexing and `set_state`": through_a_snapshot,
     }

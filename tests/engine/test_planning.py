@@ -24,36 +24,63 @@ def test_a_branch_is_a_snapshot_indexed_and_restored(env_id, compile):
     rows = torch.tensor([3, 3, 0, 8, 1, 2, 2, 7, 0])
     for step, actions in enumerate(random_actions(env, 24)):
         if step % 8 == 3:
-            env.sim.branch(rows)
+            env.sim.branch(rows, reseed=False)
             twin.sim.set_state(twin.sim.get_state().apply(lambda x: x[rows] if x.dim() else x))
         ours, theirs = env.sim.step(actions), twin.sim.step(actions)
         assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
-def futures(sim, reseed):
+def futures(sim, **options):
     """How many boards there are after copies of row 0 have all turned on the spot."""
-    sim.branch([0] * sim.num_envs, reseed)
+    sim.branch([0] * sim.num_envs, **options)
     assert len(sim.state_hash().unique()) == 1
     for _ in range(4):
         sim.advance([0] * sim.num_envs)
     return sim.state_hash()
 
 
-def test_copies_share_their_random_future_unless_they_are_reseeded():
+def test_copies_have_their_own_random_futures_unless_asked_to_share():
     sim = eager(OBSTACLES, 32).sim
     start = sim.get_state()
-    assert len(futures(sim, False).unique()) == 1
+    assert len(futures(sim, reseed=False).unique()) == 1
     sim.set_state(start)
-    first = futures(sim, True)
+    first = futures(sim)
     assert len(first.unique()) > 28
     sim.set_state(start)
-    assert torch.equal(futures(sim, True), first)
+    assert torch.equal(futures(sim), first)
+
+
+def test_no_branch_has_the_real_future_or_that_of_an_earlier_decision():
+    real, planner = eager(OBSTACLES, 8).sim, eager(OBSTACLES, 8).sim
+    keys = [real.state["event_key"].clone(), real.state["stream"].clone()]
+    for _ in range(3):
+        planner.set_state(real.get_state())
+        planner.branch(torch.arange(8))
+        keys += [planner.state["event_key"].clone(), planner.state["stream"].clone()]
+        real.advance([0] * 8)
+    assert len(torch.cat(keys).unique()) == 8 * len(keys)
+
+
+@pytest.mark.parametrize(("options", "layouts"), [({}, 16), ({"reseed": False}, 1)])
+def test_a_branch_does_not_foresee_the_next_trial(options, layouts):
+    sim = eager("XLand-MiniGrid-R1-9x9-v0", 16, trials=3, max_steps=1, benchmark="small").sim
+    start, rules = sim.get_state(), sim.state["rule_product"][0].clone()
+    sim.advance([1] * 16)
+    real_layout = sim.state_hash()[0]
+
+    sim.set_state(start)
+    sim.branch([0] * 16, **options)
+    assert len(sim.state_hash().unique()) == 1
+    sim.advance([1] * 16)
+    assert len(sim.state_hash().unique()) == layouts
+    assert (real_layout in sim.state_hash()) == (layouts == 1)
+    assert (sim.state["rule_product"] == rules).all()
 
 
 def test_reseeding_again_gives_other_keys_and_other_later_levels():
     sim, keys = eager(DOOR_KEY, 8, max_steps=1).sim, []
     for _ in range(3):
-        sim.branch([0] * 8, reseed=True)
+        sim.branch([0] * 8)
         keys.append(sim.state["event_key"].clone())
     assert len(torch.cat(keys).unique()) == 24
     sim.step([0] * 8)
@@ -95,4 +122,8 @@ def test_a_mixture_has_every_documented_method_of_a_sim():
     for name in documented:
         ours, theirs = getattr(mixture, name), getattr(Sim, name)
         if inspect.isfunction(theirs):
-            assert [*inspect.signature(ours).parameters] == [*inspect.signature(theirs).parameters]
+            assert defaults_of(ours) == defaults_of(theirs)
+
+
+def defaults_of(method):
+    return [(name, each.default) for name, each in inspect.signature(method).parameters.items()]

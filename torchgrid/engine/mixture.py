@@ -148,7 +148,7 @@ class Mixture:
         for part, name in zip(self.parts, names, strict=True):
             part.set_state(state[name])
 
-    def branch(self, rows: Any, reseed: bool = False) -> None:
+    def branch(self, rows: Any, reseed: bool = True) -> None:
         rows = checks.whole_numbers("rows", rows, self.num_envs, self.device)
         checks.check_rows(rows, self.num_envs)
         if not torch.equal(self.task[rows], self.task):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program, order_all, wait_for
-from torchgrid.engine import checks, snapshot
+from torchgrid.engine import checks, snapshot, trials
 from torchgrid.engine.branching import Brancher
 from torchgrid.engine.cpu import memory
 from torchgrid.engine.cpu.resets import IndexReset, PacedReset, SamplerReset
@@ -250,7 +250,7 @@ class Sim:
         self.started, self._steps.last = True, None
         self._resets.forget()
 
-    def branch(self, rows: Tensor | Sequence[int], reseed: bool = False) -> None:
+    def branch(self, rows: Tensor | Sequence[int], reseed: bool = True) -> None:
         """Copy states between rows, for planning: row `i` takes the state of row `rows[i]`.
 
         Plan with `advance`: after a branch, the next row that `step` resets has the coming levels
@@ -258,8 +258,9 @@ class Sim:
 
         Args:
             rows: Integers `[N]`. A row may be named any number of times.
-            reseed: Give each row random events and later levels of its own. Otherwise copies share
-                their random future, so a planner sees where the obstacles will move.
+            reseed: Give each row random events, later trials and later levels of its own, which
+                are the same again from the same snapshot. False copies the random future too, so a
+                planner is clairvoyant: it sees where the obstacles will move.
 
         Raises:
             InputError: No episode has started, or there is no such row. Nothing has changed.
@@ -276,11 +277,13 @@ class Sim:
 
         Returns:
             Int64 `[N]`: a hash of the game's fields and of how the episode has ended, if it has. It
-            leaves out the step count, the return, the level's id and the random keys.
+            leaves out the step count, the return, the level's id, the random keys and the layouts
+            of later trials.
         """
         self.require_reset()
         own = {name: self._batch.own[name] for name in ("ending", *EXTENT)}
-        return row_hashes(flat(self.world, own))
+        present = {k: v for k, v in self.world.items() if not trials.is_later_start(k)}
+        return row_hashes(flat(present, own))
 
     @functools.cached_property
     def _brancher(self) -> Brancher:
