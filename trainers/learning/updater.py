@@ -48,6 +48,8 @@ class Updater:
         InputError: A rollout has fewer samples than `minibatches`, or no parameter is trained.
     """
 
+    also_saved = ("_losses",)  # A checkpoint holds their state, which `state_dict` leaves out.
+
     def __init__(
         self,
         sim: Sim,
@@ -66,6 +68,7 @@ class Updater:
         both = nn.ModuleList([network, extra]) if isinstance(extra, nn.Module) else network
         self.optimizer = FlatAdam(both, sim)
         self._sim, self._objective = sim, Objective(network, loss, extra)
+        self._losses = (loss, extra)
         self._eager = Gradients(self._objective)
         self._like: Fields = {}
         if sim.setup.compile:

@@ -41,6 +41,7 @@ class ES(Algorithm):
     Settings = EsSettings
     distributed = True
     takes = ()
+    not_saved = ("_population", "_players")  # A generation leaves no state in them.
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
