@@ -39,7 +39,7 @@ def test_those_of_all_rulesets_lose_just_the_held_out_ones(tmp_path):
 
 
 def test_those_of_the_test_split_are_refused(tmp_path):
-    with pytest.raises(InputError, match="give `torchgrid demos` the run's --env.split train"):
+    with pytest.raises(InputError, match=r"give `torchgrid demos` the run's --env\.split train"):
         cloned(written(tmp_path, split="test"))
 
 
