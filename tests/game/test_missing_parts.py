@@ -59,10 +59,8 @@ def test_one_missing_member_is_named(missing):
 
 def test_those_members_suffice_until_a_picture_needs_more():
     check_game(bare_with(**MEMBERS), compiled=False, max_states=0)
-    env = torchgrid.make(bare_with(**MEMBERS), compile=False)
-    env.reset()
     with pytest.raises(InputError, match=r"lacks Vision\.sight"):
-        env.render("bev_agent_obs")
+        torchgrid.make(bare_with(**MEMBERS), view="agent", encoding="rgb")
 
 
 @pytest.mark.parametrize(

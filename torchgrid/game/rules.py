@@ -1,7 +1,7 @@
 """The contract that every game meets."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgrid.game.declaring import Declaring
 from torchgrid.game.kinds import Declared
+from torchgrid.game.named_files import named_files
 from torchgrid.game.overrides import Overriding
 from torchgrid.game.parts import Looks, Missions, Notation, Parts, Vision
 from torchgrid.game.rng import Rng
@@ -63,7 +64,8 @@ class Game(Declaring, Overriding, ABC):
             of `time_limit`, which is then the longest.
         generator_loops: Whether `generate` loops until its levels are done, and so stays eager.
         splits_itself: Whether its parameters `split` and `test_share` divide the generated levels,
-            so that `[env] split` needs no bank of them.
+            so that `[env] split` needs no bank of them, and a new run trains on the train split. A
+            smaller test split must lie within a larger one. See `split_key`.
         level_kinds: The names of any kinds of level that a report gives apart: see `level_kind`.
     """
 
@@ -138,6 +140,36 @@ class Game(Declaring, Overriding, ABC):
             Int64 `[N]`.
         """
         raise NotImplementedError
+
+    def split_key(self, state: State) -> Tensor | None:
+        """For a game that splits itself: say what must be held out, such as a level's ruleset.
+
+        Args:
+            state: The first states.
+
+        Returns:
+            A well-mixed int64 hash `[N]`, by which `torchgrid.game.splitting.is_test_key` divides
+            the levels. None means that levels are compared by their whole first states.
+        """
+        return None
+
+    def split_pool(self) -> str:
+        """For a game that splits itself: name the levels that its splits divide.
+
+        Returns:
+            Text that is equal for games which draw the same values of `split_key`.
+        """
+        names = {field.name for field in fields(self)} - {"split", "test_share"}
+        return f"{type(self).__name__}{[(name, getattr(self, name)) for name in sorted(names)]}"
+
+    def files(self) -> dict[str, str]:
+        """Say which files the game reads. A run records them, and refuses one that has changed.
+
+        Returns:
+            A digest of the contents, by the parameter that names the file. By default that is each
+            parameter whose value is the path of a file.
+        """
+        return named_files(self)
 
     def next_trial(self, first: State, rng: Rng) -> State:
         """With `trials`, say how a later trial of a generated level starts.

@@ -7,6 +7,7 @@ from torchgrid.games import registry
 from torchgrid.games.gridworlds.parts import LayerVision
 from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.trainers.config import algorithms, ini
+from torchgrid.trainers.config.level_choice import default_split
 from torchgrid.trainers.config.schema import Config
 
 _EVERYWHERE = {
@@ -35,6 +36,7 @@ def planned(given: ini.Layer) -> Config:
     name = config.train.algo
     algorithm = algorithms.find(name)
     defaults = {k if "." in k else f"{name}.{k}": v for k, v in algorithm.defaults(config).items()}
+    defaults = default_split(config) | defaults
     return ini.resolve(ini.read_flags(defaults, f"{algorithm.__name__}.defaults") | given)
 
 

@@ -21,7 +21,7 @@ from torchgrid.trainers.config.values import (
     literal,
 )
 
-FORMAT = 2
+FORMAT = 3
 NETWORK_KEYS = (
     "hidden",
     "encoder",
@@ -34,7 +34,9 @@ NETWORK_KEYS = (
 )
 """The keys of `[train]` that are arguments of the built-in network."""
 
-Split = Annotated[Literal["train", "test"] | None, Word]
+_ALL_IS_NONE = BeforeValidator(lambda split: None if split == "all" else split)
+TrainingSplit = Annotated[Literal["train", "test"] | None, _ALL_IS_NONE, Word]
+ScoredSplit = Annotated[Literal["train", "validation", "test", "all"] | None, Word]
 ViewName = Annotated[str, BeforeValidator(lambda value: view_of(value).name.lower())]
 ModeName = Annotated[str, BeforeValidator(lambda v: "window" if wants_window(v) else "headless")]
 
@@ -73,9 +75,14 @@ class Env(Section):
     )
     binary_reward: bool = key(False, "pay 1 for success and nothing else")
     levels: FullPath | None = key(None, "a level file, folder or bank; none: generated levels")
-    split: Split = key(None, "train or test: only that part of the levels")
+    split: TrainingSplit = key(
+        None, "train or test; all or none: every level; a new XLand run has train"
+    )
     test_share: float = key(
         0.2, "the share of distinct levels or rulesets in the test split", gt=0, lt=1
+    )
+    validation_share: float = key(
+        0.0, "the share of the training levels to hold back for `stop_at` and sweeps", ge=0, lt=1
     )
     level_count: Count | None = key(None, "train on only the first so many levels")
     render_mode: ModeName = key(
@@ -93,7 +100,7 @@ class Train(Section):
     init: FullPath | None = key(None, "a run whose weights to start from")
     total_steps: Count = key(1_000_000, "environment steps, over all processes")
     stop_at: Annotated[float, Field(gt=0, le=1)] | None = key(
-        None, "stop at this success rate on levels drawn for the check; none: take all the steps"
+        None, "stop at this success rate on the validation levels; none: take all the steps"
     )
     min_steps: Whole = key(0, "steps to take before `stop_at` applies", ge=0)
     max_seconds: Annotated[float, Field(gt=0)] | None = key(
@@ -137,7 +144,9 @@ class Eval(Section):
         128, "episodes for each point of the curve; 0: none", ge=0, le=2**16
     )
     levels: FullPath | None = key(None, "a level file, folder or bank; none: those of [env]")
-    split: Split = key(None, "train or test; none: test if training uses the train split")
+    split: ScoredSplit = key(
+        None, "train, validation, test or all; none: test if training uses the train split"
+    )
     tasks: Annotated[tuple[str, ...], BeforeValidator(listed_or_none)] = key(
         (), "other ids to score at each evaluation, to measure transfer and forgetting"
     )
@@ -212,7 +221,7 @@ class Config:
     def game_options(self) -> dict[str, Any]:
         """The options of `make` that training and evaluation share."""
         own = {"id", "num_envs", "render_mode", "levels", "split", "test_share", "level_count"}
-        return self.env.model_dump(exclude=own | {"final_weights"})
+        return self.env.model_dump(exclude=own | {"final_weights", "validation_share"})
 
     def __getattr__(self, section: str) -> Any:
         if section not in vars(self).get("of_algorithms", ()):

@@ -20,15 +20,17 @@ from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import FILMING, keys_in, unused_keys, warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
-from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.schema import FORMAT, Config
 from torchgrid.trainers.run import checkpoint, record
 from torchgrid.trainers.run.dashboards import Wandb
 from torchgrid.trainers.run.own import Own, OwnNetwork, own_algorithm, own_network, with_imports
 from torchgrid.trainers.run.policy import behind_transform, policy_from
-from torchgrid.trainers.run.scoring import evaluators, level_table, maps, shared_levels
+from torchgrid.trainers.run.scoring import evaluators, level_table, maps, shared_by_prefix
+from torchgrid.trainers.run.trained_on import TrainedOn, require_held_out, scores_same_levels
 from torchgrid.trainers.run_files import VIDEOS
 
-_OF_THE_TASK = "env.levels env.split env.level_count eval.levels eval.split"
+_OF_THE_TASK = "env.levels env.level_count env.validation_share eval.levels"
+_SPLITS = "env.split eval.split"
 
 
 def evaluate(
@@ -47,6 +49,7 @@ def evaluate(
         run: The run's folder, or its checkpoint.
         env_id: Another task with the same specs. `module:ID` imports the module first. It keeps
             the run's `max_steps`, but has its own parameters and levels unless the run had it too.
+            An XLand task keeps the run's split.
         settings: Keys of `[eval]`, `[env]` and `[log]`, such as `{"eval.episodes": 1024}`.
         level_ids: The levels to play. One may be listed many times.
         network: As in `load_policy`.
@@ -58,8 +61,9 @@ def evaluate(
         of `[eval] tasks` has one as "eval/ID".
 
     Raises:
-        InputError: The checkpoint can't be read, its weights don't fit the task, or a level file
-            has changed since the run and is not named in `settings`.
+        InputError: The checkpoint can't be read, its weights don't fit the task, a file of levels
+            or rulesets has changed since the run and is not named in `settings`, or the test split
+            that is asked for is not held out from the run.
     """
     env_id, own = env_id and registry.imported(env_id), Own.of(network, algo)
     contents, path = checkpoint.load(run), Path(run).expanduser()
@@ -71,6 +75,9 @@ def evaluate(
     before = {k: v for k, v in contents["sources"].items() if tuple(k.split(".")) not in given}
     files = record.of_levels(levels)
     record.require_same(before, files, "score it as it was, without naming the levels again")
+    trained, demonstrated = checkpoint.config_of(contents), contents["learnt_levels"]
+    trained_on = TrainedOn.of_checkpoint(contents, levels)
+    require_held_out(config, levels, trained_on, demonstrated, trained)
     behind, videos = (
         _behind(contents, transform, config),
         folder / VIDEOS if config.eval.videos else None,
@@ -78,8 +85,11 @@ def evaluate(
     scorers = evaluators(config, videos, levels, level_ids, behind and behind.transform)
     policy = policy_from(contents, own, behind or scorers["eval"].env.sim).to(config.env.device)
     reports = {name: evaluator.run(policy, "eval") for name, evaluator in scorers.items()}
-    shared = shared_levels(scorers, contents["learnt_levels"])
-    reports["eval"] = replace(reports["eval"], shared_levels=shared)
+    as_trained = scores_same_levels(config, trained)
+    shared = shared_by_prefix(scorers, levels, trained_on, demonstrated, as_trained)
+    reports = {
+        name: replace(each, shared_levels=shared.get(name)) for name, each in reports.items()
+    }
     report, table = reports["eval"], level_table(scorers["eval"], reports["eval"])
     if config.eval.maps:
         report.videos.extend(
@@ -183,6 +193,8 @@ def _for_scoring(
     flags = {"env.device": "cpu", "eval.episodes": trained.eval.episodes or 256, "log.wandb": False}
     if given.keys() & {*keys_in(FILMING)}:
         flags["eval.videos"] = trained.eval.videos or 1
+    if ("eval", "tasks") in given:  # they are scored by today's rules, on the run's split
+        flags["train.format"] = FORMAT
     if env_id and env_id != trained.env.id:
         layer = _on_another_task(layer, trained, env_id, given)
     config = ini.resolve(layer | ini.read_flags(flags) | given)
@@ -194,12 +206,16 @@ def _for_scoring(
 
 def _on_another_task(layer: ini.Layer, trained: Config, env_id: str, given: ini.Layer) -> ini.Layer:
     """Adapt the settings to another task. The time limit stays, and a task that is new to the run
-    gets its own parameters and levels.
+    gets its own parameters and levels. The split stays in a game that splits itself, since its
+    tasks draw from the same rulesets.
     """
     old, new = ({*(registry.tasks_of(i) or [i])} for i in (trained.env.id, env_id))
     parameters = [("env", name) for name in trained.env.model_extra or {}]
     dropped = [] if new <= old else [*parameters, *keys_in(_OF_THE_TASK)]
-    if lost := [key for key in dropped if key not in given and layer[key].value is not None]:
+    if dropped and not registry.first_game(env_id).splits_itself:
+        dropped += keys_in(_SPLITS)
+    unset = ini.defaults_of(trained)
+    if lost := [key for key in dropped if key not in given and layer[key] != unset.get(key)]:
         listed = ", ".join(f"{'.'.join(key)} = {ini.typed(layer[key].value)}" for key in lost)
         print(f"torchgrid: {env_id} is played without the run's {listed}", file=sys.stderr)
     if trained.env.max_steps and ("env", "max_steps") not in given:

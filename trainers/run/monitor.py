@@ -16,8 +16,9 @@ from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.run.curve import Probe
 from torchgrid.trainers.run.log import reported
 from torchgrid.trainers.run.policy import as_policy
-from torchgrid.trainers.run.scoring import checker, evaluators, level_table, maps, shared_levels
+from torchgrid.trainers.run.scoring import checker, evaluators, level_table, maps, shared_by_prefix
 from torchgrid.trainers.run.stopping import advice
+from torchgrid.trainers.run.trained_on import TrainedOn
 from torchgrid.trainers.run_files import VIDEOS, Row
 
 _PLAINLY_LEARNT = 0.9
@@ -42,19 +43,21 @@ class Monitor:
         return self._probe.point(steps) if self._probe else {}
 
     def success_rate(self) -> float:
-        """Score the policy for `stop_at`, on other levels than the reported ones."""
+        """Score the policy for `stop_at`, on the validation levels."""
         assert self._checker is not None
         return self._checker.score(self.policy).success_rate
 
-    def evaluate(self, row: Row, learnt_levels: Tensor | None) -> dict[str, Report]:
+    def evaluate(
+        self, row: Row, learnt_levels: Tensor | None, trained_on: TrainedOn | None = None
+    ) -> dict[str, Report]:
         """Add the scores to `row`. Returns the reports, by the prefix of their metrics."""
-        reports = {}
+        reports, shared = {}, {}
+        with reported("evaluation"):
+            known = trained_on or TrainedOn()
+            shared = shared_by_prefix(self._evaluators, self._levels, known, learnt_levels)
         for prefix, evaluator in self._evaluators.items():
             with reported("evaluation"):
-                report = evaluator.score(self.policy)
-                if prefix == "eval":
-                    shared = shared_levels(self._evaluators, learnt_levels)
-                    report = replace(report, shared_levels=shared)
+                report = replace(evaluator.score(self.policy), shared_levels=shared.get(prefix))
                 means = {k: v for k, v in report.summary().items() if not isinstance(v, list)}
                 row |= {f"{prefix}/{key}": value for key, value in means.items()}
                 reports[prefix] = report

@@ -15,16 +15,17 @@ from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.run.policy import warn_if_cut
+from torchgrid.trainers.run.trained_on import TrainedOn
 
 _CHECKING = 2**62  # added to the seed, which is below that
 
 
 def checker(config: Config, levels: LevelChoice, transform: Any) -> Evaluator:
-    """Make the evaluator for `stop_at`. It has other levels than `eval`, whose score would be
-    flattered by stopping when lucky on them.
+    """Make the evaluator for `stop_at`. It plays no test level, and has another seed than `eval`,
+    whose score would be flattered by stopping when lucky.
     """
     episodes, seed = config.eval.episodes or 256, config.train.seed + _CHECKING
-    options = levels.evaluation()["eval"] | {"transform": transform}
+    options = levels.stopping() | {"transform": transform}
     return Evaluator(config.env.id, episodes, seed=seed, greedy=config.eval.greedy, **options)
 
 
@@ -85,18 +86,62 @@ def level_table(evaluator: Evaluator, report: Report) -> list[list[Any]]:
     return [["task", "mission", "level_id", *report.names], *map(list, zip(*columns, strict=True))]
 
 
-def shared_levels(scorers: dict[str, Evaluator], learnt: Tensor | None) -> int | None:
-    """How many of the evaluation levels have the content of one that the run learnt from: one of
-    the hashes `learnt`, or a stored training level where the two sets are meant to differ.
+def shared_levels(
+    evaluator: Evaluator, trained_on: TrainedOn | None, demonstrated: Tensor | None, is_test: bool
+) -> int | None:
+    """Count the evaluator's episodes on levels that the network may have learnt from.
+
+    Args:
+        evaluator: Its levels are compared.
+        trained_on: The training levels, or None if the evaluator is meant to play those.
+        demonstrated: The hashes of the levels of any demonstrations.
+        is_test: Whether its levels are a test split.
+
+    Returns:
+        The count, or None if it is not known.
     """
-    known = [] if learnt is None else [learnt]
-    if "eval_train" in scorers:
-        sim = scorers["eval_train"].env.sim
-        banks = (part.source for part in getattr(sim, "parts", [sim]) if part.source.count)
-        known += (bank.hashes(torch.arange(bank.count, device=sim.device)) for bank in banks)
-    if not known or "eval" not in scorers:
-        return None
-    return int(torch.isin(scorers["eval"].level_hashes(), torch.cat(known)).sum())
+    findings = []
+    if demonstrated is not None:
+        findings.append(torch.isin(evaluator.level_hashes(), demonstrated))
+    if trained_on is not None:
+        included = _included(evaluator, trained_on, is_test)
+        if included is not None:
+            findings.append(included)
+    return int(torch.stack(findings).any(0).sum()) if findings else None
+
+
+def _included(evaluator: Evaluator, trained_on: TrainedOn, is_test: bool) -> Tensor | None:
+    """Return `TrainedOn.includes` for each episode. A mixture has one task's after another's."""
+    parts: list[Tensor] = []
+    while (start := sum(map(len, parts))) < len(evaluator.level_ids):
+        of_task, _ = evaluator.holder(start)
+        included = trained_on.includes(of_task.env.sim, of_task.level_ids, is_test)
+        if included is None:
+            return None
+        parts.append(included)
+    return torch.cat(parts)
+
+
+def shared_by_prefix(
+    scorers: dict[str, Evaluator],
+    levels: LevelChoice,
+    trained_on: TrainedOn,
+    demonstrated: Tensor | None,
+    as_trained: bool = True,
+) -> dict[str, int | None]:
+    """Return `shared_levels` for each evaluator but that of the training levels.
+
+    `as_trained` is whether `levels` names the levels that the run itself did.
+    """
+    test_sets, counts = levels.test_sets(), {}
+    for prefix, evaluator in scorers.items():
+        if prefix == "eval_train":
+            continue
+        is_test = prefix in test_sets
+        plays_training = as_trained and prefix == "eval" and "eval_train" not in levels.evaluation()
+        compared = None if plays_training and not is_test else trained_on
+        counts[prefix] = shared_levels(evaluator, compared, demonstrated, is_test)
+    return counts
 
 
 def maps(

@@ -1,9 +1,11 @@
 """Rulesets and grids in XLand's own arrays, and files of those."""
 
 import functools
+import hashlib
 import os
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -122,14 +124,26 @@ def _padding_last(rows: Tensor) -> Tensor:
     return functional.pad(torch.zeros_like(rows), (0, 0, 1, 0)).scatter_(1, places, rows)[:, 1:]
 
 
-def stamp(path: str) -> tuple[int, int]:
-    """What changes when the file is written again."""
+@dataclass(frozen=True)
+class RulesetFile:
+    """The rulesets of a file. Two are equal if their contents are, so caches need no path."""
+
+    digest: str
+    shape: Shape
+    """The size of the grid, on which a goal's position depends."""
+    fields: Fields = field(compare=False, repr=False)
+
+
+def load(path: str, shape: Shape) -> RulesetFile:
+    """Read a file of rulesets, unless it is unchanged since it was last read."""
     status = os.stat(path)
-    return status.st_mtime_ns, status.st_size
+    # A copy can keep the size and the time of the last write, but not the time of the last change.
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _load(path, stamp, shape)
 
 
 @functools.lru_cache(maxsize=2)
-def load(path: str, stamp: tuple[int, int], shape: Shape) -> Fields:
+def _load(path: str, stamp: tuple[int, ...], shape: Shape) -> RulesetFile:
     try:
         with np.load(path, allow_pickle=False) as file:
             if sum(each.file_size for each in file.zip.infolist()) > MAX_FILE_BYTES:
@@ -144,11 +158,16 @@ def load(path: str, stamp: tuple[int, int], shape: Shape) -> Fields:
         ) from None
 
 
-def _from_file(file: Mapping[str, Any], shape: Shape) -> Fields:
+def _from_file(file: Mapping[str, Any], shape: Shape) -> RulesetFile:
     if missing := [key for key in _KEYS if key not in file]:
         raise InputError(f"it has no array named {' or '.join(missing)}")
     goals = checked("goals", file["goals"], "N", 5)
     rules = checked("rules", file["rules"], len(goals), "rules", 7)
     placed = checked("init_tiles", file["init_tiles"], len(goals), "tiles", 2)
+    digest = hashlib.blake2b(digest_size=8)
+    for array in (goals, rules, placed):
+        digest.update(repr(tuple(array.shape)).encode())
+        digest.update(array.contiguous().numpy().data)
     placed = packed("init_tiles", placed, (placed > 0).any(2))
-    return from_arrays(goals, rules, shape) | {"tiles": placed}
+    fields = from_arrays(goals, rules, shape) | {"tiles": placed}
+    return RulesetFile(digest.hexdigest(), shape, fields)

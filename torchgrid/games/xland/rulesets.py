@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchgrid.game import Fields, Rng
 from torchgrid.game.rng import mix
+from torchgrid.game.splitting import is_test_key
 from torchgrid.game.tables import constant, lookup, materialize
 from torchgrid.games.xland import conditions
 from torchgrid.games.xland.conditions import HOLDS, OF_GOAL, PAIRED, RULE_KINDS, takes_two
@@ -151,15 +152,19 @@ def _goal_condition(rng: Rng, distinct: bool) -> Tensor:
 
 
 def is_held_out(ruleset: Fields, share: float) -> Tensor:
-    """Whether each is a test ruleset, by a hash of what its goal and its rules mean. Their order,
-    their padding and the tiles that are placed don't count.
+    """Whether each is a test ruleset."""
+    return is_test_key(key_of(ruleset), share)
+
+
+def key_of(ruleset: Fields) -> Tensor:
+    """Hash what each ruleset's goal and rules mean. The rules' order, their padding and the tiles
+    that are placed don't count.
     """
     condition = lookup(OF_GOAL, ruleset["goal_kind"].long())
     goal = _meaning(condition, ruleset["goal_first"], ruleset["goal_second"])
     kind, first, second, product = (ruleset[name] for name in RULE_FIELDS)
     rules = mix(_meaning(kind.long(), first, second), product.long() + 1) * (kind > 0)
-    key = mix(mix(goal, ruleset["goal_at"] - 2**20) + rules.sum(1), 1)
-    return (key >> 40) & (2**24 - 1) < round(share * 2**24)
+    return mix(mix(goal, ruleset["goal_at"] - 2**20) + rules.sum(1), 1)
 
 
 def _meaning(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from torchgrid.game import (
     Shape,
     State,
 )
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.game.overrides import per_game
 from torchgrid.game.parts import Parts
 from torchgrid.game.tables import table
@@ -99,7 +100,7 @@ class XLand(Game):
     def rulesets(self, rng: Rng) -> tuple[Fields, Tensor]:
         """Return a ruleset for each row, and whether to keep it."""
         if self.benchmark not in BENCHMARKS:
-            source = (self.benchmark, _stamp(self), self.shape, self.split, self.test_share)
+            source = (_file(self), self.split, self.test_share)
             index = rng.integers(0, len(_stored(rng.device, *source, "goal_kind")))
             return {k: _stored(rng.device, *source, k)[index] for k in _RULESET}, index >= 0
         ruleset, valid = rulesets.draw(rng, _distribution(self))
@@ -117,6 +118,21 @@ class XLand(Game):
         level = rooms.furnished(rng, self.grid_type, self.shape, ruleset)
         level.require(valid)
         return level
+
+    def split_key(self, state: State) -> Tensor:
+        ruleset = {name: getattr(state, name) for name in _RULESET}
+        # The same place is the same goal on a grid of any width.
+        row, column = state.goal_at // state.board.width, state.goal_at % state.board.width
+        return rulesets.key_of(ruleset | {"goal_at": row * MAX_SIDE + column})
+
+    def split_pool(self) -> str:
+        return repr(_distribution(self)) if self.benchmark in BENCHMARKS else _file(self).digest
+
+    def files(self) -> dict[str, str]:
+        digests = {name: digest for name, digest in super().files().items() if name != "benchmark"}
+        if self.benchmark not in BENCHMARKS:
+            digests["benchmark"] = _file(self).digest  # of the arrays, however they are packed
+        return digests
 
     def next_trial(self, first: State, rng: Rng) -> State:
         ruleset = {name: getattr(first, name) for name in _RULESET}
@@ -180,8 +196,9 @@ def _distribution(game: XLand) -> Distribution:
 
 
 @per_game
-def _stamp(game: XLand) -> tuple[int, int]:
-    return arrays.stamp(game.benchmark)
+def _file(game: XLand) -> arrays.RulesetFile:
+    """The game keeps what it has read, so it never plays a mix of two versions of its file."""
+    return arrays.load(game.benchmark, game.shape)
 
 
 @per_game
@@ -191,24 +208,23 @@ def _sizes(game: XLand) -> tuple[int, int]:
         return max(game.max_rules, _distribution(game).rules), _distribution(game).tiles
     for name in _changes(game):
         raise InputError(f"{name} is for generated rulesets, and these come from a file")
-    loaded = arrays.load(game.benchmark, _stamp(game), game.shape)
+    loaded = _file(game).fields
     return max(game.max_rules, loaded["rule_kind"].shape[1]), loaded["tiles"].shape[1]
 
 
 @table
-def _stored(
-    path: str, stamp: tuple[int, int], shape: Shape, split: str | None, share: float, name: str
-) -> Tensor:
+def _stored(file: arrays.RulesetFile, split: str | None, share: float, name: str) -> Tensor:
     """One field of the file's rulesets that are in the split."""
-    loaded = arrays.load(path, stamp, shape)
-    return (
-        loaded[name] if split is None else loaded[name][_in_split(path, stamp, shape, split, share)]
-    )
+    values = file.fields[name]
+    return values if split is None else values[_in_split(file, split, share)]
 
 
 @functools.lru_cache(maxsize=2)
-def _in_split(path: str, stamp: tuple[int, int], shape: Shape, split: str, share: float) -> Tensor:
-    chosen = rulesets.is_held_out(arrays.load(path, stamp, shape), share) == (split == "test")
+def _in_split(file: arrays.RulesetFile, split: str, share: float) -> Tensor:
+    chosen = rulesets.is_held_out(file.fields, share) == (split == "test")
     if not chosen.any():
-        raise InputError(f"no ruleset of {path} is in the {split} split: give more, or no split")
+        raise InputError(
+            f"no ruleset of the file is in the {split} split: give more, or play them all with "
+            "split=None, which in a run is --env.split all"
+        )
     return chosen
