@@ -3,7 +3,7 @@
 import ast
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -41,13 +41,19 @@ class Demos:
     meanings: dict[str, Meaning] = field(default_factory=dict)
     """The `policy_meaning` of each task, by its id. Version 1 has none."""
 
+    def parameters(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return the values that the game had for those of `names` that were recorded."""
+        options = self.options or {}
+        try:
+            return {name: ast.literal_eval(options[name]) for name in names if name in options}
+        except (ValueError, SyntaxError):
+            raise InputError(f"the options in {NOTES} are damaged: write them again") from None
+
     def require_same_meaning(self, task: str, game: Game) -> None:
         """Refuse a game that reads the actions or observations of one of the tasks differently."""
         recorded = self.meanings.get(task)
         if recorded is None:
-            options = (self.options or {}).items()
-            values = {name: ast.literal_eval(x) for name, x in options if name in ACTION_OPTIONS}
-            recorded = actions_under(game, values)
+            recorded = actions_under(game, self.parameters(ACTION_OPTIONS))
         require_same_meaning(recorded, policy_meaning(game), f"the demonstrations don't fit {task}")
 
 

@@ -45,7 +45,7 @@ def size_lazy_layers(network: nn.Module, loss: ExtraLoss | None, sim: Sim, seed:
     modules = nn.ModuleDict({"network": network})
     if isinstance(loss, nn.Module):
         modules["loss"] = loss
-    lazy_layers = {
+    lazy_layers: dict[str, nn.Module] = {
         name: layer for name, layer in modules.named_modules() if isinstance(layer, LazyModuleMixin)
     }
     if not lazy_layers:
@@ -76,7 +76,7 @@ def _copy_of(modules: nn.ModuleDict, sim: Sim) -> nn.ModuleDict:
     memo: dict[int, Any] = {id(sim): sim}
     # `deepcopy` fails on a lazy buffer, and on a computed tensor such as `weight_norm` keeps.
     for buffer in filter(is_lazy, modules.buffers()):
-        memo[id(buffer)] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        memo[id(buffer)] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
     for module in modules.modules():
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:

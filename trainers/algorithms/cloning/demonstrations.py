@@ -25,10 +25,14 @@ from torchgrid.solver.demo_files import (
     load_rollout,
     options_of,
 )
+from torchgrid.trainers.algorithms.cloning.training_levels import (
+    SPLIT_PARAMETERS,
+    are_training_levels,
+    generates_a_split,
+)
 from torchgrid.trainers.config.schema import Config
 
 _CHECKED_EPISODES, _MOST_STORED = 256, 2**32
-_SPLIT_PARAMETERS = ("split", "test_share")
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
             levels = _guessed_levels(demos, owns[0], config, folder)
     returns = returns_of(demos.steps["next", "reward"], demos.steps["is_init"], config.ppo.gamma)
     steps, env = torch.arange(len(demos.steps)), config.env
-    is_split = env.split or any(_splits_itself(part) for part in getattr(sim, "parts", [sim]))
+    is_split = env.split or any(generates_a_split(part) for part in getattr(sim, "parts", [sim]))
     if not (env.levels or is_split or env.level_count):
         return Chosen(demos.steps, returns, steps, levels)
     if levels is None:
@@ -88,10 +92,10 @@ def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
             raise InputError(
                 f"{folder} does not say which levels it holds, so it can't be kept to [env] split "
                 "or level_count: write it with `torchgrid demos`, or train on all levels with "
-                "--env.split none --env.level-count none"
+                "--env.split all --env.level-count none"
             )
         return Chosen(demos.steps, returns, steps, None)
-    kept = torch.stack([_are_training_levels(demos, levels, task) for task in owns]).any(0)
+    kept = torch.stack([are_training_levels(demos, levels, task) for task in owns]).any(0)
     if not kept.any():
         same = f"--env.split {env.split}" if env.split else "--env.split"
         raise InputError(
@@ -105,25 +109,6 @@ def _from_folder(sim: Sim, config: Config, folder: str) -> Chosen:
             file=sys.stderr,
         )
     return Chosen(demos.steps, returns, steps[kept[demos.steps["traj_ids"]]], levels[kept])
-
-
-def _splits_itself(sim: Sim) -> bool:
-    """Whether the game generates only a part of its levels, as XLand does with a split."""
-    return sim.game.splits_itself and registry.parameters(sim.game)["split"] is not None
-
-
-def _are_training_levels(demos: Demos, level_hashes: Tensor, sim: Sim) -> Tensor:
-    """Return for each episode whether its level is one that `sim` plays.
-
-    A generator's levels can't be listed. So each episode's level is generated again from its id,
-    which gives another level if the first is outside the generator's split.
-    """
-    source = sim.source
-    if source.count is not None:
-        stored_hashes = source.hashes(torch.arange(source.count, device=sim.device))
-        return torch.isin(level_hashes, stored_hashes)
-    level_ids = demos.steps["level_id"][demos.steps["is_init"].view(-1)].view(-1)
-    return source.hashes(level_ids.to(sim.device)) == level_hashes
 
 
 def _fit(data: TensorDict, sim: Sim, config: Config) -> None:
@@ -166,7 +151,7 @@ def _task_of(demos: Demos, task: str, sim: Sim, config: Config) -> Sim:
     demos.require_same_meaning(task, own.game)
     here = options_of(own)
     for name, value in (demos.options or {}).items():
-        if own.game.splits_itself and name in _SPLIT_PARAMETERS:
+        if own.game.splits_itself and name in SPLIT_PARAMETERS:
             continue  # each episode's level is compared with the run's
         if here.get(name, value) != value:
             raise InputError(
