@@ -1,6 +1,7 @@
 """A job as it travels to another process, with the code and the folders that it needs there."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -12,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchgrid.errors import InputError, plain_warnings, raise_stopped
+from torchgrid.errors import InputError, Stopped, plain_warnings, raise_stopped
 
 Job = Callable[[], Any]
 
@@ -38,11 +39,17 @@ class Parcel:
     """Any executor can send this, even if the job holds a lambda or a class of the user's script.
 
     A scheduler may call it again after it was stopped, so the job must go on from its own files.
+
+    Args:
+        job: What to call.
+        obeys_sigterm: Whether a worker that gets SIGTERM ends once the job has saved. A broken
+            process pool sends that to its other workers, and then waits for them to end.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, obeys_sigterm: bool = False) -> None:
         from torchgrid.games import registry
 
+        self._obeys_sigterm = obeys_sigterm
         self._folder, self._paths = os.getcwd(), [*map(os.path.abspath, sys.path)]
         self._contents = cloudpickle.dumps((registry.own_games(), job))
 
@@ -50,9 +57,12 @@ class Parcel:
         try:
             with _saving_before_requeue(), plain_warnings():
                 return attempt(self._open)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as stop:
             if "SUBMITIT_EXECUTOR" in os.environ:  # a result would mark a requeued job as done
                 raise SystemExit(1) from None
+            terminated = isinstance(stop, Stopped) and stop.signal_number == signal.SIGTERM
+            if terminated and self._obeys_sigterm and multiprocessing.parent_process():
+                signal.raise_signal(signal.SIGTERM)
             return Failure("it was stopped")
 
     def checkpoint(self) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, import_extra
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import Key, unused_keys
 from torchgrid.trainers.config.recipe import planned
@@ -27,10 +27,14 @@ class Range(NamedTuple):
     kind: str
     log: bool = False
 
-    def suggest(self, trial: Any, name: str) -> Any:
+    def distribution(self) -> Any:
+        """Return the range as Optuna's distribution."""
+        distributions = import_extra("optuna", "sweep").distributions
         if self.kind == "choice":
-            return trial.suggest_categorical(name, self.values)
-        return getattr(trial, f"suggest_{self.kind}")(name, *self.values, log=self.log)
+            return distributions.CategoricalDistribution(self.values)
+        if self.kind == "int":
+            return distributions.IntDistribution(*self.values, log=self.log)
+        return distributions.FloatDistribution(*self.values, log=self.log)
 
 
 def ranges_of(lines: ini.Layer, base: ini.Layer) -> dict[str, Range]:

@@ -54,6 +54,8 @@ class Result:
     final: dict[str, float]
     curve: dict[str, np.ndarray]
     """The `step`, the `cpu_seconds` and the scores of each point of the run's curve."""
+    last_metrics: Row
+    """The last row of metrics without its timings. It tells a copy of a run from another run."""
 
 
 def read_runs(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
@@ -99,7 +101,7 @@ def _runs_in(folder: Path, notes: list[str]) -> Iterator[Path]:
             notes += (f"{path} is left out: it is a link that leads nowhere" for path in broken)
 
 
-def _record(run: Path, notes: list[str]) -> dict[str, Any]:
+def read_record(run: Path, notes: list[str]) -> dict[str, Any]:
     """Read a run's `record.json`, or without one, what its checkpoint records."""
     if (run / RECORD).exists():
         record = json.loads((run / RECORD).read_bytes())
@@ -118,7 +120,7 @@ def _record(run: Path, notes: list[str]) -> dict[str, Any]:
     own = [roles.get(name, f"parts {name}") for name in saved["own_parts"]]
     own += ["network"] * saved["own_network"]
     sources = {role: {"name": "own code", "digest": ""} for role in own}
-    return {"parameters": saved["parameters"], "sources": sources | saved["sources"]}
+    return {"version": 0, "parameters": saved["parameters"], "sources": sources | saved["sources"]}
 
 
 def _config(run: Path) -> Config:
@@ -153,13 +155,14 @@ def _read(run: Path, notes: list[str]) -> list[Result]:
         notes.append(f"{run} lacks its last evaluation, so its score is the last of its curve")
     if shared := last.get("eval/shared_levels"):
         notes.append(f"{run} learnt from {shared} of the {last['eval/episodes']} scored levels")
-    rows, record = [*filter(None, points)], _record(run, notes)
+    rows, record = [*filter(None, points)], read_record(run, notes)
     axes = {
         "step": [row["curve/step"] for row in rows],
         "cpu_seconds": [row["cpu_seconds"] * bool(row["curve/step"]) for row in rows],
     }
     settings = _settings(config, "network" in record["sources"])
     given, results = {k: literal(v) for k, v in (config.env.model_extra or {}).items()}, []
+    untimed = {name: value for name, value in last.items() if "second" not in name}
     for task in map(str, tasks or [config.env.id]):
         own = {score: f"{task}/{score}" if tasks else score for score in SCORES}
         curve = axes | {s: [row[f"curve/{key}"] for row in rows] for s, key in own.items()}
@@ -171,7 +174,7 @@ def _read(run: Path, notes: list[str]) -> list[Result]:
         values = record["parameters"].get(task, {}) | given
         parameters = {name.lower(): ini.typed(value) for name, value in values.items()}
         about = settings, parameters, {*given}, record["sources"]
-        results.append(Result(run, task, config.train.seed, *about, final, arrays))
+        results.append(Result(run, task, config.train.seed, *about, final, arrays, untimed))
     return results
 
 

@@ -36,11 +36,13 @@ def report(
     `.pdf`.
 
     Args:
-        folders: Runs, or folders that hold them. A group differs only in seed and task.
+        folders: Runs, or folders that hold them. A group's runs are known to differ only in seed
+            and task, or have one `[train] label` that says so.
         out: The folder to write to.
 
     Returns:
-        The Markdown. It names each run that is left out, such as one that crashed.
+        The Markdown. It names each run that is left out, such as one that crashed, and says why
+        runs that look alike are kept apart.
 
     Raises:
         InputError: There is no finished run.

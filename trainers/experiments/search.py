@@ -14,6 +14,8 @@ from torchgrid.errors import InputError, import_extra
 from torchgrid.files import write_csv
 from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.experiments.combinations import not_tried, untried_near
+from torchgrid.trainers.experiments.fresh_weights import SharedWeights, copy_for_run
 from torchgrid.trainers.experiments.parcel import Failure, Job, cause_of
 from torchgrid.trainers.experiments.ranges import Range
 from torchgrid.trainers.experiments.study import TRIALS, open_study, require_whole
@@ -47,33 +49,89 @@ def search(
     trials: int,
     seed: int,
     workers: Workers,
-) -> Any:
-    """Run the trials that are left, and return the best of all."""
-    optuna = import_extra("optuna", "sweep")
+) -> tuple[Any, list[str]]:
+    """Run the trials that are left.
+
+    Returns:
+        The best trial of all, and sentences on the trials that were lost or never tried.
+    """
     require_whole(root)
-    study, asked = open_study(root), list[Any]()
-    for left in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
-        _tell(
-            study, optuna.Trial(study, left._trial_id), Failure("the sweep was stopped during it")
-        )
-    ended = [t for t in study.trials if t.state.name != "FAIL" or "error" in t.user_attrs]
-    seeds = range(first := seed + len(study.trials), first + trials - len(ended))
+    study = open_study(root)
+    _close_unfinished(study)
+    asked: list[Any] = []
+    earlier = [trial.params for trial in study.trials if _counts(trial)]
+    first_seed = seed + len(study.trials)
+    seeds = range(first_seed, first_seed + trials - len(earlier))
 
     def jobs() -> Iterator[Job]:
-        for own_seed in seeds:
-            study.sampler = optuna.samplers.TPESampler(seed=own_seed % 2**32)
-            asked.append(trial := study.ask())
-            trial.set_user_attr("seed", own_seed)
-            chosen = {name: each.suggest(trial, name) for name, each in ranges.items()}
-            given = base | ini.unremarked(ini.read_flags(chosen | {"train.seed": own_seed}))
+        # A lost trial stays in here, or settings that exhaust the memory would take every trial.
+        tried = list(earlier)
+        for trial_seed in seeds:
+            trial = _ask(study, ranges, tried, trial_seed)
+            asked.append(trial)
+            tried.append(trial.params)
+            chosen = trial.params | {"train.seed": trial_seed}
+            given = base | ini.unremarked(ini.read_flags(chosen))
             run = root / TRIALS / str(trial.number)
             yield functools.partial(_try_one, given, run, own, _medians(study))
 
+    lost: dict[int, str] = {}
+
     def note(number: int, result: _Result | Failure) -> None:
-        said = _tell(study, asked[number], result)
-        print(f"torchgrid: trial {asked[number].number} {said}", file=sys.stderr)
+        trial = asked[number]
+        said = _tell(study, trial, result)
+        print(f"torchgrid: trial {trial.number} {said}", file=sys.stderr)
+        if isinstance(result, Failure):
+            lost[trial.number] = result.cause
 
     workers.run(jobs(), len(seeds), note)
+    _write_table(root, study, ranges)
+    gaps = [
+        f"trial {number} was lost, and the same command runs another in its place: {cause}"
+        for number, cause in sorted(lost.items())
+    ]
+    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
+        problem = f"no trial ran to its end: {root / 'trials.csv'} has the causes"
+        raise InputError("\n".join([problem, *gaps[:1]]))
+    if untried := not_tried(ranges, [trial.params for trial in study.trials if _counts(trial)]):
+        gaps.append(untried)
+    return study.best_trial, gaps
+
+
+def _close_unfinished(study: Any) -> None:
+    """Mark the trials that an earlier call had queued or begun as lost."""
+    optuna = import_extra("optuna", "sweep")
+    for _ in study.get_trials(states=[optuna.trial.TrialState.WAITING]):
+        study.ask()
+    for unfinished in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+        trial = optuna.Trial(study, unfinished._trial_id)
+        _tell(study, trial, Failure("the sweep was stopped during it"))
+
+
+def _counts(trial: Any) -> bool:
+    """Return whether a trial has shown how good its settings are, even if they failed."""
+    return trial.state.name != "FAIL" or "error" in trial.user_attrs
+
+
+def _ask(study: Any, ranges: dict[str, Range], tried: list[dict[str, Any]], seed: int) -> Any:
+    """Start a trial with the settings that TPE proposes, or the nearest that are untried."""
+    optuna = import_extra("optuna", "sweep")
+    study.sampler = optuna.samplers.TPESampler(seed=seed % 2**32)
+    distributions = {name: span.distribution() for name, span in ranges.items()}
+    blank = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
+    proposal = {
+        name: study.sampler.sample_independent(study, blank, name, distributions[name])
+        for name in ranges
+        if ranges[name].kind != "float"
+    }
+    if untried := untried_near(proposal, ranges, tried, seed):
+        study.enqueue_trial(untried)
+    trial = study.ask(distributions)
+    trial.set_user_attr("seed", seed)
+    return trial
+
+
+def _write_table(root: Path, study: Any, ranges: dict[str, Range]) -> None:
     rows = [
         [
             *(t.number, t.state.name.lower(), t.value),
@@ -83,9 +141,6 @@ def search(
         for t in study.trials
     ]
     write_csv(root / "trials.csv", [["trial", "state", "return", *ranges, "error"], *rows])
-    if not any(trial.state.name == "COMPLETE" for trial in study.trials):
-        raise InputError(f"no trial ran to its end: {root / 'trials.csv'} has the causes")
-    return study.best_trial
 
 
 def _medians(study: Any) -> dict[int, float]:
@@ -134,7 +189,7 @@ def _try_one(given: ini.Layer, run: Path, own: Own, medians: dict[int, float]) -
                 raise _Pruned
 
     try:
-        config, own = planned(given), own.copy()
+        config, own = planned(given), copy_for_run(own)
         annealed = getattr(config.algorithm, "anneal_steps", None) or math.inf
         warm_up = min(config.train.total_steps, annealed) / 4
         for row in read_metrics(run) if resume else ():
@@ -144,7 +199,7 @@ def _try_one(given: ini.Layer, run: Path, own: Own, medians: dict[int, float]) -
         result.error = "its last evaluation failed" if result.score is None else None
     except _Pruned:
         pass
-    except OSError:
+    except (OSError, SharedWeights):
         raise
     except Exception as error:
         result.error = cause_of(error)

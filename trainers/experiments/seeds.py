@@ -9,6 +9,7 @@ import statistics
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from torchgrid.errors import InputError, Stopped, check_int, warn_no_effect
 from torchgrid.trainers.config import algorithms, ini
 from torchgrid.trainers.config.effects import FILMING, keys_in
 from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.experiments.fresh_weights import copy_for_run, require_no_instances
 from torchgrid.trainers.experiments.parcel import Failure
+from torchgrid.trainers.experiments.reading import read_record
 from torchgrid.trainers.experiments.workers import Workers
-from torchgrid.trainers.run import checkpoint, folder
+from torchgrid.trainers.run import checkpoint, folder, record
 from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run.training import arguments, start
-from torchgrid.trainers.run_files import CONFIG, read_metrics
+from torchgrid.trainers.run_files import CONFIG, Sources, is_file, read_metrics, series_of
 
 MAX_SEEDS = 10_000
 _SEED, _VIDEOS = ("train", "seed"), ("eval", "videos")
@@ -39,6 +42,8 @@ def train_seeds(
 ) -> Path:
     """Train with each seed, into `out/seed-N`. One that fails does not stop the others.
 
+    A seed whose worker is killed goes on from its checkpoint, once.
+
     Filming can take longer than training, so only the first films, unless a key of the films,
     such as `eval.videos`, is given.
 
@@ -51,7 +56,9 @@ def train_seeds(
         executor: Where the runs go, such as one of submitit or loky. Its machines must share this
             disk. None is this machine's cores.
         options: They go to `train`, and each run gets a copy of its own. If `init` is a folder of
-            seeds, each starts from its namesake.
+            seeds, each starts from its namesake. A `network`, and a `loss` or `reward` that has
+            trainable weights, must be a class, so that each seed initialises its own. A `network`
+            may also be a function that makes a new one.
 
     Returns:
         The folder.
@@ -85,11 +92,13 @@ def run_seeds(
         raise InputError(
             f"{root} already holds seed {min(begun)}: choose another --out, or go on with --resume"
         )
+    started = [path.parent for path in sorted(root.glob(f"seed-*/{CONFIG}"))] if resume else []
+    own = replace(own, series=_series_beside(started, own))
     fresh, like = given, None
     if begun != {*seeds}:
-        if resume and (started := [path.parent for path in sorted(root.glob(f"seed-*/{CONFIG}"))]):
+        if started:
             fresh, like = _as_the_others(started, given)
-        planned(fresh)
+        require_no_instances(own, planned(fresh))
         for seed in {*seeds} - begun:
             folder.with_namesake(fresh, seed)
 
@@ -107,6 +116,27 @@ def run_seeds(
     failures = ((seeds[n], each) for n, each in sorted(outcomes.items()))
     if causes := [f"seed {seed}: {it.cause}" for seed, it in failures if isinstance(it, Failure)]:
         raise InputError("\n".join([f"{len(causes)} of {len(seeds)} seeds failed", *causes]))
+
+
+def _series_beside(started: list[Path], own: Own) -> str:
+    """Return the series of the runs that have started if they have this code, or else a new one.
+
+    An older record can't show that, so there it is enough that the user adds seeds to its folder.
+    """
+    if not started:
+        return record.new_series()
+    stored = read_record(started[0], notes=[])
+    code = {role: source for role, source in stored["sources"].items() if not is_file(role)}
+    if stored["version"] < 2 or any("values" not in source for source in code.values()):
+        return series_of(code)
+    now = record.of_user_code(own, ini.resolve(ini.read_file(started[0] / CONFIG)), started[0])
+    if code and _fingerprints(code) == _fingerprints(now):
+        return series_of(code)
+    return record.new_series()
+
+
+def _fingerprints(code: Sources) -> dict[str, Any]:
+    return {role: (source["values"], source["arrays"]) for role, source in code.items()}
 
 
 def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Path | None]:
@@ -142,7 +172,8 @@ def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Pa
 
 def _one(given: ini.Layer, run: Path, own: Own, like: Path | None) -> None:
     resume = (run / CONFIG).exists()  # also if a cluster has stopped this job and started it again
-    rows = read_metrics(start(given, run, own.copy(), resume, None if resume else like))
+    own = copy_for_run(own)
+    rows = read_metrics(start(given, run, own, resume, None if resume else like))
     last = rows[-1] if rows else {}
     score = f", success {last['eval/success_rate']:.1%}" if "eval/success_rate" in last else ""
     print(f"torchgrid: {run} is finished{score}", file=sys.stderr)

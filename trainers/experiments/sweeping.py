@@ -1,11 +1,12 @@
 """A search over settings with Optuna, and a check of its winner on fresh seeds."""
 
 import contextlib
-import json
 import os
 import signal
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from torchgrid.files import write_text
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
-from torchgrid.trainers.config.recipe import planned
-from torchgrid.trainers.experiments.ranges import Range, never_used, ranges_of
+from torchgrid.trainers.experiments import plan
+from torchgrid.trainers.experiments.fresh_weights import require_no_instances
+from torchgrid.trainers.experiments.ranges import never_used, ranges_of
 from torchgrid.trainers.experiments.reporting import report
 from torchgrid.trainers.experiments.search import search
 from torchgrid.trainers.experiments.seeds import run_seeds
@@ -25,7 +27,6 @@ from torchgrid.trainers.run import checkpoint, folder, record
 from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run.training import arguments, new_config
 
-_PLAN = "sweep.json"
 _FRESH_SEEDS = 1_000_000  # past those of the trials
 _QUIET = {"eval.videos": 0, "log.progress": False}
 
@@ -45,8 +46,10 @@ def sweep(
 ) -> Path:
     """Search the ranges under `[sweep]` for the highest final return on the evaluation levels.
 
-    Each trial has a seed of its own, and stops early if its curve falls below the median. Calling
-    it again with the same `out` does only what is left.
+    Each trial has a seed of its own, and stops early if its curve falls below the median. Every
+    combination of the choices and integers is tried once before any is tried again, and those
+    that are left untried are named. Calling it again with the same `out` does only what is left,
+    with the settings that the sweep began with.
 
     Args:
         env_id: As in `train`.
@@ -59,8 +62,8 @@ def sweep(
         settings: As in `train`.
         resume: Changes nothing, as a sweep in `out` always goes on.
         executor: As in `train_seeds`. This process alone writes the sweep's database.
-        options: They go to `train`, such as `algo`, `network` or `reward`. Each run gets a copy of
-            its own. The trials' seeds count up from `seed`.
+        options: They go to `train`, such as `algo`, `network` or `reward`, as in `train_seeds`.
+            The trials' seeds count up from `seed`.
 
     Returns:
         The folder.
@@ -77,22 +80,27 @@ def sweep(
     flags, own = arguments(env_id, settings=settings, **options)
     given = whole | flags
     given = folder.with_namesake(given, ini.resolve(given).train.seed)  # one start for all trials
+    if out:
+        given = plan.as_it_began(Path(out).expanduser(), given)
     config_before = new_config(given)
+    require_no_instances(own, config_before)
     ranges = ranges_of(lines, given)
     warn_of_unused(given, config_before, never_used(ranges, given, own.network is not None))
     if not config_before.eval.episodes:
         raise InputError("a sweep scores its trials, so [eval] episodes must be at least 1")
     root = Path(out).expanduser() if out else folder.unused(config_before, "sweep")
     root.mkdir(parents=True, exist_ok=True)
-    given = _with_its_recipe(root, given, ranges)
     base, seed = ini.unremarked(ini.read_flags(_QUIET) | given), config_before.train.seed
 
     with folder.locked(root / ".lock"), plain_errors(root), _saying_how_to_go_on(root):
-        _require_same(root, given, ranges, own)
-        best = search(root, base, ranges, own, trials, seed, workers)
+        plan.require_same(root, given, ranges)
+        _require_same_code(root, given, own)
+        own = replace(own, series=record.new_series())
+        best, gaps = search(root, base, ranges, own, trials, seed, workers)
         note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
         winner = ini.unremarked(ini.read_flags(best.params))
-        write_text(root / "best.ini", ini.to_text(new_config(given | winner), [note]))
+        best_settings = ini.with_network(given | winner, own.network is not None)
+        write_text(root / "best.ini", ini.to_text(new_config(best_settings), [note, *gaps]))
         if confirm:
             fresh = range(seed + _FRESH_SEEDS, seed + _FRESH_SEEDS + confirm)
             groups = {f"trial-{best.number}": base | winner, "before": base}
@@ -100,6 +108,8 @@ def sweep(
                 layer = {key: value for key, value in layer.items() if key != ("train", "seed")}
                 run_seeds(layer, fresh, root / "confirm" / name, own, True, workers)
             report([root / "confirm" / name for name in groups], root / "confirm")
+    for gap in gaps:
+        print(f"torchgrid: {gap}", file=sys.stderr)
     return root
 
 
@@ -112,25 +122,7 @@ def _saying_how_to_go_on(root: Path) -> Iterator[None]:
         raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
 
 
-def _plan(given: ini.Layer, ranges: dict[str, Range]) -> str:
-    return json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
-
-
-def _with_its_recipe(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> ini.Layer:
-    """A sweep that began before the recipe had `late_steps` goes on without, as its trials did."""
-    if not (root / _PLAN).exists() or planned(given).train.algo != "ppo":
-        return given
-    off = {"ppo.late_steps": None, "ppo.late_share": 1.0, "ppo.late_gamma": None}
-    older = ini.unremarked(ini.read_flags(off)) | given
-    return older if (root / _PLAN).read_bytes() == _plan(older, ranges).encode() else given
-
-
-def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range], own: Own) -> None:
-    plan = _plan(given, ranges)
-    if not (root / _PLAN).exists():
-        write_text(root / _PLAN, plan)
-    elif (root / _PLAN).read_bytes() != plan.encode():
-        raise InputError(f"{root} holds a sweep of other settings or ranges: choose another --out")
+def _require_same_code(root: Path, given: ini.Layer, own: Own) -> None:
     config = new_config(given)
     earlier = checkpoint.load(config.train.init) if config.train.init else None
     files = record.of_files(config, LevelChoice(config), earlier)
@@ -143,4 +135,8 @@ def _require_same(root: Path, given: ini.Layer, ranges: dict[str, Range], own: O
             raise InputError(
                 f"can't {doing} with other code than its trials had: choose another --out"
             )
-        record.require_same(saved["sources"], files | record.of_code(own.by_role()), doing)
+        code = record.of_user_code(own, config, first.parent)
+        is_factory = own.network is not None and not isinstance(own.network, type)
+        if is_factory and "network" in saved["sources"]:  # the class that it makes is not known yet
+            code["network"]["name"] = saved["sources"]["network"]["name"]
+        record.require_same(saved["sources"], files | code, doing)

@@ -1,14 +1,15 @@
 """Running jobs side by side: on this machine's cores, or wherever an executor sends them."""
 
 import contextlib
-import itertools
+import sys
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from torchgrid.errors import InputError, check_int
-from torchgrid.trainers.experiments.local_pool import LocalPool, cores
+from torchgrid.trainers.experiments.local_pool import LocalPool, cores, in_place_of
 from torchgrid.trainers.experiments.parcel import Failure, Job, Parcel, attempt
 
 _LOOK_S, _LOOK_AT_CLUSTER_S = 0.02, 0.5
@@ -38,41 +39,111 @@ class Workers:
     def run(self, jobs: Iterable[Job], count: int, ended: Callable[[int, Any], object]) -> None:
         """Run `count` jobs, and call `ended` with the number of each and its result or `Failure`.
 
-        A job is taken from `jobs` only when it can start, so it may depend on earlier results.
+        A job is taken from `jobs` only when it can start, so it may depend on earlier results. If
+        its worker dies it is run once more, so it must go on from its own files.
         """
         at_once = min(self._at_once, count)
-        if self._executor is not None:
-            _run_on(self._executor, jobs, at_once, ended)
-        elif at_once > 1:
-            with contextlib.closing(LocalPool()) as pool:
-                _run_on(pool, jobs, at_once, ended)
-        else:
+        if self._executor is None and at_once <= 1:
             for number, job in enumerate(jobs):
                 ended(number, attempt(job))
+            return
+        with contextlib.closing(_Dispatcher(self._executor, at_once)) as dispatcher:
+            dispatcher.run(jobs, ended)
 
 
-def _run_on(
-    executor: Any, jobs: Iterable[Job], at_once: int, ended: Callable[[int, Any], object]
-) -> None:
-    waiting, running = enumerate(jobs), dict[int, Any]()
-    try:
+class _Dispatcher:
+    """Keeps jobs submitted, and submits each one again, once, if its worker dies.
+
+    One dead worker breaks a whole process pool for good, so the rest then go to new workers.
+    """
+
+    def __init__(self, executor: Any, at_once: int) -> None:
+        self._pool = LocalPool() if executor is None else None
+        self._executor = self._pool or executor
+        self._at_once = at_once
+        self._running: dict[int, tuple[Job, Any]] = {}
+        self._to_retry: deque[tuple[int, Job]] = deque()
+        self._retried: set[int] = set()
+
+    def run(self, jobs: Iterable[Job], ended: Callable[[int, Any], object]) -> None:
+        waiting = enumerate(jobs)
         while True:
-            for number, job in itertools.islice(waiting, at_once - len(running)):
-                running[number] = executor.submit(Parcel(job))
-            if not running:
+            self._fill(waiting)
+            if not self._running:
                 return
-            near = all(isinstance(each, Future) for each in running.values())
-            time.sleep(_LOOK_S if near else _LOOK_AT_CLUSTER_S)
-            for number in [number for number, each in running.items() if each.done()]:
-                ended(number, _outcome(running.pop(number)))
-    finally:
-        for each in running.values():
-            each.cancel()
+            is_near = all(isinstance(future, Future) for _, future in self._running.values())
+            time.sleep(_LOOK_S if is_near else _LOOK_AT_CLUSTER_S)
+            for number, (job, future) in list(self._running.items()):
+                if not future.done():
+                    continue
+                del self._running[number]
+                if _lost_its_worker(future) and number not in self._retried:
+                    self._retry(number, job)
+                else:
+                    ended(number, _outcome(future))
+
+    def close(self) -> None:
+        for _, future in self._running.values():
+            future.cancel()
+        if self._pool is not None:
+            self._pool.close()
+
+    def _fill(self, waiting: Iterator[tuple[int, Job]]) -> None:
+        while len(self._running) < self._at_once:
+            numbered = self._to_retry.popleft() if self._to_retry else next(waiting, None)
+            if numbered is None:
+                return
+            number, job = numbered
+            try:
+                future = self._executor.submit(Parcel(job, obeys_sigterm=self._pool is None))
+            except BrokenExecutor:
+                if self._pool is not None:
+                    raise
+                self._replace_executor()
+                self._to_retry.appendleft(numbered)
+            else:
+                self._running[number] = job, future
+
+    def _retry(self, number: int, job: Job) -> None:
+        if self._pool is None:
+            self._replace_executor()
+        elif not self._retried:
+            _say("a worker was killed, so its run goes on from its checkpoint")
+        self._retried.add(number)
+        self._to_retry.append((number, job))
+
+    def _replace_executor(self) -> None:
+        broken = self._executor
+        self._pool, workers = in_place_of(broken)
+        self._executor = self._pool
+        self._at_once = min(self._at_once, workers)
+        _say(
+            "a worker was killed, which broke the executor. The runs that are left go on from "
+            f"their checkpoints in new processes on this machine, {self._at_once} at a time"
+        )
+        if isinstance(broken, Executor):
+            broken.shutdown()  # waits until its other workers have saved, and unlocked their runs
+
+
+def _say(message: str) -> None:
+    print(f"torchgrid: {message}", file=sys.stderr)
+
+
+def _lost_its_worker(future: Any) -> bool:
+    """A cluster's scheduler does its own retrying, so this is only for a `Future`."""
+    if not isinstance(future, Future) or future.cancelled():
+        return False
+    return isinstance(future.exception(), BrokenExecutor)
 
 
 def _outcome(future: Any) -> Any:
     try:
         return future.result()
+    except BrokenExecutor:
+        return Failure(
+            "its process ended suddenly, and did so again on a second try. If memory ran out, "
+            "lower --jobs or [env] num_envs"
+        )
     except Exception as error:  # a job returns its own errors, so this is the executor's
         if (log := getattr(getattr(future, "paths", None), "stderr", None)) is not None:
             return Failure(f"its job ended without a result: see {log}")

@@ -5,6 +5,7 @@ import functools
 import secrets
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,11 +42,6 @@ def new_series() -> str:
     return secrets.token_hex(8)
 
 
-def of_code(code: dict[str, Any]) -> Sources:
-    """Return a name and a fingerprint for each piece of code, by its argument of `train`."""
-    return {role: source_of(name_of(c), parts_of(c), -1, Path()) for role, c in code.items()}
-
-
 def of_user_code(own: Own, config: Config, run_folder: Path) -> Sources:
     """Return the fingerprint of each piece of user code, as it is now, by its role."""
     series = own.series or new_series()
@@ -71,12 +67,12 @@ def of_user_code(own: Own, config: Config, run_folder: Path) -> Sources:
     return sources
 
 
-def _code_of(game: Game) -> dict[str, Any]:
+def _code_of(game: Game) -> SimpleNamespace:
     """Return a game's class, and those of its fields that `game_record` leaves out."""
     fields = {field.name: getattr(game, field.name) for field in dataclasses.fields(game)}
     for name in registry.plain_parameters(game):
         fields.pop(name, None)
-    return {"class": type(game), **fields}
+    return SimpleNamespace(**fields | {"class": type(game)})
 
 
 def name_network(sources: Sources, network: nn.Module) -> None:

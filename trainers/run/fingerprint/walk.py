@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torchgrid.engine.hashing import digest_of
 from torchgrid.trainers.run.fingerprint.functions import Text, Unknown, function_parts
-from torchgrid.trainers.run.fingerprint.leaves import leaf_text
+from torchgrid.trainers.run.fingerprint.leaves import ARRAYS, leaf_text
 from torchgrid.trainers.run.fingerprint.libraries import Libraries
 from torchgrid.trainers.run.fingerprint.objects import class_parts, object_parts
 
@@ -72,10 +72,12 @@ class _Walk:
             return value.text
         if isinstance(value, Unknown):
             return value.reason
-        if (text := leaf_text(value, path)) is not None:
-            return text
         if id(value) in self._visited:
             return self._visited[id(value)][0]
+        if (text := leaf_text(value, path)) is not None:
+            if isinstance(value, (list, *ARRAYS)):  # tied weights are not the same as equal ones
+                self._remember(path, value)
+            return text
         if isinstance(value, type | FunctionType):
             return self._visit_definition(value)
         if inspect.ismodule(value) and self._libraries.include(value.__name__):
@@ -83,8 +85,11 @@ class _Walk:
 
         self._queue(path, object_parts(value, self._libraries))
         if not isinstance(value, tuple | frozenset):  # whether equal ones are shared is an accident
-            self._visited[id(value)] = f"the same as {path or 'the whole'}", value
+            self._remember(path, value)
         return type(value).__name__
+
+    def _remember(self, path: str, value: Any) -> None:
+        self._visited[id(value)] = f"the same as {path or 'the whole'}", value
 
     def _visit_definition(self, definition: type | FunctionType) -> str:
         """The parts of a class or a function go by its name, however it was reached."""

@@ -1,0 +1,63 @@
+"""`sweep.json`: the settings and ranges that a sweep began with, and keeps."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from torchgrid.errors import InputError
+from torchgrid.files import write_text
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.experiments.ranges import Range
+
+_PLAN = "sweep.json"
+
+
+def as_it_began(root: Path, given: ini.Layer) -> ini.Layer:
+    """Give each key that the user has left out the value that it had when the sweep began.
+
+    So a default that a later release has changed does not change the trials that are left.
+    """
+    if not (root / _PLAN).exists():
+        return given
+    stored, _ = _read(root)
+    kept: ini.Layer = {}
+    # The recipe depends on what is given, so keeping one key can change another.
+    while differing := _differing_keys(stored, kept | given):
+        kept |= differing
+    if kept:
+        keys = ", ".join(f"{'.'.join(key)} = {ini.typed(kept[key].value)}" for key in kept)
+        print(f"torchgrid: the sweep goes on as it began, with {keys}", file=sys.stderr)
+    return kept | given
+
+
+def require_same(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> None:
+    """Store the plan of a new sweep, or refuse one that differs from the stored plan."""
+    text = json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
+    if not (root / _PLAN).exists():
+        write_text(root / _PLAN, text)
+    elif _read(root) != json.loads(text):
+        raise InputError(f"{root} holds a sweep of other settings or ranges: choose another --out")
+
+
+def _read(root: Path) -> list[dict[str, Any]]:
+    """Return the settings that are not the schema's defaults, and the ranges."""
+    try:
+        settings, ranges = json.loads((root / _PLAN).read_bytes())
+        return [dict(settings), dict(ranges)]
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{root / _PLAN} is damaged: put a copy back, or choose another --out"
+        ) from None
+
+
+def _differing_keys(stored: dict[str, Any], given: ini.Layer) -> ini.Layer:
+    """Return the stored values of the keys that are not given, and would now be different."""
+    config = planned(given)
+    now = json.loads(json.dumps(ini.changes(config)))
+    if any(now.get(name) != stored.get(name) for name in ("env.id", "train.algo")):
+        return {}  # it is another sweep, whose keys may not even exist here
+    began = ini.defaults_of(config) | ini.unremarked(ini.read_flags(stored))
+    names = [name for name in sorted(now | stored) if now.get(name, ...) != stored.get(name, ...)]
+    return {key: began[key] for key in ini.read_flags(dict.fromkeys(names)) if key not in given}
