@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import runpy
@@ -5,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,14 +49,14 @@ def lines_of(path):
         ("forward", "go forward"),
         ("Right", "turn right"),
         ('{"reason": "I could drop it", "action": "pickup"}', "pick up"),
-        ("I could turn left or drop the key, but I will go forward", "go forward"),
+        ("I could turn left or drop the key, but I will go forward", None),
         ("The ball is 1 step forward. So: turn right", "turn right"),
         ("Action: turn left, so that I can then pick up the key", "turn left"),
-        ("Turn right.\nThat lets me go forward later", "turn right"),
+        ("Turn right.\nThat lets me go forward later", None),
         ("I must pick up the key.\nAction: left", "turn left"),
         ("<think>toggle? No. Drop.</think>\nmove forward", "go forward"),
         ("go forward\nObservation: You see a wall\nAction: turn left", "go forward"),
-        ("I will turn left, and not drop it", "turn left"),
+        ("I will turn left, and not drop it", None),
         ("<think>I might turn left", None),
         ("The box is 1 step forward, on my left", None),
         ("a raindrop", None),
@@ -176,10 +178,28 @@ def test_a_film_shows_the_answers(tmp_path):
     assert decode(tmp_path / "live.gif")[0].shape == frames[0][0].shape
 
 
-@pytest.mark.parametrize("answers", ["drop", ["drop"], [1, 2], None])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        *("up", b"up", ["drop"], ["drop"] * 3, [1, 2], None, 2, torch.tensor(1)),
+        *({"drop": 1, "toggle": 2}, {"drop", "toggle"}, itertools.repeat("drop")),
+        *([{"generated_text": "drop"}] * 2, [["drop"], ["drop"]]),
+    ],
+)
 def test_a_wrong_result_of_ask_is_named(answers):
     with pytest.raises(InputError, match="a string for each of its 2 prompts"):
         evaluator(episodes=2).score(text_policy(lambda prompts: answers))
+
+
+def test_an_asynchronous_ask_is_refused_and_any_sequence_of_texts_is_taken():
+    async def ask(prompts):
+        return ["drop"] * len(prompts)
+
+    with pytest.raises(InputError, match=r"asyncio\.run"):
+        evaluator(episodes=2).score(text_policy(ask))
+    for container in (tuple, iter, np.array):
+        policy = text_policy(lambda prompts, container=container: container(["drop", "toggle"]))
+        assert policy(eager(LOCAL, 2).reset())["action"].tolist() == [4, 5]
 
 
 def test_without_an_environment_only_babyai_is_understood():

@@ -16,8 +16,8 @@ from torchgrid.files import write_atomically
 from torchgrid.game import Fields
 from torchgrid.games import registry
 from torchgrid.games.babyai.task import BabyTask
-from torchgrid.language.answers import action_words, words_by_action
 from torchgrid.language.prompts import Prompts, Situation, Template
+from torchgrid.language.spellings import action_words, words_by_action
 
 _ROWS = 256
 
@@ -37,7 +37,8 @@ def write_chats(
     """Write successful episodes as JSONL, with a line for each step.
 
     A line has `messages`: the user's is the prompt that `text_policy` would give, and the
-    assistant's is the action. It also has `task`, `level_id` and `step`.
+    assistant's is the action. It also has `task`, `level_id` and `step`. A step whose action the
+    prompt does not offer, such as a random "done" in BabyAI, gets no line.
 
     Args:
         env_id: An id, an instance of a `Game`, or a mixture.
@@ -86,6 +87,8 @@ def _chats(env: GridEnv, prompts: Prompts, steps: Fields) -> Iterator[dict[str, 
     did = [words[action] for action in steps["action"].tolist()]
     counts, levels = (steps[name].view(-1).tolist() for name in ("step_count", "level_id"))
     for n, mission, step in zip(itertools.count(), env.mission_text(steps), counts):
+        if did[n] not in offered:
+            continue
         past = [(seen[m], did[m]) for m in range(n - min(step, prompts.history), n)]
         prompt = prompts.prompt(observer, Situation(mission, [*offered], past, seen[n]))
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": did[n]}]

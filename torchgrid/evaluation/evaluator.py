@@ -1,5 +1,6 @@
 """Scoring a policy on one episode for each level, and filming the episodes that matter."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -27,6 +28,7 @@ from torchgrid.evaluation.acting import Actor
 from torchgrid.evaluation.facts import facts_of
 from torchgrid.evaluation.filming import film
 from torchgrid.evaluation.report import Report, by_trial
+from torchgrid.evaluation.text_policy import TextPolicy
 from torchgrid.evaluation.transforming import check_transform
 from torchgrid.files import unused_path
 from torchgrid.game import Game, State
@@ -148,7 +150,8 @@ class Evaluator:
         Returns:
             The scores and the videos.
         """
-        return self.film(self.score(policy), name)
+        with self._transcribing(policy):  # a kill while filming loses no paid answer
+            return self.film(self.score(policy), name)
 
     def score(self, policy: Any = None) -> Report:
         """Play every level once. The policy runs in eval mode, and gets its mode back.
@@ -163,9 +166,10 @@ class Evaluator:
             InputError: A metric does not give one number for each row.
         """
         self._actions, self._answers = [], []
-        with Actor(policy, self.env, self._mode, self._seed, self._transform) as actor:
-            if actor.speaker:
-                actor.speaker.start_again()
+        with (
+            self._transcribing(policy),
+            Actor(policy, self.env, self._mode, self._seed, self._transform) as actor,
+        ):
             batches = [self._play(actor, ids) for ids in self.level_ids.split(_BATCH)]
         scores = TensorDict.cat(batches)
         if self._solutions:
@@ -243,6 +247,13 @@ class Evaluator:
     def holder(self, index: int) -> tuple["Evaluator", int]:
         # Which evaluator played an episode, and where. In a mixture it is the task's own.
         return self, index
+
+    def _transcribing(self, policy: Any) -> contextlib.AbstractContextManager[None]:
+        """Tell a language model's transcript where this evaluation starts and finishes."""
+        if not isinstance(policy, TextPolicy):
+            return contextlib.nullcontext()
+        name = f"{self.env.id}, {len(self.level_ids)} episodes, seed {self._seed}"
+        return policy.evaluation(name)
 
     def _solve(self) -> list[Solution]:
         solutions = []
@@ -353,9 +364,11 @@ class _EachTask(Evaluator):
         envs = [each.env for each in self._each]
         self.env = MixedEnv(envs, Viewer(",".join(env.id for env in envs)), 0)
         self.level_ids = torch.cat([each.level_ids for each in self._each])
+        self._seed = self._each[0]._seed
 
     def score(self, policy: Any = None) -> Report:
-        reports = [each.score(policy) for each in self._each]
+        with self._transcribing(policy):
+            reports = [each.score(policy) for each in self._each]
         kinds = reports[0].kinds if all(x.kinds == reports[0].kinds for x in reports) else []
         parts = [x.per_episode.exclude(*["kind"] * (x.kinds != kinds)) for x in reports]
         for task, part in enumerate(parts):

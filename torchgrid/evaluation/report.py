@@ -78,7 +78,7 @@ class Report:
 
     @property
     def unreadable(self) -> int:
-        """How many answers of a `text_policy` named no action, and so played its default."""
+        """How many answers of a `text_policy` chose no single action, and so played its default."""
         counts = self.per_episode.get("unreadable", None)
         return 0 if counts is None else int(counts.sum())
 

@@ -1,8 +1,9 @@
 """A language model as a policy."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,14 +14,18 @@ from torchgrid.engine.rows import true_rows
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_choice, check_int
-from torchgrid.evaluation.transcript import Line, Transcript
+from torchgrid.evaluation.asking import Ask, checked_answers
+from torchgrid.evaluation.transcript import Transcript
+from torchgrid.evaluation.transcript_lines import STEP_FIELDS, Line
 from torchgrid.game import Fields
 from torchgrid.games.babyai.language import VOCABULARY, parse
-from torchgrid.language.answers import action_words, read_answer, words_by_action
+from torchgrid.games.minigrid.mechanics import LEFT, RIGHT
+from torchgrid.language.answers import read_answer
 from torchgrid.language.prompts import Prompts, Situation, Template
+from torchgrid.language.spellings import action_words, words_by_action
 
-Ask = Callable[[list[str]], Iterable[str | None]]
 _PAST = "past_"
+_NEEDS_ENV = "give text_policy the environment: text_policy(ask, env)"
 
 
 def text_policy(
@@ -34,13 +39,15 @@ def text_policy(
     share: bool = False,
     batch_size: int | None = None,
     transcript: str | os.PathLike[str] | None = None,
+    model: str | None = None,
 ) -> "TextPolicy":
     """Make a policy that asks a language model what to do, in each row that is still playing.
 
     It keeps its history in the tensordict, under `past_*`, and sets `unreadable` beside `action`.
 
     Args:
-        ask: A function from a list of prompts to an answer for each.
+        ask: A function from a list of prompts to a list with the text of each answer, or None
+            for a call that failed.
         env: Whose words to use. An `Evaluator`, `record`, `write_demos` and `env.rollout` give
             their own. With none of those, it takes the observations for BabyAI's.
         template: Text with any of `{mission}`, `{actions}`, `{history}` and `{observation}`, or a
@@ -48,12 +55,14 @@ def text_policy(
         history: How many earlier steps the prompt has.
         form: "sentences" as `describe` gives, or "map" as `text_map` does. None is the first where
             the game has them.
-        default: The action for an answer that names none. None is "go forward", or in a game
+        default: The action for an unreadable answer. None is "go forward", or in a game
             without that the first action.
         share: Ask once for the equal prompts of a step, which then all get the same answer.
         batch_size: The most prompts in one call. None is all of a step's.
-        transcript: A JSONL file that gets each answer as it comes, and each reward. Answers that it
-            has already are used in place of asking, so an evaluation goes on where it stopped.
+        transcript: A JSONL file that gets each answer as it comes, and each reward. An evaluation
+            that it has unfinished resumes from its answers. A finished one is asked anew.
+        model: A name for the model and its settings, which the transcript records. An unfinished
+            evaluation is resumed only under the same name.
 
     Returns:
         A policy for an `Evaluator`, or for TorchRL's `rollout`.
@@ -66,7 +75,11 @@ def text_policy(
     check_choice("share", share, (True, False))
     most = 2**31 if batch_size is None else check_int("batch_size", batch_size, 1, 2**31)
     prompts = Prompts(template, history, form)
-    record = None if transcript is None else Transcript(transcript)
+    if model is not None and not isinstance(model, str):
+        raise InputError(f"model must be a name for the transcript, not {model!r:.60}")
+    if model is not None and transcript is None:
+        raise InputError("model is a name for the transcript: give transcript too, or leave it out")
+    record = None if transcript is None else Transcript(transcript, model, prompts.history)
     policy = TextPolicy(ask, prompts, default, share, most, record)
     if env is not None:
         policy.play_in(env)
@@ -79,7 +92,7 @@ class TextPolicy:
     Attributes:
         asked: How many prompts `ask` has been given.
         reused: How many answers have come from the transcript instead.
-        unreadable: How many answers named no action.
+        unreadable: How many answers chose no single action, and so played the default.
         answers: By row, those of the latest step.
     """
 
@@ -99,6 +112,9 @@ class TextPolicy:
         self.answers: dict[int, str] = {}
         self._waiting: list[Line] = []  # the latest step's, for their rewards
         self._returns = torch.zeros(0)
+        self._resumed_rows: set[int] = set()  # whose latest answers were in the transcript
+        self._has_reported_resume = False
+        self._assumes_babyai = False
 
     def play_in(self, env: GridEnv) -> None:
         # Called by whatever is about to run it.
@@ -109,21 +125,48 @@ class TextPolicy:
         self._fallback = usual if self._default is None else self._default
         check_choice("default", self._fallback, self._actions)
         self._words = words_by_action(env.sim.game)
+        self._assumes_babyai = False
 
-    def start_again(self) -> None:
-        # Called before each evaluation, which then goes through the transcript from its start.
-        if self._transcript:
-            self._transcript.read()
+    @contextlib.contextmanager
+    def evaluation(self, name: str) -> Iterator[None]:
+        """Make a `with` block one evaluation in the transcript, as an `Evaluator` does.
+
+        It is finished when the block ends. After a kill or an exception it is unfinished, and a
+        block with the same name and the same first prompts resumes it. A block inside another is
+        a part of that one.
+
+        Args:
+            name: What is evaluated.
+
+        Raises:
+            InputError: Another evaluation is writing the same transcript.
+        """
+        if not isinstance(name, str):
+            raise InputError(f"an evaluation's name must be a string, not {name!r:.60}")
+        if self._transcript is None:
+            yield
+            return
+        self._waiting = []
+        try:
+            with self._transcript.evaluation(name):
+                yield
+        finally:
+            self._waiting = []
+            self._has_reported_resume = False
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         if self._env is None:
             self.play_in(_like_babyai(data))
+            self._assumes_babyai = True
         if data.batch_dims != 1:
             raise InputError(f"text_policy takes one step of a batch, not {[*data.batch_size]}")
         self._note_rewards_so_far(data)
         live = ~data["done"].view(-1) if "done" in data else data["step_count"].view(-1) >= 0
         rows = true_rows(live & data.get("_step", live).view(-1))
-        lines = self._lines(data, rows, past := self._past(data))
+        past = self._past(data)
+        if self._assumes_babyai:
+            _check_turns(data, past, rows)
+        lines = self._lines(data, rows, past)
         self._answer(lines)
 
         action = torch.full_like(live, self._actions[self._fallback], dtype=torch.int64)
@@ -131,7 +174,7 @@ class TextPolicy:
         unreadable = torch.zeros_like(live)
         unreadable[rows] = live.new_tensor([not line["readable"] for line in lines])
         self.unreadable += sum(not line["readable"] for line in lines)
-        self.answers = {line["row"]: line["answer"] for line in lines}
+        self.answers = {line["row"]: line["answer"] or "" for line in lines}
         self._waiting, self._returns = lines, data["episode_reward"].view(-1)
         data.update({"action": action, "unreadable": unreadable})
         return data.update(self._with_this_step(data, past))
@@ -139,13 +182,18 @@ class TextPolicy:
     def stepped(self, after: TensorDictBase) -> None:
         # Called with what followed its actions, by whatever knows that before it is asked again.
         lines, self._waiting = self._waiting, []
-        if self._transcript:
-            rewards, done = (after[name].view(-1).tolist() for name in ("reward", "done"))
-            self._transcript.add_rewards(
-                {k: line[k] for k in ("task", "row", "level_id", "step")}
-                | {"reward": rewards[line["row"]], "done": done[line["row"]]}
-                for line in lines
-            )
+        if self._transcript is None:
+            return
+        rewards = after["reward"].view(-1).tolist()
+        done = after["done"].view(-1).tolist()
+        reward_lines = []
+        for line in lines:
+            row = line["row"]
+            outcome = {"reward": rewards[row], "done": done[row]}
+            reward_line = {name: line[name] for name in STEP_FIELDS} | outcome
+            if not (row in self._resumed_rows and self._transcript.has_reward(reward_line)):
+                reward_lines.append(reward_line)
+        self._transcript.add(reward_lines)
 
     def _note_rewards_so_far(self, data: TensorDictBase) -> None:
         """In a loop of the user's own, a reward shows only in a return that has not been reset."""
@@ -194,45 +242,69 @@ class TextPolicy:
         return lines
 
     def _answer(self, lines: list[Line]) -> None:
+        """Give each line its answer and its action, asking for those that are not recorded."""
         groups: dict[Any, list[Line]] = {}
-        for line in lines:
-            recorded = self._transcript.recorded(line) if self._transcript else None
-            if recorded is None:
-                groups.setdefault(line["prompt"] if self._share else line["row"], []).append(line)
-            else:
-                self._take(line, recorded)
-                self._note_reuse()
+        for line in self._resume(lines):
+            groups.setdefault(line["prompt"] if self._share else line["row"], []).append(line)
         unasked = [*groups.values()]
         for start in range(0, len(unasked), self._batch_size):
             batch = unasked[start : start + self._batch_size]
-            answers = self._asked([group[0]["prompt"] for group in batch])
-            done = [
-                self._take(x, a) for group, a in zip(batch, answers, strict=True) for x in group
-            ]
+            returned = self._ask([group[0]["prompt"] for group in batch])
+            self.asked += len(batch)
+            for group, answer in zip(batch, checked_answers(returned, len(batch)), strict=True):
+                for line in group:
+                    self._take(line, answer)
             if self._transcript:
-                self._transcript.add(done)
+                self._transcript.add([line for group in batch for line in group])
 
-    def _asked(self, prompts: list[str]) -> list[str]:
-        count, given = len(prompts), self._ask(prompts)
-        self.asked += count
-        answers = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else []
-        if len(answers) != count or not all(isinstance(a, str | None) for a in answers):
-            raise InputError(
-                f"ask must return a list with a string for each of its {count} prompts, not "
-                f"{answers or given!r:.200}"
+    def _resume(self, lines: list[Line]) -> list[Line]:
+        """Take the answers that the transcript has, and return the lines that still need one."""
+        self._resumed_rows = set()
+        if self._transcript is None:
+            return lines
+        unanswered, copied = [], []
+        for line, answer in zip(lines, self._transcript.recorded_answers(lines), strict=True):
+            if answer is not None:
+                self._resumed_rows.add(line["row"])
+                self._take(line, answer)
+            elif (answer := self._transcript.first_version_answer(line)) is not None:
+                copied.append(line)
+                self._take(line, answer)
+            else:
+                unanswered.append(line)
+        self._transcript.add(copied)
+
+        reused = len(lines) - len(unanswered)
+        self.reused += reused
+        if reused and not self._has_reported_resume:
+            self._has_reported_resume = True
+            print(
+                f"torchgrid: going on from the answers in {self._transcript.path}, which has this "
+                "evaluation unfinished. If the model has changed, give text_policy a new `model`",
+                file=sys.stderr,
             )
-        return [answer or "" for answer in answers]
+        return unanswered
 
-    def _take(self, line: Line, answer: str) -> Line:
-        action = read_answer(answer, [*self._actions])
+    def _take(self, line: Line, answer: str | None) -> None:
+        action = read_answer(answer or "", [*self._actions], line["prompt"])
         line.update(answer=answer, action=action or self._fallback, readable=action is not None)
-        return line
 
-    def _note_reuse(self) -> None:
-        if not self.reused and self._transcript:
-            path = self._transcript.path
-            print(f"torchgrid: going on from the answers in {path}", file=sys.stderr)
-        self.reused += 1
+
+def _check_turns(data: TensorDictBase, past: Fields, rows: Tensor) -> None:
+    """Refuse to go on taking a game for BabyAI once an action has turned the agent otherwise.
+
+    An observation does not show options such as `compass`, which change what each action means.
+    """
+    if "direction" not in data:
+        return
+    previous_step = data["step_count"][rows, 0] - 1
+    slot = previous_step % past["action"].shape[1]
+    was_played = (previous_step >= 0) & (past["step_count"][rows, slot] == previous_step)
+    action = past["action"][rows, slot]
+    turn = (action == RIGHT).long() - (action == LEFT).long()
+    expected = (past["direction"][rows, slot].view(-1) + turn) % 4
+    if (was_played & (data["direction"][rows].view(-1) != expected)).any():
+        raise InputError(f"the agent does not turn as in BabyAI, so {_NEEDS_ENV}")
 
 
 def _like_babyai(data: TensorDictBase) -> GridEnv:
@@ -240,10 +312,10 @@ def _like_babyai(data: TensorDictBase) -> GridEnv:
         for tokens in data["mission"].flatten(0, -2).tolist():
             parse(" ".join(VOCABULARY[token] for token in tokens))
     except (KeyError, IndexError, ValueError):
-        raise InputError("give text_policy the environment: text_policy(ask, env)") from None
+        raise InputError(_NEEDS_ENV) from None
     encoding = "symbolic" if data["observation"].shape[-1] == 3 else "one_hot"
     if data["observation"].shape[-3:-1] != (7, 7):
-        raise InputError("give text_policy the environment: text_policy(ask, env)")
+        raise InputError(_NEEDS_ENV)
     env = make("BabyAI-GoToLocal-v0", compile=False, encoding=encoding)
     env.id = "BabyAI"
     return env

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchgrid.errors import InputError, check_choice, check_int
-from torchgrid.language.describing import described, has_sentences, mapped
+from torchgrid.language.describing import (
+    NEEDS_DIRECTION,
+    described,
+    described_by_compass,
+    has_sentences,
+    mapped,
+    moves_by_compass,
+)
 from torchgrid.observe.observer import Observer
 
 TEMPLATE = """\
@@ -48,7 +55,11 @@ class Prompts:
     def lines(self, observer: Observer, view: Tensor, direction: Tensor | None) -> list[list[str]]:
         if self._is_map(observer):
             return [text.split("\n") for text in mapped(observer, view, direction)]
-        return described(observer, view)
+        if not moves_by_compass(observer):
+            return described(observer, view)
+        if direction is None:
+            raise InputError(NEEDS_DIRECTION)
+        return described_by_compass(observer, view, direction)
 
     def prompt(self, observer: Observer, situation: Situation) -> str:
         if callable(self._template):

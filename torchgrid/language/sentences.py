@@ -5,6 +5,7 @@ Every sentence that a view can have is made once. A batch is then a few array lo
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,23 @@ from torchgrid.games.minigrid.cells import EMPTY, WALL
 from torchgrid.games.minigrid.objects import Entry, ObjectTable
 
 
-def sentences(view: np.ndarray, objects: ObjectTable) -> list[list[str]]:
+class Ways(NamedTuple):
+    """The words for the agent's front and sides. BabyAI-Text's are these names themselves."""
+
+    forward: str
+    left: str
+    right: str
+
+
+RELATIVE_WAYS = Ways("forward", "left", "right")
+
+
+def sentences(
+    view: np.ndarray, objects: ObjectTable, ways: Ways = RELATIVE_WAYS
+) -> list[list[str]]:
+    """Return the sentences of each view."""
     rows, size, middle = len(view), view.shape[1], view.shape[1] // 2
-    numbers, texts = _every_sentence(objects, size)
+    numbers, texts = _every_sentence(objects, size, ways)
     kinds, per_place = view[..., 0], len(objects.entries) + 1
     things = numbers[kinds, view[..., 1], view[..., 2]]
     held = things[:, middle, -1].copy()
@@ -35,7 +50,7 @@ def _steps_to_a_wall(line: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=16)
-def _every_sentence(objects: ObjectTable, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _every_sentence(objects: ObjectTable, size: int, ways: Ways) -> tuple[np.ndarray, np.ndarray]:
     """Return a number for each object but walls, by its codes; and the sentences for the hand,
     three walls and each cell, by that number or the wall's distance.
     """
@@ -44,12 +59,12 @@ def _every_sentence(objects: ObjectTable, size: int) -> tuple[np.ndarray, np.nda
         numbers[entry.codes] = number * (entry.codes[0] != WALL)
     names = ["", *map(_called, objects.entries.values())]
     places = [[f"You carry a {name}" for name in names]]
-    for way in ("forward", "left", "right"):
+    for way in ways:
         places.append([f"You see a wall {_steps(count, way)}" for count in range(size)])
     for x, y in itertools.product(range(size), repeat=2):
         aside, ahead = x - size // 2, size - 1 - y
-        ways = (abs(aside), "right" if aside > 0 else "left"), (ahead, "forward")
-        where = " and ".join(_steps(*way) for way in ways if way[0])
+        distances = (abs(aside), ways.right if aside > 0 else ways.left), (ahead, ways.forward)
+        where = " and ".join(_steps(count, way) for count, way in distances if count)
         places.append([f"You see a {name} {where}" for name in names])
     texts = np.empty((len(places), max(len(names), size)), object)
     for row, place in zip(texts, places, strict=True):
