@@ -37,8 +37,9 @@ class Report:
         filmed: The episodes in `videos`, which holds each of them in every view.
         tasks: The ids of a mixture, which `per_episode["task"]` indexes. Otherwise it is empty.
         max_steps: The longest that an episode could have been, if that is known.
-        shared_levels: How many of the episodes were on a level that the run learnt from, in its
-            demonstrations or its stored training levels. It is None if that is not known.
+        shared_levels: How many of the episodes were on a level that the run could learn from: one
+            of its demonstrations, its stored levels or its XLand rulesets, or of those of a run
+            that it started from. It is None if that is not known.
         kinds: The game's kinds of level, if it has any, which `per_episode["kind"]` indexes.
     """
 
