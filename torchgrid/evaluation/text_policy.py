@@ -138,6 +138,9 @@ class TextPolicy:
         Args:
             name: What is evaluated.
 
+        Returns:
+            A context manager, which gives no value.
+
         Raises:
             InputError: Another evaluation is writing the same transcript.
         """
