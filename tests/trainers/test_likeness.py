@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torchrl.envs import Compose, RewardScaling
 
 from tests.helpers import ROOM
 from tests.trainers.helpers import Tempered
@@ -103,6 +104,13 @@ def test_seeds_from_a_loop_and_from_train_seeds_are_one_group(tmp_path):
     train_seeds(ROOM, "0-1", tmp_path, jobs=1, settings=QUICK | TINY, **code)
     quick(tmp_path / "2", TINY, seed=2, **code)
     assert groups(tmp_path) == {"all runs": 3} and len(rows) == 3
+
+
+def test_a_transform_that_an_earlier_seed_has_used_is_still_the_same(tmp_path):
+    transform = Compose(RewardScaling(0, 2))
+    for seed in (0, 1):
+        quick(tmp_path / str(seed), TINY, seed=seed, transform=transform)
+    assert groups(tmp_path) == {"all runs": 2}
 
 
 def test_a_callback_and_the_weights_of_an_instance_set_runs_apart(tmp_path):

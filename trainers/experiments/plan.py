@@ -9,9 +9,13 @@ from torchgrid.errors import InputError
 from torchgrid.files import write_text
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
+from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.experiments.ranges import Range
+from torchgrid.trainers.experiments.study import TRIALS
+from torchgrid.trainers.run_files import CONFIG
 
 _PLAN = "sweep.json"
+_FORMAT = ("train", "format")
 
 
 def as_it_began(root: Path, given: ini.Layer) -> ini.Layer:
@@ -23,6 +27,8 @@ def as_it_began(root: Path, given: ini.Layer) -> ini.Layer:
         return given
     stored, _ = _read(root)
     kept: ini.Layer = {}
+    if predates_validation(root) and _FORMAT not in given:
+        kept = ini.unremarked({_FORMAT: _first_config(root)[_FORMAT]})
     # The recipe depends on what is given, so keeping one key can change another.
     while differing := _differing_keys(stored, kept | given):
         kept |= differing
@@ -34,11 +40,33 @@ def as_it_began(root: Path, given: ini.Layer) -> ini.Layer:
 
 def require_same(root: Path, given: ini.Layer, ranges: dict[str, Range]) -> None:
     """Store the plan of a new sweep, or refuse one that differs from the stored plan."""
-    text = json.dumps([ini.changes(planned(given)), ranges], indent=1, sort_keys=True)
+    text = json.dumps([_changes(planned(given)), ranges], indent=1, sort_keys=True)
     if not (root / _PLAN).exists():
         write_text(root / _PLAN, text)
     elif _read(root) != json.loads(text):
         raise InputError(f"{root} holds a sweep of other settings or ranges: choose another --out")
+
+
+def predates_validation(root: Path) -> bool:
+    """Return whether the sweep began when trials were still scored on the evaluation levels."""
+    written = _first_config(root)
+    return _FORMAT in written and ("env", "validation_share") not in written
+
+
+def _first_config(root: Path) -> ini.Layer:
+    """Return the settings of the first trial that began, or none."""
+    configs = [path for path in root.glob(f"{TRIALS}/*/{CONFIG}") if path.parent.name.isdecimal()]
+    if not configs:
+        return {}
+    return ini.read_file(min(configs, key=lambda path: int(path.parent.name)))
+
+
+def _changes(config: Config) -> dict[str, Any]:
+    """Return the settings that are not the schema's defaults, as JSON would read them back."""
+    changes = ini.changes(config)
+    if changes.get("train.format") == 2:  # the default when such a sweep wrote its plan
+        del changes["train.format"]
+    return dict(json.loads(json.dumps(changes)))
 
 
 def _read(root: Path) -> list[dict[str, Any]]:
@@ -55,7 +83,7 @@ def _read(root: Path) -> list[dict[str, Any]]:
 def _differing_keys(stored: dict[str, Any], given: ini.Layer) -> ini.Layer:
     """Return the stored values of the keys that are not given, and would now be different."""
     config = planned(given)
-    now = json.loads(json.dumps(ini.changes(config)))
+    now = _changes(config)
     if any(now.get(name) != stored.get(name) for name in ("env.id", "train.algo")):
         return {}  # it is another sweep, whose keys may not even exist here
     began = ini.defaults_of(config) | ini.unremarked(ini.read_flags(stored))

@@ -15,6 +15,7 @@ from torchgrid.files import write_text
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.effects import warn_of_unused
 from torchgrid.trainers.config.level_choice import LevelChoice
+from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.experiments import plan
 from torchgrid.trainers.experiments.fresh_weights import require_no_instances
 from torchgrid.trainers.experiments.ranges import never_used, ranges_of
@@ -44,7 +45,10 @@ def sweep(
     executor: Executor | None = None,
     **options: Any,
 ) -> Path:
-    """Search the ranges under `[sweep]` for the highest final return on the evaluation levels.
+    """Search the ranges under `[sweep]` for the highest final return.
+
+    If the config has a test split or `[eval] levels`, the trials are scored on validation levels,
+    and only the runs that confirm the winner play those.
 
     Each trial has a seed of its own, and stops early if its curve falls below the median. Every
     combination of the choices and integers is tried once before any is tried again, and those
@@ -96,7 +100,10 @@ def sweep(
         plan.require_same(root, given, ranges)
         _require_same_code(root, given, own)
         own = replace(own, series=record.new_series())
-        best, gaps = search(root, base, ranges, own, trials, seed, workers)
+        of_trials = base
+        if not plan.predates_validation(root):
+            of_trials = base | _on_validation_levels(config_before)
+        best, gaps = search(root, of_trials, ranges, own, trials, seed, workers)
         note = f"Trial {best.number} of a sweep. As the best of many, its return there is too high."
         winner = ini.unremarked(ini.read_flags(best.params))
         best_settings = ini.with_network(given | winner, own.network is not None)
@@ -120,6 +127,18 @@ def _saying_how_to_go_on(root: Path) -> Iterator[None]:
     except KeyboardInterrupt as stop:
         how = f"stopped: continue with the same command, and --out {root}"
         raise Stopped(how, getattr(stop, "signal_number", signal.SIGINT)) from None
+
+
+def _on_validation_levels(config: Config) -> ini.Layer:
+    """Return the settings that keep the choice of a winner off the levels of the final score."""
+    settings = LevelChoice(config).sweep_settings()
+    if settings:
+        print(
+            "torchgrid: the trials are scored on validation levels, and only the runs that confirm "
+            "the winner on the evaluation levels",
+            file=sys.stderr,
+        )
+    return ini.unremarked(ini.read_flags(settings))
 
 
 def _require_same_code(root: Path, given: ini.Layer, own: Own) -> None:

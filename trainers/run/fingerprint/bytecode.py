@@ -1,12 +1,19 @@
 """What a function's bytecode does, and which outside names it reads."""
 
 import dis
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from torchgrid.engine.hashing import digest_of
 
+ADDING_METHODS = ("append", "extend", "add")
+SETS_AN_ITEM, ADDS_TO_AN_ITEM = "[key] = …", "[key].append"
+"""These end a chain of attributes whose last value is only written to."""
+
+_KEY_STEPS = ("LOAD_", "BUILD_", "FORMAT_", "BINARY_SUBSCR", "PRECALL", "CALL")
+_LONGEST_KEY = 16
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -78,17 +85,39 @@ class Bytecode:
         return names
 
     def _reads(self, loads: tuple[str, ...]) -> list[tuple[str, ...]]:
-        chains: list[list[str]] = []
-        in_chain = False
-        for step in self._instructions:
-            if step.opname in loads:
-                chains.append([step.argval])
-                in_chain = True
-            elif in_chain and step.opname in _ATTRIBUTE_LOADS:
-                chains[-1].append(step.argval)
-            else:
-                in_chain = False
-        return sorted({tuple(chain) for chain in chains})
+        steps = self._instructions
+        chains = set()
+        for start, step in enumerate(steps):
+            if step.opname not in loads:
+                continue
+            end = start + 1
+            while steps[end].opname in _ATTRIBUTE_LOADS:
+                end += 1
+            chain = tuple(step.argval for step in steps[start:end])
+            chains.add(_with_write(chain, steps[end : end + _LONGEST_KEY]))
+        return sorted(chains)
+
+
+def _with_write(chain: tuple[str, ...], following: list[dis.Instruction]) -> tuple[str, ...]:
+    """Extend a chain if the code goes on as `x[key] = …`, `x[key].append` or
+    `x.setdefault(key, []).append`, as a callback does that keeps a log.
+    """
+    is_setdefault = len(chain) > 1 and chain[-1] == "setdefault"
+    depth = 1 if is_setdefault else 0  # how many values lie on the stack above `x`
+    for step, next_step in itertools.pairwise(following):
+        if step.opname == "STORE_SUBSCR" and depth == 1 and not is_setdefault:
+            return (*chain, SETS_AN_ITEM)
+        if not step.opname.startswith(_KEY_STEPS):
+            break
+        depth += dis.stack_effect(step.opcode, step.arg)
+        if depth > 0:
+            continue
+        gets_item = step.opname == ("CALL" if is_setdefault else "BINARY_SUBSCR")
+        is_added_to = next_step.opname in _ATTRIBUTE_LOADS and next_step.argval in ADDING_METHODS
+        if depth == 0 and gets_item and is_added_to:
+            return (*(chain[:-1] if is_setdefault else chain), ADDS_TO_AN_ITEM)
+        break
+    return chain
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

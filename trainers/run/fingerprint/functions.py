@@ -11,12 +11,17 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from torchgrid.trainers.run.fingerprint.bytecode import Bytecode
+from torchgrid.trainers.run.fingerprint.bytecode import (
+    ADDING_METHODS,
+    ADDS_TO_AN_ITEM,
+    SETS_AN_ITEM,
+    Bytecode,
+)
 from torchgrid.trainers.run.fingerprint.libraries import Libraries
 
 _DYNAMIC_BUILTINS = ("eval", "exec", "globals", "__import__")
 _COLLECTIONS = (list, set, collections.deque)
-_WRITING_METHODS = ("append", "extend", "add")
+_DICTS = (dict, collections.defaultdict)
 _MISSING = object()
 
 
@@ -88,7 +93,7 @@ def _followed(
     A method or a property may read all of its object, so the chain ends at that object.
     """
     for attribute in attributes:
-        if type(value) in _COLLECTIONS and attribute in _WRITING_METHODS:
+        if _only_writes(value, attribute):
             return f"{path}.{attribute}", Text("writes to a collection, and does not read it")
         if inspect.ismodule(value):
             member = getattr(value, attribute, _MISSING)
@@ -103,6 +108,19 @@ def _followed(
         path = f"{path}.{attribute}"
         value = member
     return path, value
+
+
+def _only_writes(value: Any, attribute: str) -> bool:
+    """Return whether the use can't depend on the contents, so that a growing log does not count."""
+    if attribute == SETS_AN_ITEM:
+        return type(value) in (*_DICTS, list)
+    if attribute != ADDS_TO_AN_ITEM:
+        return attribute in ADDING_METHODS and type(value) in _COLLECTIONS
+    if type(value) not in (*_DICTS, list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    makes_collections = getattr(value, "default_factory", list) in _COLLECTIONS
+    return makes_collections and all(type(item) in _COLLECTIONS for item in items)
 
 
 def _imported_values(

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torchrl.envs import Transform
 
 from torchgrid.trainers.run.fingerprint.functions import Text
 from torchgrid.trainers.run.fingerprint.leaves import is_literal, leaf_text, shortened
@@ -122,7 +123,10 @@ def _module_parts(module: nn.Module) -> Parts:
         internal = attributes.pop(name, None)
         if name.endswith("_hooks") and internal:
             attributes[name] = list(internal.values())  # the keys count the process's hooks
-    if not module.training:
+    if isinstance(module, Transform):  # an environment sets these, and its mode, when it uses one
+        for name in ("_container", "_parent", "_cached_container"):
+            attributes.pop(name, None)
+    elif not module.training:
         attributes["training"] = False
     yield from _attributes({**attributes, **module._parameters, **module._buffers})
     yield from _attributes(module._modules)
