@@ -124,9 +124,9 @@ def _module_parts(module: nn.Module) -> Parts:
         if name.endswith("_hooks") and internal:
             attributes[name] = list(internal.values())  # the keys count the process's hooks
     if isinstance(module, Transform):  # an environment sets these, and its mode, when it uses one
-        for name in ("_container", "_parent", "_cached_container"):
+        for name in ("_container", "_parent"):
             attributes.pop(name, None)
-    elif not module.training:
+    elif not module.training and not isinstance(module, nn.ModuleList):
         attributes["training"] = False
     yield from _attributes({**attributes, **module._parameters, **module._buffers})
     yield from _attributes(module._modules)
