@@ -42,7 +42,8 @@ def advice(config: Config, trained: Report, at_random: Report) -> str | None:
         return None
     train, ideas = config.train, ["more --train.total-steps"]
     ideas += config.algorithm.ideas_to_try(train.algo)
-    ideas += [] if train.recurrent else ["--train.recurrent if the task needs a memory"]
+    if not (train.recurrent or train.own_network or train.encoder == "maze"):
+        ideas.append("--train.recurrent if the task needs a memory")
     return (
         f"torchgrid: this run is not clearly better than random play, with a mean return of "
         f"{trained.mean_return:.3f} against {at_random.mean_return:.3f}. Try {'; or '.join(ideas)}."
