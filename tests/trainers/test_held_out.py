@@ -108,6 +108,12 @@ def test_a_bank_of_xland_levels_is_split_by_ruleset(tmp_path):
     assert rulesets(XLAND, levels.training).isdisjoint(rulesets(XLAND, levels.evaluation()["eval"]))
 
 
+def test_validation_levels_of_xland_have_rulesets_of_their_own():
+    levels = levels_of(XLAND, {"env.validation_share": 0.1})
+    others = rulesets(XLAND, levels.training) | rulesets(XLAND, levels.evaluation()["eval"])
+    assert rulesets(XLAND, levels.validation).isdisjoint(others)
+
+
 def test_a_run_counts_the_scored_rulesets_that_it_could_learn_from(xland_run):
     last = read_metrics(xland_run)[-1]
     assert last["eval/shared_levels"] == last[f"eval/{OTHER_XLAND}/shared_levels"] == 0
@@ -155,7 +161,9 @@ def test_a_run_remembers_the_levels_of_all_the_runs_before_it(tmp_path):
 
 def test_a_start_from_other_levels_or_from_the_train_split_is_allowed(xland_run, tmp_path):
     smaller = trained(DOOR_KEY, tmp_path / "smaller")
-    larger = trained("MiniGrid-DoorKey-6x6-v0", tmp_path / "a", {"env.split": "train"}, init=smaller)
+    larger = trained(
+        "MiniGrid-DoorKey-6x6-v0", tmp_path / "a", {"env.split": "train"}, init=smaller
+    )
     for run in (larger, trained(OTHER_XLAND, tmp_path / "b", init=xland_run)):
         assert read_metrics(run)[-1]["eval/shared_levels"] == 0
 

@@ -8,6 +8,7 @@ from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.level_source import Bank, Source
 from torchgrid.errors import InputError
 from torchgrid.game import Game, Shape, State
+from torchgrid.game.rng import mix
 from torchgrid.game.schema import schema_of
 from torchgrid.game.splitting import is_test_key
 from torchgrid.levels.bank import Levels
@@ -48,20 +49,24 @@ def bank_keys(game: Game, levels: Levels) -> Tensor:
     return level_keys(game, source, shape, torch.arange(len(levels)))
 
 
-def split_apart(game: Game, levels: Levels, test_share: float) -> tuple[Levels, Levels]:
+def split_apart(
+    game: Game, levels: Levels, test_share: float, seed: int = 0
+) -> tuple[Levels, Levels]:
     """Divide a bank into (train, test), so that no level of one is the same as one of the other.
 
     `Levels.split` knows no game, so it may part two layouts of one ruleset, or two drawings of one
-    level.
+    level. A split of one of the two parts needs another `seed`.
 
     Raises:
         InputError: The bank has too few different levels.
     """
     if game.splits_itself and game.split_key(_first_state(game, levels)) is not None:
-        in_test = is_test_key(bank_keys(game, levels), test_share)
+        keys = bank_keys(game, levels)
+        # With seed 0, the split is the one that the game makes of its generated levels.
+        in_test = is_test_key(mix(keys, seed) if seed else keys, test_share)
         train, test = levels[~in_test], levels[in_test]
     else:
-        train, test = levels.split(test_share)
+        train, test = levels.split(test_share, seed)
         test = test[~torch.isin(bank_keys(game, test), bank_keys(game, train))]
     if not len(train) or not len(test):
         raise InputError(

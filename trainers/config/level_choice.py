@@ -189,7 +189,9 @@ class LevelChoice:
 
         training, validation = options["levels"], None
         if env.validation_share:
-            training, validation = training.split(env.validation_share)
+            split = {name: options[name] for name in options.keys() & {"split", "test_share"}}
+            game = registry.configured(self._first_game, split)
+            training, validation = split_apart(game, training, env.validation_share, seed=1)
         if env.level_count is not None:
             if env.level_count > len(training):
                 raise InputError(
@@ -241,8 +243,11 @@ class LevelChoice:
         levels, test_share = self._bank(path), self._config.env.test_share
         if self._has_older_rules:
             return levels.split(test_share)
-        first_game, *_ = games_of(self._config).values()
-        return split_apart(first_game, levels, test_share)
+        return split_apart(self._first_game, levels, test_share)
+
+    @property
+    def _first_game(self) -> Game:
+        return next(iter(games_of(self._config).values()))
 
     def _read(self, path: str | None) -> Levels:
         return self._generated({}) if path is None else load_levels(path)
