@@ -72,19 +72,14 @@ class ES(Algorithm):
         self._pairs = settings.population // 2
         share = sim.num_envs // 2
         self._own = slice(ranks.rank() * share, (ranks.rank() + 1) * share)
-        self._population = Population(
-            network,
-            self._pairs,
-            settings.rank,
-            settings.sigma,
-            first_sights(sim, 256)["observation"],
-        )
-        self._players = Players(network, self._population, sim)
+        self._make_population()
         self.generation = 0
 
     @torch.no_grad()
     def update(self, progress: float) -> tuple[int, dict[str, float]]:
         started = time.process_time()
+        if not self._population.fits(self.network):
+            self._follow_new_layers()
         # Every rank draws the whole generation from one seed, so CPUs exchange only scores.
         seed = derived_seed(self.seed, self.generation)
         random = torch.Generator(self.sim.device).manual_seed(seed)
@@ -122,6 +117,21 @@ class ES(Algorithm):
             "acting_seconds": played - started,
             "learning_seconds": time.process_time() - played,
         }
+
+    def _make_population(self) -> None:
+        typical = first_sights(self.sim, 256)["observation"]
+        rank, sigma = self.settings.rank, self.settings.sigma
+        self._population = Population(self.network, self._pairs, rank, sigma, typical)
+        self._players = Players(self.network, self._population, self.sim)
+
+    def _follow_new_layers(self) -> None:
+        """Perturb and train the parameters that the network has now, after a change to them."""
+        self._make_population()
+        self.optimizer.zero_grad()  # Adam passes over a frozen parameter if it has no gradient.
+        parameters = list(self.network.parameters())
+        self.optimizer.param_groups[0]["params"] = parameters
+        for removed in self.optimizer.state.keys() - set(parameters):
+            del self.optimizer.state[removed]
 
     def _play(self, generation: Generation, seed: int) -> Fields:
         """Play one episode for each member. A pair shares its level and its random numbers."""

@@ -21,6 +21,7 @@ from torchgrid.trainers.algorithms.es.signs import Signed, signed
 from torchgrid.trainers.networks.fast.bags import bag
 
 MAX_NOISE_BYTES = 2**33
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _PAIRS_AT_ONCE = 256  # so that unpacked signs stay in cache
 
 
@@ -72,6 +73,13 @@ class Population:
         self._signed: dict[nn.Parameter, Signed] = {}
         self._shapes: dict[nn.Parameter, list[tuple[int, ...]]] = {}
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        self._parameters = _parameters_of(network)
+        for layer in network.modules():
+            if isinstance(layer, _BATCH_NORMS) and layer.training:
+                raise InputError(
+                    "in ES each row of a batch has other weights, so batch norm would mix the "
+                    "members: use nn.LayerNorm, or call eval() on that layer"
+                )
         self._add(network)
         if not self._shapes:
             raise InputError("the network has nothing to train: no parameter has requires_grad")
@@ -86,6 +94,10 @@ class Population:
                 f"the population's noise needs {size / 2**30:.0f} GiB, and the limit is "
                 f"{MAX_NOISE_BYTES // 2**30}: lower [es] population, or use a low [es] rank"
             )
+
+    def fits(self, network: nn.Module) -> bool:
+        """Return whether no parameter has been added, replaced, frozen or unfrozen since."""
+        return _parameters_of(network) == self._parameters
 
     def draw(self, random: torch.Generator, pairs: int) -> dict[nn.Parameter, Noise]:
         """Draw noise of unit variance. The same seed gives the same noise on every rank."""
@@ -163,6 +175,10 @@ class Population:
             )
         self._shapes |= shapes
         self._forwards[layer] = forward
+
+
+def _parameters_of(network: nn.Module) -> dict[nn.Parameter, bool]:
+    return {parameter: parameter.requires_grad for parameter in network.parameters()}
 
 
 def _rows(values: Tensor, pairs: slice | Tensor) -> Tensor:
