@@ -1,8 +1,29 @@
 import pytest
 
+from torchgrid.compiler import modules, program
+
 
 @pytest.fixture(autouse=True)
 def no_curve(request, monkeypatch):
     """Drawing it takes longer than a short run."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("torchgrid.trainers.curve_picture.draw", lambda *_: None)
+
+
+@pytest.fixture
+def no_earlier_notices(monkeypatch):
+    monkeypatch.setattr("torchgrid.compiler.reporting._warned", set())
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Programs run as they would be traced, with no build but a loop's. It lists them."""
+    made, usual = [], modules.built
+
+    def built(job, device, rows):
+        own = program.Program(job, device, rows)
+        made.append(own.cached.fingerprint)
+        return usual(job, device, rows) if "step" in job.name else own
+
+    monkeypatch.setattr(modules, "built", built)
+    return made

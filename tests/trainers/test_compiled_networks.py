@@ -12,54 +12,14 @@ from torch import nn
 
 import torchgrid
 from tests.helpers import SMALL_DOOR_KEY, eager
-from tests.trainers.helpers import Tempered, is_compiled, learner_for, weights
+from tests.trainers.helpers import Tempered, is_compiled, weights
+from tests.trainers.twins import Twins
 from torchgrid import InputError
-from torchgrid.compiler import modules, program
+from torchgrid.compiler import guard, modules
 from torchgrid.trainers import GRU, Network, ppo
 
 SCALE = 1.0
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_notices(monkeypatch):
-    monkeypatch.setattr("torchgrid.compiler.reporting._warned", set())
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Programs run as they would be traced, with no build but a loop's. It lists them."""
-    made, usual = [], modules.built
-
-    def built(job, device, rows):
-        own = program.Program(job, device, rows)
-        made.append(own.cached.fingerprint)
-        return usual(job, device, rows) if "step" in job.name else own
-
-    monkeypatch.setattr(modules, "built", built)
-    return made
-
-
-class Twins:
-    """A compiled run and an eager one, which draw the same numbers."""
-
-    def __init__(self, own, **settings):
-        self.both, self.updates = [], 0
-        for compile in (True, False):
-            torch.manual_seed(0)
-            given = {"env.compile": compile} | settings
-            self.both.append(learner_for(SMALL_DOOR_KEY, own, **given)[0])
-        self.networks = [learner.network for learner in self.both]
-
-    def update(self):
-        """Returns whether the first acted compiled, and learnt compiled."""
-        self.updates, logged = self.updates + 1, []
-        for learner in self.both:
-            torch.manual_seed(self.updates), random.seed(0), np.random.seed(0)
-            logged.append({k: v for k, v in learner.update(0)[1].items() if "seconds" not in k})
-        assert logged[0] == pytest.approx(logged[1], abs=1e-3, rel=1e-3)
-        states = (network.state_dict() for network in self.networks)
-        torch.testing.assert_close(*states, atol=2e-4, rtol=1e-3)
-        return is_compiled(self.both[0].collector, self.both[0].updater)
+pytestmark = pytest.mark.usefixtures("no_earlier_notices")
 
 
 def masked(network):
@@ -96,7 +56,7 @@ def test_a_change_in_the_middle_of_a_run_acts_as_it_does_eager(name):
 
 
 def test_the_built_in_network_is_masked_in_the_middle_of_a_run_and_compiled_again(monkeypatch):
-    monkeypatch.setattr(modules, "_PATIENCE", 1)
+    monkeypatch.setattr(guard, "_PATIENCE", 1)
     twins = Twins({})
     assert twins.update() == (True, True)
     for network in twins.networks:
@@ -154,7 +114,7 @@ UNTRACEABLE = {
     "reads a tensor's value with bool": lambda self, x: x * 2 if x.mean() > 0 else x,
     "reads a tensor's value with item": lambda self, x: x / x.abs().max().item(),
     "calls print": lambda self, x: print(end="") or x,
-    "calls Random.random": lambda self, x: x * random.random(),
+    "random.random has a state": lambda self, x: x * random.random(),
     "draws from its own generator": lambda self, x: x * torch.rand((), generator=self.own),
     "network.turns has a state": lambda self, x: x * next(self.turns),
     "sets an attribute": lambda self, x: (

@@ -49,13 +49,17 @@ class BackgroundProgram:
         self._waiting = False
 
     def _suits(self) -> bool:
+        if self.program.is_withdrawn:
+            return False
         fingerprint = self.program.cached.fingerprint
         return fingerprint.exact and fingerprint.operations <= _MAX_OPERATIONS
 
     def _move_on(self) -> None:
+        self._waiting = self._suits()
+        if not self._waiting:
+            return
         cached = self.program.cached
         self._due = cached.fingerprint.operations * _WORTH_S
-        self._waiting = self._suits()
-        if self._waiting and (self._spent > self._due or cached.exists()):
+        if self._spent > self._due or cached.exists():
             self._waiting = False
             self.program.order(strict=False, busy_for=self._spent)

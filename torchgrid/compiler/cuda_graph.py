@@ -50,6 +50,11 @@ class CudaGraph(Generic[T]):
         self._kept: _OnOneStream | None = None
         self._calls = 0
 
+    def disable(self) -> None:
+        """Call the function itself from now on, as its Python has to run each time."""
+        self._usable = False
+        self.forget()
+
     def keep_for(self, identity: object) -> None:
         """Drop the graph unless `identity`, which stands for what it holds, is as it was."""
         if identity != self._identity:

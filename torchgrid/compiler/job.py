@@ -11,6 +11,10 @@ from torch import Tensor
 Function = Callable[..., Sequence[Tensor]]
 
 
+class Mismatch(RuntimeError):
+    """Two forms of one function give different results."""
+
+
 @dataclass(frozen=True)
 class Job:
     """A function of contiguous tensors, which may change them in place.
@@ -53,7 +57,7 @@ class Job:
             before: list[Tensor | int] = [*[0] * (len(actual) - len(example)), *example]
             agree = functools.partial(self._agree, exact)
             if len(actual) != len(expected) or not all(map(agree, actual, expected, before)):
-                raise RuntimeError(f"the compiled code of {self.name} is wrong")
+                raise Mismatch(f"the compiled code of {self.name} is wrong")
 
     def _copied(self, example: list[Tensor]) -> list[Tensor]:
         return [x if place in self.only_read else x.clone() for place, x in enumerate(example)]

@@ -72,13 +72,14 @@ class Program:
 
     Attributes:
         on_arrival: Called when it is no longer pending.
+        is_withdrawn: Whether it runs eager for good, as its code has changed or can't be traced.
         replays: Whether `sized` replays a recording of the eager function, as no compiler is there.
     """
 
     def __init__(self, job: Job, device: torch.device, rows: int | None = None) -> None:
         self.job = job
         self.run = job.function
-        self.compiled = self.pending = self.replays = False
+        self.compiled = self.pending = self.replays = self.is_withdrawn = False
         self.on_arrival: Callable[[], None] = lambda: None
         self._on_cpu, self._rows = device.type == "cpu", rows
         self._plans = self._strict = False
@@ -102,6 +103,14 @@ class Program:
 
     def compile(self, strict: bool) -> None:
         compile_all([self], strict)
+
+    def withdraw(self) -> None:
+        """Run the eager function from now on. Ask `sized` and `filler` again after this."""
+        if self.pending:
+            _builds().forget(self.cached)
+        self.run = self.job.function
+        self.compiled = self.pending = self._plans = False
+        self.is_withdrawn = True
 
     def plan(self, arguments: Sequence[Tensor]) -> "Plan | None":
         """Return a `Plan` for arguments of exactly these sizes, or None if there can be none."""
@@ -215,7 +224,7 @@ def _replaying(job: Job, rows: int | None) -> Function:
 
 def order_all(programs: Sequence[Program], strict: bool) -> None:
     """Load each program's build, or plan it. Only another route than the CPU's compiles now."""
-    fresh = [each for each in programs if not each.compiled and not each.pending]
+    fresh = [each for each in programs if not (each.compiled or each.pending or each.is_withdrawn)]
     _by_first_route(fresh, Program._load_or_plan, strict)
 
 

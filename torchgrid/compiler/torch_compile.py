@@ -15,9 +15,8 @@ def compile_for(job: Job, rows: int) -> Function:
     """Compile the job's function for a batch of `rows`. Other sizes run eager."""
     print(f"torchgrid: compiling {job.name} with torch.compile", file=sys.stderr)
     graph, example = traced(job, rows)
-    compiled = torch.compile(
-        graph, fullgraph=True, dynamic=False, options=options_for(example[0].device)
-    )
+    options = options_for(example[0].device) | {"assert_indirect_indexing": job.checks_indices}
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options)
     shapes = [value.shape for value in example]
     del example  # the check makes its own, and they may take gigabytes
 

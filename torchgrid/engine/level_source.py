@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchgrid.compiler.background import BackgroundProgram
 from torchgrid.compiler.job import Job
+from torchgrid.compiler.program import Program
+from torchgrid.compiler.user_code import has_user_class
 from torchgrid.engine import trials
 from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.rejection import Rounds, first_keys, first_valid
@@ -66,6 +68,11 @@ class Source(ABC):
         index = ids % len(self.extents["level_limit"])
         return {name: self.extents[name][index] for name in EXTENT}
 
+    @property
+    def programs(self) -> list[Program]:
+        """The programs of the game's own code that may be compiled."""
+        return []
+
     def compile(self) -> None:  # noqa: B027 - a bank only copies rows
         """Compile now whatever might be compiled later."""
 
@@ -100,6 +107,10 @@ class WithTrials(Source):
 
     def hashes(self, ids: Tensor) -> Tensor:
         return self._inner.hashes(ids)
+
+    @property
+    def programs(self) -> list[Program]:
+        return self._inner.programs
 
     def compile(self) -> None:
         self._inner.compile()
@@ -154,7 +165,14 @@ class Generator(Source):
 
         def deferred(role: str, function: Callable[..., list[Tensor]]) -> BackgroundProgram:
             name = f"the {role} of {title(game)}"
-            job = Job(name, functools.partial(function, game), _keys, threads, checked_rows=61)
+            job = Job(
+                name,
+                functools.partial(function, game),
+                functools.partial(_keys, device),
+                threads,
+                checked_rows=61,
+                checks_indices=has_user_class(game),
+            )
             return BackgroundProgram(job, device, compile and not game.generator_loops)
 
         self._builder = deferred("generator", _generate)
@@ -172,6 +190,10 @@ class Generator(Source):
         if self._game.generator_loops:  # it reads on the host in any case
             return self(ids)
         return self._joined([self._in_rounds(part) for part in ids.split(self._at_once)])
+
+    @property
+    def programs(self) -> list[Program]:
+        return [] if self._game.generator_loops else [stage.program for stage in self._stages]
 
     def compile(self) -> None:
         for program in self._stages:
@@ -243,5 +265,5 @@ def _probe(game: Game, keys: Tensor, level_keys: Tensor) -> list[Tensor]:
     return [feasible, keys.clone()]
 
 
-def _keys(rows: int) -> Iterator[list[Tensor]]:
-    yield [mix(torch.arange(rows), salt) for salt in (1, 2)]
+def _keys(device: torch.device, rows: int) -> Iterator[list[Tensor]]:
+    yield [mix(torch.arange(rows, device=device), salt) for salt in (1, 2)]

@@ -49,6 +49,8 @@ class Programs:
         self._examples = Examples(setup.rules, source, setup.device)
         self._checked_rows = max(self.actions, min(251, _CHECKED_BYTES // row_bytes))
         self._title = title(setup.rules.game)
+        self.of_game: list[Program] = []
+        """The programs that run the game's own code."""
         self.advance = self._program("step", self._advance, self._step_examples)
         self.observe = self._program("view", self._observe, self._view_examples)
         job = Job("the counters", _counters, self._counter_examples)
@@ -113,9 +115,20 @@ class Programs:
         only_read: range = range(0),
     ) -> Program:
         setup, name = self._setup, f"the {role} of {self._title}"
-        job = Job(name, function, examples, setup.threads, self._checked_rows, only_read=only_read)
+        job = Job(
+            name,
+            function,
+            examples,
+            setup.threads,
+            self._checked_rows,
+            checks_indices=setup.is_users_game,
+            only_read=only_read,
+        )
         program = Program(job, setup.device, setup.num_envs)
-        program.replays = setup.replays and setup.num_envs <= _MOST_REPLAYED
+        is_small = setup.num_envs <= _MOST_REPLAYED
+        # A replay freezes even the tensors that a user's game reads.
+        program.replays = setup.replays and is_small and not setup.is_users_game
+        self.of_game.append(program)
         return program
 
     def _advance(self, *flat: Tensor) -> list[Tensor]:

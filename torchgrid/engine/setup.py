@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchgrid.compiler.user_code import has_user_class
 from torchgrid.engine.step import Rules
 from torchgrid.game import Fields
 from torchgrid.observe.observer import Observer
@@ -48,6 +49,13 @@ class Setup:
     def generator_loops(self) -> bool:
         """Whether its levels come from a generator with loops."""
         return self.rules.game.generator_loops and self.levels is None
+
+    @property
+    def is_users_game(self) -> bool:
+        """Whether the game has any class of the user's. Only the built-in games are known to keep
+        their indices in range and to read nothing but their parameters.
+        """
+        return has_user_class(self.rules.game)
 
     @property
     def threads(self) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program, order_all, wait_for
+from torchgrid.compiler.watch import Watch
 from torchgrid.engine import checks, snapshot, trials
 from torchgrid.engine.branching import Brancher
 from torchgrid.engine.cpu import memory
@@ -196,6 +197,7 @@ class Sim:
         Returns:
             `observation`, and the fields that the game shows.
         """
+        self._follow_game()
         return self._steps.observe()
 
     def last_observation(self) -> Fields:
@@ -238,6 +240,7 @@ class Sim:
         Raises:
             InputError: It does not fit, or has a value out of range. Nothing has changed.
         """
+        self._follow_game()
         rules = self.setup.rules
         fields = self.checked_state(state)
         unlike = (not torch.equal(fields[k].to(self.device), self.state[k]) for k in EXTENT)
@@ -312,7 +315,10 @@ class Sim:
     def prepare(self) -> list[Program]:
         # Load the programs or plan their builds, and return them. Only `compile=True` waits.
         steps, programs = self._steps, self._steps.programs
+        self._follow_game()
         if not self._warm:
+            if self.setup.compile and self.setup.is_users_game:
+                self._watch_game()
             if self.setup.compile:
                 with self._fitting():
                     order_all(programs, self.setup.strict)
@@ -340,6 +346,7 @@ class Sim:
 
     @sampler.setter
     def sampler(self, sampler: Sampler | None) -> None:
+        self._follow_game()  # The next watch takes the generator's code as it finds it.
         self._sampler = sampler
         self._wire()
 
@@ -356,10 +363,13 @@ class Sim:
     ) -> None:
         # `step` for a trainer: it writes `RESULTS` and the observed fields into contiguous tensors
         # of the right types and sizes, which nothing checks. `reserve` must come first.
+        if self._watch:
+            self._follow_game()
         self._steps.step_into(actions, results, observed)
 
     def reserve(self, steps: int) -> None:
         # Have the levels ready for so many calls of `step_into`, which a graph can then hold.
+        self._follow_game()
         if isinstance(self._resets, QueueReset) and steps > self._resets.period:
             self.setup = replace(self.setup, stretch=steps)
             self._wire()
@@ -375,6 +385,8 @@ class Sim:
         # A trainer's own function, as a CUDA graph if this batch uses them.
         graph = CudaGraph(name, function, self.device, wanted and self.setup.compile)
         self._graphs.add(graph)
+        if self._watch and self._watch.has_withdrawn:
+            graph.disable()
         return graph
 
     def compiled_job(self, job: Job, rows: int | None = None) -> Program:
@@ -423,8 +435,25 @@ class Sim:
         self.sight = sight_program(setup, [*batch.world])
         self._row_view = functools.lru_cache(256)(functools.partial(RowView, batch, self.sight))
         self._warm = False
+        self._watch: Watch | None = None
         if self.started:
             self.prepare()
+
+    def _watch_game(self) -> None:
+        """Start to check that the compiled code of a user's game does what its Python does."""
+        programs = [*self._programs.of_game, *self.source.programs, self.sight.program]
+        self._watch = Watch({"game": self.game}, programs, self.device, self.setup.strict)
+        if self._watch.has_withdrawn:
+            self._stop_using_withdrawn()
+
+    def _follow_game(self) -> None:
+        if self._watch and self._watch.check():
+            self._stop_using_withdrawn()
+
+    def _stop_using_withdrawn(self) -> None:
+        self._steps.choose_calls()
+        for graph in (*self._graphs, *self._steps.graphs):
+            graph.disable()
 
     def _way_to_reset(self) -> Resets:
         parts, sampler = (self._batch, self.source, self._programs), self._sampler
@@ -448,6 +477,8 @@ class Sim:
         return true_rows(mask)
 
     def _checked(self, actions: Any, name: str = "actions") -> Tensor:
+        if self._watch:  # Every way to step comes through here.
+            self._follow_game()
         if (
             self.started
             and type(actions) is Tensor

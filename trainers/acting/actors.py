@@ -3,18 +3,20 @@ with the batch last, each op runs along whole vectors instead of rows of a few a
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from torchgrid.compiler.guard import Guarded, Tried
 from torchgrid.compiler.job import Job
-from torchgrid.compiler.modules import Arguments, Guarded, Tried, module_program
+from torchgrid.compiler.modules import Arguments, module_program
 from torchgrid.compiler.program import Filler
-from torchgrid.compiler.trial import Untraceable
+from torchgrid.compiler.tensor_calls import as_plain_ops
+from torchgrid.compiler.user_code import Untraceable
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
-from torchgrid.trainers.acting.choice import Choice, choose
+from torchgrid.trainers.acting.choice import BUILT_IN, Choice, choose
 from torchgrid.trainers.networks.examples import example_observations
 from torchgrid.trainers.networks.fast.repeats import Keys, first_alike, rounded_up, rows_of
 from torchgrid.trainers.networks.fast.tracing import Trace
@@ -35,18 +37,25 @@ class Actor:
         self.sim, self.network, self.choice = sim, network, choice
         self.exploration = torch.zeros((), device=sim.device)
         self._check_logits = logits_check(len(sim.game.actions))
+        # Beside an eager network nothing checks the choice for changes, so a user's is eager too.
+        self._compiles_choice = choice in BUILT_IN.values()
         self._policy: _CompiledPolicy | None = None
         self.guard: Guarded[_CompiledPolicy] | None = None
         if compile and sim.setup.compile:
             roots, build = {"network": network, "choice": choice}, self._build
             self.guard = Guarded("the network", roots, build, sim.device)
-            if self.guard.built is None:
+            if self.guard.built is None and self._compiles_choice:
                 self._choose  # noqa: B018 - reading it orders its build
 
     def check(self) -> bool:
-        """Look for changes to the network's code and attributes. Returns whether it is compiled."""
+        """Compare the compiled policy with the plain network. Returns whether it is still used."""
         self._policy = self.guard.check() if self.guard else None
         return self._policy is not None
+
+    def follow_changes(self) -> None:
+        """Do as `check` does between two steps, if a quick look finds any attribute changed."""
+        if self._policy and self.guard and self.guard.state_has_changed():
+            self.check()
 
     @property
     def takes_fewer_rows(self) -> bool:
@@ -60,7 +69,7 @@ class Actor:
 
     def values(self, observed: Fields, memory: Tensor, starts: Tensor) -> Tensor:
         """Return what the `choice` takes each observation to be worth, `[B]`."""
-        if self._policy and len(memory) == self.sim.num_envs:
+        if self._policy:
             chosen = blank_choices(len(memory), memory.device)
             self._policy.act(observed, memory, starts, torch.zeros_like(chosen[1]), chosen)
             return chosen[2]
@@ -82,9 +91,10 @@ class Actor:
         if self._policy:
             return self._policy.act(observed, memory, starts, uniform, chosen)
         outputs, memory = self.outputs(observed, memory, starts)
-        if outputs.shape == (len(self.sim.game.actions) + 1, len(uniform)):
+        offers_all = outputs.shape == (len(self.sim.game.actions) + 1, len(uniform))
+        if offers_all and self._compiles_choice:
             self._choose(chosen, [outputs.view(-1), uniform, self.exploration])
-        else:  # a network may offer only the first few actions
+        else:
             _store(chosen, choose(self.choice, outputs, uniform, self.exploration))
         return memory
 
@@ -123,16 +133,18 @@ class _CompiledPolicy:
         self._encoders = look_ups_in(actor.network)
         sample = example_observations(sim, actor.network, 1)
         self._names, self._searches = [*sample], not sim.setup.queued
-        flat = self._examples(sim.num_envs).flat()
-        trial = tried(lambda: self._act(flat, ()), False)
+        trial = tried(self._example_call(), False)
+        with trial.undone(), as_plain_ops():
+            self._act(self._examples(sim.num_envs).flat(), ())
         self._searches &= self._is_worth_a_search
         if self._searches:
             self._keys = Keys(sim, sample)
         if {*trial.changed} & {w for each in self._encoders for w in each.parameters()}:
             raise Untraceable("it changes the weights of an ObservationEncoder as it runs")
         self._tensors = trial.tensors
-        program = module_program("the policy", self._act, self._examples, trial, sim.num_envs)
-        self.takes_any_rows = sim.device.type == "cpu" and not trial.executed.foreign
+        plain, rows = functools.partial(self._act, plainly=True), sim.num_envs
+        program = module_program("the policy", self._act, self._examples, trial, rows, plain)
+        self.takes_any_rows = sim.device.type == "cpu" and not trial.executed.user_code
         self._sized = functools.cache(lambda rows: program.sized(program.job.example(rows)))
         self._program = program
 
@@ -156,13 +168,33 @@ class _CompiledPolicy:
         results = run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
         return results[0] if results else memory
 
-    def _act(self, flat: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    def _example_call(self) -> Callable[[], object]:
+        """Return a function that takes one step of the plain network and its choice."""
+        actor, sim = self._actor, self._actor.sim
+        observed = example_observations(sim, actor.network, sim.num_envs)
+        memory = torch.zeros(sim.num_envs, memory_size(actor.network), device=sim.device)
+        starts = memory.new_zeros((1, sim.num_envs), dtype=torch.bool)
+        uniform = memory.new_zeros(sim.num_envs)
+
+        def act() -> object:
+            outputs, _ = actor.outputs(observed, memory, starts)
+            return choose(actor.choice, outputs, uniform, actor.exploration)
+
+        return act
+
+    def _act(
+        self, flat: Sequence[Tensor], weights: Sequence[Tensor], plainly: bool = False
+    ) -> list[Tensor]:
         actor, (*chosen, uniform, memory, starts), rest = self._actor, flat[:6], iter(flat[6:])
         spread = next(rest) if self._searches else None
         observed, exploration = {name: next(rest) for name in self._names}, next(rest)
-        with Trace(spread, {encoder: [next(rest)] for encoder in self._encoders}) as trace:
-            outputs, after = actor.outputs(trace.observed(observed), memory, starts[None])
-        self._is_worth_a_search = trace.convolves and not trace.changed_observations
+        if plainly:
+            observed = observed if spread is None else rows_of(observed, spread)
+            outputs, after = actor.outputs(observed, memory, starts[None])
+        else:
+            with Trace(spread, {encoder: [next(rest)] for encoder in self._encoders}) as trace:
+                outputs, after = actor.outputs(trace.observed(observed), memory, starts[None])
+            self._is_worth_a_search = trace.convolves and not trace.changed_observations
         _store(chosen, choose(actor.choice, outputs, uniform, exploration))
         kept = after.to(memory.dtype).clone(memory_format=torch.contiguous_format)
         return [kept] if memory_size(actor.network) else []

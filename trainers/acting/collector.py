@@ -195,6 +195,9 @@ class Collector:
         first_memory = self._memory.clone()
         memory = self._memory
         at_limit = (AtLimit if sim.waits else AtEveryStep)(sim, actor)
+        # Code that runs between two steps may change the network.
+        has_plug_in = sim.sampler is not None or self._plain is not sim
+        calls_back = self._before_step is not None or (has_plug_in and sim.waits)
 
         for t, (starts, uniform, chosen, results, following) in enumerate(self._steps):
             if cells:
@@ -202,6 +205,9 @@ class Collector:
             self._note_untransformed(t)
             if self._before_step:
                 self._before_step()
+                actor.freeze()
+            if calls_back:
+                actor.follow_changes()
             memory = actor.act(seen[t], memory, starts, uniform, chosen)
             sim.step_into(chosen[0], [*results.values()], following)
             taken: Fields = {}
@@ -219,7 +225,7 @@ class Collector:
         self._note_untransformed(-1)
         final = actor.values(seen[-1], memory, self._starts[-1:])
         values = torch.cat([self._value[1:], final[None]]).masked_fill_(self._results["done"], 0)
-        return first_memory, at_limit.written_into(values)
+        return first_memory, at_limit.written_into(values, seen[-1], memory)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the episodes, the memory and the bonuses, for a checkpoint.

@@ -23,12 +23,24 @@ class AtLimit:
             last = rows_of(self._sim.last_observation() | previous | {"memory": memory}, cut)
             self._kept.append(last | {"place": cut + step * len(truncated)})
 
-    def written_into(self, values: Tensor) -> Tensor:
-        """Write the values of the kept observations into `values` `[T, N]`, and return that."""
-        if self._kept:
-            last = {name: torch.cat([each[name] for each in self._kept]) for name in self._kept[0]}
-            places, memory = last.pop("place"), last.pop("memory")
-            values.view(-1)[places] = self._value(last, memory)
+    def written_into(self, values: Tensor, observed: Fields, memory: Tensor) -> Tensor:
+        """Write the values of the kept observations into `values` `[T, N]`, and return that.
+
+        The network only ever gets whole batches, as a layer such as batch norm needs. `observed`
+        and `memory` are one such batch, from which the last is filled up.
+        """
+        if not self._kept:
+            return values
+        places = torch.cat([kept.pop("place") for kept in self._kept])
+        rows = self._sim.num_envs
+        filler = observed | {"memory": memory}
+        pieces = [*self._kept, filler]
+        joined = {name: torch.cat([piece[name] for piece in pieces]) for name in filler}
+        for start in range(0, len(places), rows):
+            batch = {name: field[start : start + rows] for name, field in joined.items()}
+            batch_memory = batch.pop("memory")
+            batch_places = places[start : start + rows]
+            values.view(-1)[batch_places] = self._value(batch, batch_memory)[: len(batch_places)]
         return values
 
     def _value(self, observed: Fields, memory: Tensor) -> Tensor:
@@ -43,6 +55,6 @@ class AtEveryStep(AtLimit):
         value = self._value(self._sim.last_observation() | previous, memory)
         self._kept.append({"truncated": truncated, "value": value})
 
-    def written_into(self, values: Tensor) -> Tensor:
+    def written_into(self, values: Tensor, observed: Fields, memory: Tensor) -> Tensor:
         truncated, last = (torch.stack([each[k] for each in self._kept]) for k in self._kept[0])
         return torch.where(truncated, last, values)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from torchgrid.compiler.modules import Arguments, Tried, module_program
+from torchgrid.compiler.guard import Tried
+from torchgrid.compiler.modules import Arguments, module_program
 from torchgrid.compiler.python_state import PythonState
+from torchgrid.compiler.tensor_calls import as_plain_ops
 from torchgrid.engine.sim import Sim
 from torchgrid.game.tables import materialize
 from torchgrid.trainers.learning.minibatch import Weights
@@ -15,6 +17,7 @@ from torchgrid.trainers.learning.objective import Objective
 from torchgrid.trainers.networks.examples import example_observations
 from torchgrid.trainers.networks.fast.bags import unsigned
 from torchgrid.trainers.networks.fast.loops import Loop, looped
+from torchgrid.trainers.networks.fast.repeats import rows_of
 from torchgrid.trainers.networks.fast.tracing import Looper, Trace
 from torchgrid.trainers.networks.network import memory_size
 from torchgrid.trainers.networks.observation import look_ups_in
@@ -47,8 +50,9 @@ class GradientProgram:
         self._loops: list[Loop | None] = []
         self._trained: list[Tensor] = []
         self._calls: list[tuple[PythonState, bool, bool, nn.Module, list[Tensor], Tensor]] = []
-        flat = self._examples(rows).flat()
-        trial = tried(lambda: self._loss(iter(flat), self._note_call)[0], True)
+        trial = tried(objective.example_call(sim, length, rows), True)
+        with trial.undone(), as_plain_ops(), torch.enable_grad():
+            self._loss(iter(self._examples(rows).flat()), self._note_call)
         for state, casts, learns, cell, inputs, memory in self._calls:
             # A step is compiled on its own, so it must not rest on what was set up just for a call.
             loop = None if casts or state.change() else Loop(cell, inputs, memory)
@@ -56,7 +60,9 @@ class GradientProgram:
             if loop and loop.can_repeat:
                 loop.compile(learns)
         self._tensors, self._trained = trial.tensors, trial.trained
-        self.run = module_program("the gradient", self._gradient, self._examples, trial, rows).run
+        plain = functools.partial(self._gradient, plainly=True)
+        program = module_program("the gradient", self._gradient, self._examples, trial, rows, plain)
+        self.run = program.run
 
     def own_tensors(self) -> list[Tensor]:
         """Return the program's last arguments, as they are now."""
@@ -76,7 +82,9 @@ class GradientProgram:
         )
         self._calls.append((*during, cell, [each[places[0]] for each in read], memory))
 
-    def _gradient(self, flat: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _gradient(
+        self, flat: Sequence[Tensor], tensors: Sequence[Tensor], plainly: bool = False
+    ) -> list[Tensor]:
         stand_ins = dict(zip(self._tensors, tensors, strict=True))
         loops, totals = iter(self._loops), flat[len(flat) - len(self._trained) :]
         keys = iter(flat[len(flat) - len(totals) - sum(map(bool, self._loops)) :])
@@ -90,14 +98,17 @@ class GradientProgram:
             return looped(next(keys), own, places, goes_on, memory, *read, *weights)
 
         with torch.enable_grad():
-            loss, logged = self._loss(iter(flat), loop)
+            loss, logged = self._loss(iter(flat), None if plainly else loop)
             gradients = torch.autograd.grad(loss, [stand_ins[x] for x in self._trained])
         for total, gradient in zip(totals, gradients, strict=True):
             total += gradient
         return [logged]
 
-    def _loss(self, rest: Iterator[Tensor], loop: Looper) -> tuple[Tensor, Tensor]:
-        """Sequences come as `[N, T]`, since only a program's first dimension may vary."""
+    def _loss(self, rest: Iterator[Tensor], loop: Looper | None) -> tuple[Tensor, Tensor]:
+        """Return the loss and the numbers to log. With no `loop`, it takes no shortcut at all.
+
+        Sequences come as `[N, T]`, since only a program's first dimension may vary.
+        """
         samples, spread = (unsigned(materialize(next(rest).T).view(-1)) for _ in range(2))
         memory = starts = samples.new_zeros(0)
         if memory_size(self._objective.network):
@@ -107,6 +118,8 @@ class GradientProgram:
         prepared = {each: [next(rest), next(rest)[rows]] for each in self._encoders}
         steps = {name: materialize(next(rest)[samples]) for name in self._steps}
         weights = Weights(*(next(rest) for _ in Weights._fields))
+        if loop is None:
+            return self._objective(rows_of(seen, spread), memory, starts, steps, weights)
         with Trace(spread, prepared, loop) as trace:
             results = self._objective(trace.observed(seen), memory, starts, steps, weights)
         self.wants_few_sizes = trace.convolves or any(self._loops)
@@ -127,7 +140,8 @@ class GradientProgram:
         for index, encoder in enumerate(self._encoders):
             members, codes = encoder.in_use(encoder.codes(seen))
             length = max(total, *map(len, free), len(members)) + 1 + index
-            free += members[torch.arange(length) % len(members)], codes
+            padding = length - len(members)  # It goes first, as the last codes follow the members.
+            free += members[torch.arange(-padding, len(members)) % len(members)], codes + padding
         steps, weights = self._objective.examples(self._sim, total)
         keys = [loop.key for loop in self._loops if loop]
         fixed = [*weights, *keys, *map(torch.zeros_like, self._trained)]

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from torchgrid.compiler.guard import Tried
 from torchgrid.compiler.job import Job
-from torchgrid.compiler.modules import Tried
 from torchgrid.compiler.program import Program
 from torchgrid.engine.sim import Sim
 from torchgrid.game import Fields
@@ -52,11 +51,7 @@ class Gradients:
 
 def capturable(sim: Sim, objective: Objective, length: int, rows: int, tried: Tried) -> Gradients:
     """Return the eager gradients, once a trial has shown that a CUDA graph may hold them."""
-    observed = example_observations(sim, objective.network, length * rows)
-    memory = torch.zeros(rows, memory_size(objective.network), device=sim.device)
-    starts = memory.new_zeros((length, rows), dtype=torch.bool)
-    steps, weights = objective.examples(sim, length * rows)
-    tried(lambda: objective(observed, memory, starts, steps, weights)[0], True)
+    tried(objective.example_call(sim, length, rows), True)
     return Gradients(objective)
 
 

@@ -13,7 +13,7 @@ from torchgrid.game import Fields
 from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.learning.minibatch import Loss, Minibatch, Weights
 from torchgrid.trainers.networks.examples import example_observations
-from torchgrid.trainers.networks.network import Network, outputs_of
+from torchgrid.trainers.networks.network import Network, memory_size, outputs_of
 
 _NEXT = "next/"
 
@@ -100,6 +100,14 @@ class Objective:
             fields |= {_NEXT + name: value for name, value in seen.items()}
         weights = Weights(*(torch.full((), x, device=sim.device) for x in (0.2, 0.5, 0.1, 0.05)))
         return {name: value.to(sim.device) for name, value in fields.items()}, weights
+
+    def example_call(self, sim: Sim, length: int, rows: int) -> Callable[[], Tensor]:
+        """Return a function that computes the loss of `rows` example sequences of this length."""
+        observed = example_observations(sim, self.network, length * rows)
+        memory = torch.zeros(rows, memory_size(self.network), device=sim.device)
+        starts = memory.new_zeros((length, rows), dtype=torch.bool)
+        steps, weights = self.examples(sim, length * rows)
+        return lambda: self(observed, memory, starts, steps, weights)[0]
 
     @contextlib.contextmanager
     def _noting_features(self) -> Iterator[list[Tensor | None]]:

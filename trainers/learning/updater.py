@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchgrid.compiler.modules import Guarded, Tried
+from torchgrid.compiler.guard import Guarded, Tried
 from torchgrid.compiler.reporting import warn_once
 from torchgrid.engine.programs import named
 from torchgrid.engine.sim import Sim
@@ -32,7 +32,8 @@ class Updater:
 
     Args:
         sim: The `env.sim` that the rollouts come from.
-        network: A `Network`, or one of your own that does the same. It is trained in place.
+        network: A `Network`, or one of your own that does the same. It is trained in place. Its
+            layers may be replaced, frozen or unfrozen between updates.
         settings: Of which it reads `rollout_steps`, `epochs`, `minibatches`, `learning_rate` and
             `max_grad_norm`.
         random: Draws the minibatches. None is torch's global generator.
@@ -119,7 +120,7 @@ class Updater:
         guard = self._guard_for(units) if self._is_usual(observed | fields) else None
         self._gradients = (guard and guard.check()) or self._eager
         if guard and not advantage.is_cpu:
-            self._graph.keep_for(guard.identity())
+            self._graph.keep_for((guard.identity(), self.optimizer.layouts))
         means = (self._descend if self._gradients is self._eager else self._graph)(
             self.optimizer.schedule(steps, learning_rate, settings.max_grad_norm),
             torch.stack(orders),

@@ -1,11 +1,13 @@
 """The network that every algorithm trains unless it is given another."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from torchgrid.compiler.recording import end_stage
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_choice, warn_no_effect
 from torchgrid.game import Fields
@@ -132,25 +134,72 @@ def logits_check(actions: int, taken: int = 1) -> Callable[[int], None]:
 
 
 def memory_size(network: nn.Module) -> int:
-    return int(getattr(network, "memory_size", 0))
+    """Return the length of one row's hidden state, which is 0 for a network that has none."""
+    size = getattr(network, "memory_size", 0)
+    try:
+        length = operator.index(size)
+    except TypeError:
+        length = -1
+    if length < 0:
+        raise InputError(
+            f"the network's memory_size must be one whole number, not {size!r}: keep the whole "
+            "memory in one tensor [N, memory_size], and split or reshape it inside forward"
+        )
+    return length
 
 
 def outputs_of(
     network: nn.Module, observed: Fields, memory: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`act` with the logits and the values as one tensor `[actions + 1, B]`."""
-    logits, value, memory = act(network, observed, memory, starts)
-    return torch.cat([logits.T, value[None]]).to(torch.get_default_dtype()), memory
+    logits, value, next_memory = act(network, observed, memory, starts)
+    end_stage(logits, value, None if next_memory is memory else next_memory)
+    return torch.cat([logits.T, value[None]]).to(torch.get_default_dtype()), next_memory
 
 
 def act(
     network: nn.Module, observed: Fields, memory: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, values and the new memory from any network, with or without one."""
+    """Return logits `[B, actions]`, values `[B]` and the next memory, from any network.
+
+    Raises:
+        InputError: The network returns something else.
+    """
+    rows = observed["observation"].shape[0]
+    next_memory = memory
     if memory_size(network):
-        logits, value, memory = network(observed, memory, starts)
+        outputs = network(observed, memory, starts)
+        _require_tensors(outputs, ("logits", "value", "memory"))
+        logits, value, next_memory = outputs
+        if next_memory.shape != memory.shape:
+            raise _wrong_shape("a memory", next_memory, "[N, memory_size]", list(memory.shape))
     else:
         outputs = network(observed)
-        alone = isinstance(outputs, Tensor)
-        logits, value = (outputs, outputs.new_zeros(len(outputs))) if alone else outputs
-    return logits, value.reshape(-1), memory
+        if isinstance(outputs, Tensor):
+            outputs = outputs, outputs.new_zeros(rows)
+        _require_tensors(outputs, ("logits", "value"))
+        logits, value = outputs
+    if logits.shape[:-1] != (rows,):
+        raise _wrong_shape("logits", logits, "[B, actions]", f"B = {rows}")
+    if value.numel() != rows:
+        raise _wrong_shape("a value", value, "one number for each sample, [B]", [rows])
+    return logits, value.reshape(-1), next_memory
+
+
+def _require_tensors(outputs: object, names: tuple[str, ...]) -> None:
+    if isinstance(outputs, tuple | list):
+        if len(outputs) == len(names) and all(isinstance(each, Tensor) for each in outputs):
+            return
+        found = f"({', '.join(type(each).__name__ for each in outputs)})"
+    else:
+        found = f"a {type(outputs).__name__}"
+    raise InputError(
+        f"the network's forward must return the tensors ({', '.join(names)}), not {found}. "
+        "A network returns a memory if, and only if, it has a memory_size"
+    )
+
+
+def _wrong_shape(what: str, tensor: Tensor, wanted: str, here: object) -> InputError:
+    return InputError(
+        f"the network returns {what} of shape {list(tensor.shape)}: return {wanted}, here {here}"
+    )

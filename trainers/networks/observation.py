@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchgrid.compiler.tensor_calls import wants_plain_ops
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_choice, check_int, warn_no_effect
 from torchgrid.game import Fields
@@ -114,6 +115,7 @@ class ObservationEncoder(nn.Module):
             return trace.once_each(lambda rows: self._traced(rows, trace), fields)
         if (
             trace is not None
+            or wants_plain_ops()
             or torch.compiler.is_compiling()
             or not self._is_worth_a_search(fields)
         ):

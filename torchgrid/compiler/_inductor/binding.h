@@ -1,5 +1,6 @@
 // Makes Python functions of kernels. It declares the few functions of Python's stable interface
 // that it calls, so Python's headers need not be installed or read.
+#include <exception>
 #include <utility>
 
 extern "C" {
@@ -13,6 +14,13 @@ void* PyCFunction_NewEx(void*, void*, void*);
 
 static void* (*address_of)(void* tensor);
 static void* error_class;
+static std::exception_ptr error_of_a_thread;
+
+// Call it in a `catch`, in code that threads share.
+static inline void keep_error() {
+    #pragma omp critical
+    error_of_a_thread = std::current_exception();
+}
 
 template <class T> static inline T argument(void* object) {
     if constexpr (std::is_pointer_v<T>) return static_cast<T>(address_of(object));
@@ -34,6 +42,7 @@ template <class... T> static inline void pass(void (*kernel)(T...), void** given
 template <auto kernel> static void* call(void* none, void** given, intptr_t count) {
     try {
         pass(kernel, given, count);
+        if (error_of_a_thread) std::rethrow_exception(std::exchange(error_of_a_thread, nullptr));
     } catch (const std::exception& error) {
         PyErr_SetString(error_class, error.what());
     }

@@ -14,6 +14,7 @@ from torch._inductor import cpp_builder, cpu_vec_isa
 
 from torchgrid.compiler import processes, store
 from torchgrid.compiler._inductor import settings
+from torchgrid.compiler._inductor.index_errors import with_safe_errors
 
 LIBRARY = "kernels.pyd" if sys.platform == "win32" else "kernels.so"
 _PREFIX = "torch/csrc/inductor/cpp_prefix.h"
@@ -33,7 +34,7 @@ class Compiler:
 
     def compile(self, kernels: Sequence[str], vectorised: bool, work: Path) -> Path:
         """Return the library, which is in the folder `work`."""
-        code = _joined(kernels)
+        code = _joined([with_safe_errors(kernel) for kernel in kernels])
         if not vectorised:
             usual = "std::" not in _IN_LIGHT_HEADER.sub("", code)
             more = "" if usual else "".join(f"#include <{x}>\n" for x in ("algorithm", "cmath"))
@@ -99,7 +100,7 @@ def _joined(kernels: Sequence[str]) -> str:
     )
     methods = "".join(f'{{"kernel", call<kernel_{index}>}}, ' for index in range(len(kernels)))
     table = f"static Method all[] = {{{methods}{{}}}}; return all + index;"
-    return f"{''.join(named)}{_own('binding.h')}static Method* method(int index) {{ {table} }}\n"
+    return f"{_own('binding.h')}{''.join(named)}static Method* method(int index) {{ {table} }}\n"
 
 
 def _with_checksum(precompiled: Path) -> bytes:

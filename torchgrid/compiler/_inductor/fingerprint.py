@@ -44,8 +44,10 @@ class Fingerprint(NamedTuple):
     """The sizes of each table and used argument."""
     shapes: tuple[torch.Size, ...]
     """Those of all the arguments in the call that was watched."""
-    reads_others: bool
-    """Whether it reads a tensor that is no argument, table or literal. The build has a copy."""
+    outside: list[Tensor]
+    """The tensors that it reads which are no argument, `table` or literal, such as a global one.
+    The build is given the contiguous ones among the `tables`, and has a copy of any other.
+    """
     exact: bool
     """Whether compiled code gives the same bits as eager, as a sum of floats or `exp` does not."""
 
@@ -73,12 +75,14 @@ def fingerprint_of(job: Job) -> Fingerprint:
     places = {id(value): index for index, value in enumerate(arguments)}
     used = [places[id(value)] for value in watcher.inputs if id(value) in places]
     others = [value for value in watcher.inputs if id(value) not in places]
-    tables = [value for value in others if is_table(value)]
+    outside = [v for v in others if not is_table(v) and id(v) not in watcher.literals]
+    tables = [v for v in others if id(v) not in watcher.literals and v.is_contiguous()]
+    table_ids = set(map(id, tables))
     digest = hashlib.sha256("\n".join(watcher.lines).encode())
     for value in others:
-        if not is_table(value):
+        if id(value) not in table_ids:
             digest.update(f"{watcher.name(value)}{value.dtype}{value.shape}".encode())
-            digest.update(value.numpy().tobytes())
+            digest.update(value.detach().numpy().tobytes())
 
     sizes = []
     widths: dict[int, int] = {}
@@ -95,10 +99,9 @@ def fingerprint_of(job: Job) -> Fingerprint:
                 size[1] = f"width_{name}"
         sizes.append(tuple(size))
         digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
-    reads_others = any(not is_table(v) and id(v) not in watcher.literals for v in others)
     count, exact = len(watcher.lines), watcher.exact and not job.floats
     shapes = tuple(value.shape for value in arguments)
-    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, shapes, reads_others, exact)
+    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, shapes, outside, exact)
 
 
 def _is_exact(func: Any, args: Any, kwargs: Any, result: Any) -> bool:

@@ -12,6 +12,13 @@ struct DivisionByZero : std::exception {
 };
 static int* inductor_cpu_integer_div_error_flag;
 
+struct FailedCheck : std::exception {
+    const char* message;
+    explicit FailedCheck(const char* message) : message(message) {}
+    const char* what() const noexcept override { return message; }
+};
+#define TORCH_CHECK(condition, message) if (!(condition)) throw FailedCheck(message)
+
 inline void inductor_cpu_throw_if_integer_div_error(int flag) {
     if (flag) throw DivisionByZero();
 }

@@ -15,7 +15,9 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from torchgrid.compiler.job import Job
 
-_SOURCES = "fingerprint.py tracing.py codegen.py settings.py library.py cpp.py light.h binding.h"
+_SOURCES = """
+fingerprint.py tracing.py index_errors.py codegen.py settings.py library.py cpp.py light.h binding.h
+"""
 
 
 def of_inductor(job: Job) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tracing a function into a graph that holds for every size that its fingerprint leaves free."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from torchgrid.compiler._inductor.fingerprint import TRACED_ROWS, Fingerprint, Size
+from torchgrid.compiler._inductor.index_errors import StrictIndices
 from torchgrid.compiler.job import Function, Job
 from torchgrid.errors import InputError
 
@@ -50,7 +52,8 @@ def trace(job: Job, fingerprint: Fingerprint) -> Traced:
                 varies = t.dim() and index in job.free
                 shape = (rows.get(len(t), len(t)), *t.shape[1:]) if varies else t.shape
                 by_place[index] = torch.empty(shape, dtype=t.dtype)
-        with _Replacing(dict(zip(map(id, tables), given, strict=False))):
+        strict = StrictIndices() if job.checks_indices else contextlib.nullcontext()
+        with strict, _Replacing(dict(zip(map(id, tables), given, strict=False))):
             return job.function(*(by_place[index] for index in range(len(example))))
 
     batched = [fakes.of(t, (*size[:1], *t.shape[1:])) for t, size in zip(used, sizes, strict=True)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchgrid.compiler.cuda_graph import CudaGraph
 from torchgrid.compiler.program import Filler, Program
 from torchgrid.engine import checks
 from torchgrid.engine.cpu import memory
@@ -24,6 +25,7 @@ class CpuSteps:
 
     Attributes:
         last: What the latest step observed, and what its restart replaced.
+        graphs: The CUDA graphs that hold any of the game's code.
     """
 
     def __init__(self, batch: Batch, programs: Programs, resets: Resets, sample: Fields) -> None:
@@ -36,6 +38,7 @@ class CpuSteps:
         self._view_arguments = programs.view_arguments(batch.world, batch.own)
         self._counter_arguments = programs.counter_arguments(batch.own)
         self.last: tuple[Sequence[Tensor], Ended | None] | None = None
+        self.graphs: list[CudaGraph[Any]] = []
         self.choose_calls()
 
     @property

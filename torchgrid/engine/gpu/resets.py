@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ class MaskedReset(Resets):
 
     Attributes:
         refused: Bool `[N]`: the rows that have been given an action out of range.
+        graphs: Its own CUDA graphs.
     """
 
     period = _PERIOD
@@ -37,6 +39,7 @@ class MaskedReset(Resets):
     def __init__(self, batch: Batch, source: Source, programs: Programs) -> None:
         super().__init__(batch, source, programs)
         self.refused = torch.zeros_like(batch.own["ending"], dtype=torch.bool)
+        self.graphs: list[CudaGraph[Any]] = []
         self._report: AsyncRead | None = None
         self._queued = 0  # steps since it was asked for
 
@@ -106,6 +109,7 @@ class QueueReset(MaskedReset):
         self.programs = [programs.whole_step(queue.depth)]
         captured = setup.compile and not setup.generator_loops
         self._make_some = CudaGraph("the generator", queue.make_some, setup.device, captured)
+        self.graphs = [self._make_some]
         self._arguments = programs.queue_arguments(
             batch.world, batch.own, queue.ring, queue.arguments
         )

@@ -25,6 +25,7 @@ class GpuSteps(CpuSteps):
         device, wanted = setup.device, setup.compile
         self._step = CudaGraph("the step", lambda a: (self._queue(a), self.last), device, wanted)
         self._transition = CudaGraph("TorchRL's step", self._queue_transition, device, wanted)
+        self.graphs = [self._step, self._transition, *resets.graphs]
 
     def step(self, actions: Tensor) -> Fields:
         self.resets.reserve(1)

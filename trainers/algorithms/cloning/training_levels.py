@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from torchgrid.game.splitting import is_test_key
 
 from torchgrid.engine.hashing import row_hashes
 from torchgrid.engine.level_source import Generator
 from torchgrid.engine.sim import Sim
 from torchgrid.game import State
+from torchgrid.game.splitting import is_test_key
 from torchgrid.games import registry
 from torchgrid.solver.demo_files import Demos
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from torchgrid.compiler.guard import Guarded, Tried
 from torchgrid.compiler.job import Function, Job
-from torchgrid.compiler.modules import Guarded, Tried, built
-from torchgrid.compiler.trial import Untraceable
+from torchgrid.compiler.modules import built
+from torchgrid.compiler.user_code import Untraceable
 from torchgrid.engine.gpu.async_read import AsyncRead
 from torchgrid.engine.rows import true_rows
 from torchgrid.engine.sim import Sim
@@ -83,7 +84,7 @@ class Players:
         network, sim, self._packs = self._network, self._sim, False
         example = next(self._examples(2))
         trial = tried(lambda: self._move(*example), False)
-        if trial.executed.foreign:  # which may depend on the batch's size in any way
+        if trial.executed.user_code:  # which may depend on the batch's size in any way
             raise Untraceable("ES drops the pairs that have ended, so its batch has no fixed size")
         if isinstance(network, Network):
             self._packs = type(network.encoder) is BitLinear and not network.grounding

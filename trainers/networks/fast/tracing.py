@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchgrid.compiler.trial import tensors_in
+from torchgrid.compiler.tensor_calls import tensors_in
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.fast import rowwise
 from torchgrid.trainers.networks.fast.bags import unsigned
