@@ -42,7 +42,7 @@ class Probe:
 
     def __init__(self, config: Config, levels: LevelChoice, algorithm: Algorithm) -> None:
         self._tasks = [*map(str, registry.tasks_of(config.env.id) or [])]
-        episodes, options = config.eval.curve_episodes, dict(levels.evaluation()["eval"])
+        episodes, options = config.eval.curve_episodes, dict(levels.curve())
         if self._tasks:
             del options["weights"]
         network, self._seed = algorithm.network, derived_seed(config.train.seed, 3)
