@@ -1,4 +1,4 @@
-"""XLand runs of the release 1b93327 had no split by default, and keep the rulesets that they had."""
+"""XLand runs of the release 1b93327 had no split by default, and keep their rulesets."""
 
 import shutil
 

@@ -239,7 +239,8 @@ def _with_level_file(contents: dict[str, Any], levels: LevelChoice) -> Config:
 def _small_sim(env_id: str, options: Options) -> Sim:
     """Return an eager batch with one row for each task, whose levels are to be read."""
     rows = len(registry.tasks_of(env_id) or [env_id])
-    return make(env_id, rows, seed=0, **options | {"device": "cpu", "compile": False}).sim
+    eager: Options = options | {"device": "cpu", "compile": False}
+    return make(env_id, rows, seed=0, **eager).sim
 
 
 def _level_ids(sim: Sim) -> Tensor:
