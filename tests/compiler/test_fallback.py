@@ -14,7 +14,8 @@ import torch
 import torchgrid
 from tests.compiler.helpers import adding
 from tests.helpers import DOOR_KEY, ROOM, SOKOBAN, cases, eager, one_of_each_game, random_actions
-from torchgrid.compiler import cache, program, torch_compile
+from tests.trainers.twins import Twins
+from torchgrid.compiler import cache, program, reporting, torch_compile
 from torchgrid.compiler._inductor import codegen, cpp, library, replay
 from torchgrid.engine.sim import Sim
 
@@ -56,6 +57,7 @@ def test_only_the_compiler_uses_private_names_of_torch():
         for name in (
             "codegen",
             "cpp",
+            "dynamo",
             "fingerprint",
             "library",
             "plan",
@@ -89,6 +91,30 @@ def test_a_failure_at_any_stage_and_then_in_torch_compile_runs_eager(
     monkeypatch.setattr(torch, "compile", lambda graph, **options: fail)
     message, compiled = warned_while_playing()
     assert re.search("runs eager.*on purpose", message) and not compiled
+
+
+@pytest.mark.parametrize(("module", "stage"), [(cache, "fingerprint_of"), (codegen, "trace")])
+@pytest.mark.parametrize("compile", [None, True])
+def test_an_untested_torch_trains_through_torch_compile_with_one_notice(
+    module, stage, compile, monkeypatch, capturing, cache_with_header
+):
+    monkeypatch.setattr(reporting, "NEWEST_TESTED_TORCH", (2, 10))
+    monkeypatch.setattr(module, stage, fail)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        twins = Twins({}, **{"env.compile": compile})
+        assert twins.update() == twins.update() == (True, False)
+        assert twins.both[0].sim.compiled
+    (message,) = [str(each.message) for each in caught if each.category is UserWarning]
+    assert re.search("falls back to torch.compile.*on purpose.*torch up to 2.10", message)
+
+
+def test_an_untested_torch_takes_the_direct_route_in_silence_if_that_works(monkeypatch):
+    monkeypatch.setattr(reporting, "NEWEST_TESTED_TORCH", (2, 10))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        (direct := adding()).compile(strict=False)
+    assert direct.plan(direct.job.example(3)) is not None
 
 
 def test_with_no_compiler_it_warns_once_and_runs_eager(monkeypatch):

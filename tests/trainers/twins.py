@@ -15,7 +15,7 @@ class Twins:
 
     def __init__(self, own, **settings):
         self.both, self.updates = [], 0
-        for compile in (True, False):
+        for compile in (settings.pop("env.compile", True), False):
             torch.manual_seed(0)
             given = {"env.compile": compile} | settings
             self.both.append(learner_for(SMALL_DOOR_KEY, own, **given)[0])

@@ -43,4 +43,9 @@ def _collect_less_garbage() -> None:
     """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young * 30, middle, 10)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # Its bindings would report each object left as a leak.
+        gc.freeze()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.program import Program
-from torchgrid.compiler.reporting import first_line, is_compiling, warn_once
+from torchgrid.compiler.reporting import first_line, is_compiling, warn_of_failed_build
 
 _BUSY_S = 0.2
 _WORTH_S = 0.005  # for each operation: about a third of what compiling it takes
@@ -38,8 +38,7 @@ class BackgroundProgram:
                 self._move_on()
             except Exception as error:
                 self._waiting = False
-                cause = f"compiling failed with {first_line(error)}"
-                warn_once(f"leaves {self.program.job.name} eager", cause)
+                warn_of_failed_build(f"leaves {self.program.job.name} eager", first_line(error))
         return results
 
     def compile(self) -> None:

@@ -10,9 +10,9 @@ import torch
 from torchgrid.compiler.job import same_draws
 from torchgrid.compiler.program import Program, collecting, wait_for
 from torchgrid.compiler.recording import Recording
-from torchgrid.compiler.reporting import compiling, warn_once
+from torchgrid.compiler.reporting import compiling, warn_of_failed_build, warn_once
 from torchgrid.compiler.trial import Trial
-from torchgrid.compiler.user_code import Untraceable, describe_error
+from torchgrid.compiler.user_code import BuildFailed, Untraceable, describe_error
 
 T = TypeVar("T")
 Tried = Callable[[Callable[[], object], bool], Trial]
@@ -42,7 +42,7 @@ class Guarded(Generic[T]):
         self, what: str, roots: Mapping[str, Any], build: Callable[[Tried], T], device: torch.device
     ) -> None:
         self.built: T | None = None
-        self._what = what
+        self._outcome = f"runs {what} eager, which is slower"
         self._roots = roots
         self._build = build
         self._device = device
@@ -116,7 +116,10 @@ class Guarded(Generic[T]):
                 self.built = self._build(self._try)
             self._awaited = [program for program in planned if program.must_wait]
         except Untraceable as cause:
-            self._warn(str(cause))
+            if isinstance(cause, BuildFailed):
+                warn_of_failed_build(self._outcome, str(cause))
+            else:
+                self._warn(str(cause))
             if self._recordings:  # The code passed its dry run, so compiling would fail again.
                 self._patience = math.inf
 
@@ -127,9 +130,10 @@ class Guarded(Generic[T]):
         try:
             wait_for(awaited, strict=True)
         except Exception as error:
+            warn_of_failed_build(self._outcome, describe_error(error))
+        if not all(program.compiled for program in awaited):
             self.built = None
             self._patience = math.inf
-            self._warn(f"compiling failed with {describe_error(error)}")
 
     def _try(self, function: Callable[[], object], learns: bool) -> Trial:
         trial = Trial(self._roots, function, learns)
@@ -143,4 +147,4 @@ class Guarded(Generic[T]):
             yield
 
     def _warn(self, cause: str) -> None:
-        warn_once(f"runs {self._what} eager, which is slower", cause)
+        warn_once(self._outcome, cause)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from torchgrid.compiler.job import Job, Mismatch
 from torchgrid.compiler.program import MAX_OPERATIONS, Program
+from torchgrid.compiler.reporting import is_untested_torch
 from torchgrid.compiler.tensor_calls import DataAsDetach, as_plain_ops
 from torchgrid.compiler.trial import Trial
-from torchgrid.compiler.user_code import Untraceable, describe_error
+from torchgrid.compiler.user_code import BuildFailed, Untraceable, describe_error
 
 ModuleFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 """Takes its own arguments, and the tensors that stand in for the modules' during the call."""
@@ -92,34 +93,59 @@ def module_program(
     with trial.undone():
         if plain is not None:
             _require_equal(job, dataclasses.replace(job, function=functools.partial(call, plain)))
-        program = built(job, device, rows)
-    if device.type == "cpu" and set(program.cached.fingerprint.outside) & set(trial.changed):
-        raise Untraceable("it changes a tensor that is no attribute: make that a buffer")
-    return program
+        _refuse_other_writes(job, trial)
+        return built(job, device, None if usual.free else rows)
 
 
-def built(job: Job, device: torch.device, rows: int) -> Program:
-    """Request the compilation of a job that runs modules, or raise `Untraceable` with the cause."""
+def built(job: Job, device: torch.device, rows: int | None) -> Program:
+    """Request the compilation of a job that runs modules.
+
+    `rows` is the batch size of its usual calls, or None if their sizes vary.
+
+    Raises:
+        Untraceable: With the cause.
+    """
     program = Program(job, device, rows)
     if device.type != "cpu":
         program.compile(strict=False)
         return program
     try:
-        fingerprint = program.cached.fingerprint
-        for tensor in fingerprint.outside:
-            if not tensor.is_contiguous():
-                raise Untraceable("it keeps a tensor that is not contiguous")
-            if tensor.requires_grad:
-                raise Untraceable("it reads a weight that is no attribute of a module")
-        if fingerprint.operations > MAX_OPERATIONS:
-            raise Untraceable(
-                f"{job.name} has {fingerprint.operations:,} operations, which would take many "
-                "minutes to compile; write a loop over time as a `Memory`"
-            )
+        _require_buildable(program)
+    except Exception as error:
+        if not is_untested_torch():  # There, `order` fails too, and tries `torch.compile`.
+            raise BuildFailed(describe_error(error)) from None
+    try:
         program.order(strict=True)
     except Exception as error:
-        raise Untraceable(f"compiling failed with {describe_error(error)}") from None
+        raise BuildFailed(describe_error(error)) from None
+    if not program.compiled and not program.pending:
+        raise BuildFailed(f"{job.name}, whose sizes vary")
     return program
+
+
+def _refuse_other_writes(job: Job, trial: Trial) -> None:
+    """Refuse a write to a tensor that no stand-in has replaced, as one in a tuple or a cache."""
+    if not trial.changed:
+        return
+    before = [(tensor._version, tensor.detach().clone()) for tensor in trial.changed]
+    job.function(*job.example(job.checked_rows))
+    for tensor, (version, values) in zip(trial.changed, before, strict=True):
+        if tensor._version != version or not torch.equal(tensor, values):
+            raise Untraceable("it changes a tensor that is no attribute: make that a buffer")
+
+
+def _require_buildable(program: Program) -> None:
+    fingerprint = program.cached.fingerprint
+    for tensor in fingerprint.outside:
+        if not tensor.is_contiguous():
+            raise Untraceable("it keeps a tensor that is not contiguous")
+        if tensor.requires_grad:
+            raise Untraceable("it reads a weight that is no attribute of a module")
+    if fingerprint.operations > MAX_OPERATIONS:
+        raise Untraceable(
+            f"{program.job.name} has {fingerprint.operations:,} operations, which would take many "
+            "minutes to compile; write a loop over time as a `Memory`"
+        )
 
 
 def _require_equal(job: Job, plain: Job) -> None:

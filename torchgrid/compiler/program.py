@@ -15,7 +15,14 @@ from torch import Tensor
 
 from torchgrid.compiler import torch_compile
 from torchgrid.compiler.job import Function, Job
-from torchgrid.compiler.reporting import compiling, first_line, is_compiling, warn_once
+from torchgrid.compiler.reporting import (
+    compiling,
+    first_line,
+    is_compiling,
+    is_untested_torch,
+    warn_of_failed_build,
+    warn_once,
+)
 from torchgrid.errors import InputError
 
 if TYPE_CHECKING:
@@ -268,27 +275,37 @@ def collecting() -> Iterator[list[Program]]:
 def _by_first_route(
     programs: Sequence[Program], first: Callable[[Program, bool], None], strict: bool
 ) -> None:
-    """Try `first` for each program, and then `torch.compile`."""
-    causes, outcome = [], "falls back to torch.compile, which is slower"
+    """Try `first` for each program, and then `torch.compile`.
+
+    If it is `strict`, a failure of `first` is an error. On an untested torch, where that may be no
+    fault of the code, it is one only if `torch.compile` fails too.
+    """
+    failures: list[Exception] = []
     for program in programs:
         with compiling():
             for route in (first, Program._through_torch_compile):
                 try:
                     route(program, strict)
                 except _TooLong as error:
-                    causes.append(f"{error}; compile=True insists")
+                    warn_once(_EAGER, f"{error}; compile=True insists")
                     break
                 except Exception as error:
-                    if strict or isinstance(error, torch.OutOfMemoryError):
+                    may_go_on = not strict or (route is first and is_untested_torch())
+                    if not may_go_on or isinstance(error, torch.OutOfMemoryError):
                         raise
-                    causes.append(f"compiling failed with {first_line(error)}")
+                    failures.append(error)
                 if program.compiled or program.pending:
                     break
-    if causes:
-        usual = [program for program in programs if program._rows is not None]
-        if not all(program.compiled or program.pending for program in usual):
-            outcome = _EAGER
-        warn_once(outcome if usual else "falls back to slower code", causes[0])
+    if not failures:
+        return
+    of_fixed_size = [program for program in programs if program._rows is not None]
+    if not of_fixed_size:
+        outcome = "falls back to slower code"
+    elif all(program.compiled or program.pending for program in of_fixed_size):
+        outcome = "falls back to torch.compile, which is slower"
+    else:
+        outcome = _EAGER
+    warn_of_failed_build(outcome, first_line(failures[0]))
 
 
 def _builds() -> ModuleType:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+NEWEST_TESTED_TORCH = (2, 16)
+_UNTESTED = "an untested torch"
 _warned: set[str] = set()
 
 
@@ -26,6 +28,26 @@ def warn_once(outcome: str, cause: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(f"torchgrid {outcome}: {cause}", stacklevel=3)
+
+
+def is_untested_torch() -> bool:
+    """Return whether torch is newer than any that the direct Inductor route was tested with."""
+    major, minor = torch.__version__.split(".")[:2]
+    return (int(major), int(minor)) > NEWEST_TESTED_TORCH
+
+
+def warn_of_failed_build(outcome: str, cause: str) -> None:
+    """Warn that compiling failed. On an untested torch all builds may, so one notice serves all."""
+    if not is_untested_torch():
+        warn_once(outcome, f"compiling failed with {cause}")
+    elif _UNTESTED not in _warned:
+        _warned.add(_UNTESTED)
+        tested = ".".join(map(str, NEWEST_TESTED_TORCH))
+        warn_once(
+            "falls back to torch.compile where it can, or else to eager code, which is slower",
+            f"compiling failed with {cause}. It was tested with torch up to {tested}, and this is "
+            f"{torch.__version__}: update torchgrid, or install torch {tested}",
+        )
 
 
 @contextlib.contextmanager

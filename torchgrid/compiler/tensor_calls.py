@@ -1,7 +1,6 @@
 """What is shared by all that watches or traces a user's calls of torch."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+
+from torchgrid.compiler._inductor.dynamo import is_dynamo_loaded
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _thread = threading.local()
@@ -42,7 +43,7 @@ def as_plain_ops() -> Iterator[None]:
     _thread.wants_plain_ops = True
     try:
         with contextlib.ExitStack() as stance:
-            if "torch._dynamo" in sys.modules:  # Nothing is wrapped before that slow import.
+            if is_dynamo_loaded():
                 stance.enter_context(torch.compiler.set_stance("force_eager"))
             yield
     finally:

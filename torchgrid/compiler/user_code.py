@@ -14,6 +14,10 @@ class Untraceable(BaseException):
     """Code must run eager. It is no `Exception`, so that the code's own handlers let it pass."""
 
 
+class BuildFailed(Untraceable):
+    """Code must run eager because the compiler failed on it."""
+
+
 def package_of(module_name: object) -> str:
     """Return the top-level package of a module's dotted name."""
     return str(module_name).partition(".")[0]
