@@ -36,12 +36,28 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add(commands)
 
     settings, rest = _split_settings(argv)
-    arguments = parser.parse_args(rest, argparse.Namespace(settings=settings))
+    arguments = parser.parse_args(rest, argparse.Namespace(settings=settings, env_device=None))
+    if arguments.env_device is not None:
+        _set_device(settings, arguments.env_device)
     sections = getattr(arguments, "sections", ())  # None takes any, as an algorithm has its own
     for name in settings:
         if name.partition(".")[0].lower() not in (sections or ()) and sections is not None:
             raise InputError(f"`torchgrid {rest[0]}` does not take --{name}")
     return arguments
+
+
+def _set_device(settings: dict[str, str], device: str) -> None:
+    """Store `--device` as the setting that it is short for."""
+    for name, value in settings.items():
+        if name.lower() == "env.device" and value != device:
+            raise InputError(f"--device {device} and --{name} {value} differ: give only one")
+    settings["env.device"] = device
+
+
+def _add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", dest="env_device", metavar="D", help="such as cuda; the same as --env.device"
+    )
 
 
 def _add_training(commands: Any) -> None:
@@ -67,6 +83,7 @@ def _add_training(commands: Any) -> None:
     _add_cluster_arguments(parser)
     parser.add_argument("--c", dest="config", help=argparse.SUPPRESS)  # as released
     parser.add_argument("--init", metavar="DIR", help="start from that run's weights")
+    _add_device_argument(parser)
     parser.add_argument(
         "--out", metavar="DIR", help="the run's folder (default: a new one in runs/)"
     )
@@ -134,6 +151,7 @@ def _add_look_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", dest="id", metavar="ID", help="another task, or module:ID")
     parser.add_argument("--seed", metavar="N", help="chooses the levels (default: the run's)")
     parser.add_argument("--view", metavar="V", help="the same as --eval.views")
+    _add_device_argument(parser)
     _add_film_arguments(parser)
 
 
@@ -163,6 +181,7 @@ def _add_experiments(commands: Any) -> None:
     _add_code_arguments(parser)
     parser.add_argument("--init", metavar="DIR", help="start each trial from that run's weights")
     parser.add_argument("--seed", metavar="N", help="the first trial's")
+    _add_device_argument(parser)
     parser.add_argument("--trials", type=int, default=20, metavar="N", help="(default: 20)")
     parser.add_argument(
         "--confirm", type=int, default=5, metavar="N", help="fresh seeds (default: 5)"
@@ -182,6 +201,7 @@ def _add_experiments(commands: Any) -> None:
     parser.add_argument("--episodes", type=literal, default=10_000, metavar="N")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="chooses the levels")
+    _add_device_argument(parser)
     parser.add_argument("--levels", metavar="PATH", help="a level file, folder or bank")
     parser.set_defaults(run="solving.run_demos", sections=("env",))
 
@@ -253,6 +273,7 @@ def _add_cache(commands: Any) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
     parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
     _add_code_arguments(parser)
+    _add_device_argument(parser)
     parser.epilog = "It takes the settings of `train` too, such as --train.hidden 128."
     parser.set_defaults(run="caching.run_fill", sections=None)
 
@@ -261,6 +282,7 @@ def _add_game_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID")
     parser.add_argument("--seed", type=int, metavar="N", help="chooses the level")
     parser.add_argument("--level", type=int, metavar="N", help="a level id; in a file, from 0")
+    _add_device_argument(parser)
     parser.add_argument("--levels", metavar="PATH", help="a level file, folder or bank")
     parser.epilog = (
         "Options of the game are flags too, such as --env.height 12 or --env.max-steps 50."

@@ -1,6 +1,7 @@
 """Validation of a `Sim`'s arguments, with messages that say what to change."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -45,13 +46,39 @@ def checked_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(1, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause, gpus = str(error).strip().splitlines()[0][:200], torch.cuda.device_count()
-        remedy = f"'cuda:0' to 'cuda:{gpus - 1}', or 'cpu'" if gpus else "'cpu'"
-        if not gpus and str(device).startswith("cuda"):
-            cause = (
-                "torch finds no GPU" if torch.version.cuda else "this torch is built without CUDA"
-            )
-        raise InputError(f"device {device!r} is not available ({cause}): use {remedy}") from None
+        cause, remedy = _cause_and_remedy(str(device), error)
+        raise InputError(f"device {device!r} is not available ({cause}): {remedy}") from None
+
+
+def _cause_and_remedy(device: str, error: Exception) -> tuple[str, str]:
+    """Explain the error that torch raised for a device.
+
+    torch counts GPUs without starting CUDA, so it also counts those that it can't use.
+    """
+    cause = str(error).strip().partition("\n")[0][:200]
+    gpu_count = torch.cuda.device_count()
+    gpu_names = "'cuda:0'" if gpu_count == 1 else f"'cuda:0' to 'cuda:{gpu_count - 1}'"
+    use_another = f"use {gpu_names}, or 'cpu'" if gpu_count else "use 'cpu'"
+
+    cuda = re.fullmatch(r"cuda(?::([0-9]+))?", device)
+    if cuda is None:
+        return cause, use_another
+    if old_driver := re.search(r"driver .* too old \(found version ([0-9]+)\)", cause):
+        major, rest = divmod(int(old_driver[1]), 1000)  # CUDA writes 12.8 as 12080
+        supported = f"CUDA {major}.{rest // 10}"
+        return (
+            f"the NVIDIA driver supports {supported}, and this torch needs CUDA "
+            f"{torch.version.cuda}",
+            f"update the driver, install a torch that is built for {supported} or older, "
+            "or use 'cpu'",
+        )
+    if not gpu_count:
+        if torch.version.cuda:
+            return "torch finds no GPU", use_another
+        return "this torch is built without CUDA", use_another
+    if int(cuda[1] or 0) >= gpu_count:
+        return cause, use_another
+    return cause, "check the GPU and its driver with nvidia-smi, or use 'cpu'"
 
 
 @contextlib.contextmanager
