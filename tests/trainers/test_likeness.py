@@ -20,6 +20,8 @@ from torchgrid import make
 from torchgrid.games import registry
 from torchgrid.games.gridworlds import SingleRoom
 from torchgrid.trainers import train, train_seeds
+from torchgrid.trainers.experiments.worker_check import worker_check
+from torchgrid.trainers.run.own import Own
 
 TINY = {"train.total_steps": 128, "train.recurrent": False}
 TWO_UPDATES = TINY | {"train.total_steps": 256}
@@ -195,3 +197,19 @@ def test_a_run_that_trained_on_with_edited_code_leaves_its_group(tmp_path):
     for run in ("seed-1", "seed-2"):
         train(out=tmp_path / run, resume=True, settings=TWO_UPDATES, reward=Bonus(weight=1))
     assert [*groups(tmp_path).values()] == [1, 2]
+
+
+WEIGHT = 1
+
+
+def weighted(rollout):
+    return WEIGHT * rollout.reward
+
+
+def test_a_worker_says_that_it_has_another_value_than_the_caller(monkeypatch):
+    with monkeypatch.context() as caller:
+        caller.setitem(globals(), "WEIGHT", 5)
+        check = worker_check(Own.of(reward=weighted))
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.warns(UserWarning, match="WEIGHT = 1, although the calling process has 5"):
+        check()

@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torchgrid.trainers.experiments.fresh_weights import SharedWeights, copy_for
 from torchgrid.trainers.experiments.parcel import Failure, Job, cause_of
 from torchgrid.trainers.experiments.ranges import Range
 from torchgrid.trainers.experiments.study import TRIALS, open_study, require_whole
+from torchgrid.trainers.experiments.worker_check import worker_check
 from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run.own import Own
 from torchgrid.trainers.run.training import start
@@ -63,6 +64,8 @@ def search(
     first_seed = seed + len(study.trials)
     seeds = range(first_seed, first_seed + trials - len(earlier))
 
+    check = worker_check(own)
+
     def jobs() -> Iterator[Job]:
         # A lost trial stays in here, or settings that exhaust the memory would take every trial.
         tried = list(earlier)
@@ -73,7 +76,7 @@ def search(
             chosen = trial.params | {"train.seed": trial_seed}
             given = base | ini.unremarked(ini.read_flags(chosen))
             run = root / TRIALS / str(trial.number)
-            yield functools.partial(_try_one, given, run, own, _medians(study))
+            yield functools.partial(_try_one, given, run, own, _medians(study), check)
 
     lost: dict[int, str] = {}
 
@@ -174,7 +177,10 @@ def _tell(study: Any, trial: Any, result: _Result | Failure) -> str:
     return f"has a return of {result.score:.3f}"
 
 
-def _try_one(given: ini.Layer, run: Path, own: Own, medians: dict[int, float]) -> _Result:
+def _try_one(
+    given: ini.Layer, run: Path, own: Own, medians: dict[int, float], check: Callable[[], None]
+) -> _Result:
+    check()
     if own.algorithm is not None:  # this may be another process than the caller's
         algorithms.register(own.algorithm)
     result, resume = _Result(), (run / CONFIG).exists()  # as after a cluster has stopped it

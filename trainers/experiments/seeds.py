@@ -7,7 +7,7 @@ import re
 import signal
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.experiments.fresh_weights import copy_for_run, require_no_instances
 from torchgrid.trainers.experiments.parcel import Failure
 from torchgrid.trainers.experiments.reading import read_record
+from torchgrid.trainers.experiments.worker_check import worker_check
 from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run import checkpoint, folder, record
 from torchgrid.trainers.run.own import Own
@@ -102,6 +103,8 @@ def run_seeds(
         for seed in {*seeds} - begun:
             folder.with_namesake(fresh, seed)
 
+    check = worker_check(own)
+
     def job(seed: int) -> functools.partial[None]:
         films = seed in begun or seed == seeds[0] or given.keys() & {_VIDEOS, *keys_in(FILMING)}
         fixed = {"train.seed": seed} | ({} if films else {"eval.videos": 0})
@@ -109,7 +112,7 @@ def run_seeds(
         layer = given if seed in begun else fresh
         layer = layer if seed == seeds[0] else ini.unremarked(layer)
         layer = layer | ini.unremarked(ini.read_flags(fixed))
-        return functools.partial(_one, layer, runs[seed], own, like)
+        return functools.partial(_one, layer, runs[seed], own, like, check)
 
     outcomes: dict[int, Any] = {}
     workers.run(map(job, seeds), len(seeds), outcomes.__setitem__)
@@ -170,7 +173,10 @@ def _as_the_others(started: list[Path], given: ini.Layer) -> tuple[ini.Layer, Pa
     return layer, model if saved else None
 
 
-def _one(given: ini.Layer, run: Path, own: Own, like: Path | None) -> None:
+def _one(
+    given: ini.Layer, run: Path, own: Own, like: Path | None, check: Callable[[], None]
+) -> None:
+    check()
     resume = (run / CONFIG).exists()  # also if a cluster has stopped this job and started it again
     own = copy_for_run(own)
     rows = read_metrics(start(given, run, own, resume, None if resume else like))

@@ -144,7 +144,8 @@ def _pickled_parts(value: Any, libraries: Libraries) -> Parts:
             yield from _attributes(_own_attributes(value))
         return
 
-    maker, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+    maker, arguments, *optional = reduced
+    state, items, entries = (*optional, None, None, None)[:3]
     yield ".__class__", kind
     if isinstance(value, set | frozenset):
         arguments = (frozenset(value),)
