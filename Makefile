@@ -1,5 +1,5 @@
 # Each target first installs what it needs into a venv here.
-# To use another torch, name it: make demo TORCH=torch==2.14.1. One already in the venv is kept.
+# To use another torch, name it: make demo TORCH=torch==2.16.0. One already in the venv is kept.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?=
@@ -29,10 +29,10 @@ test-every-id: $(VENV)/installed-dev
 test-stand-in: $(VENV)/installed-dev
 	$(BIN)/python -m $(PYTEST) tests/gpu --stand-in $(TESTS)
 
-# The tests of compiled code on another torch, in a venv of its own: make test-torch TORCH=torch==2.14.1
+# The tests of compiled code on another torch, in a venv of its own: make test-torch TORCH=torch==2.16.0
 test-torch: OWN = .venv-$(subst =,,$(TORCH))
 test-torch:
-	$(if $(TORCH),,$(error name a version, as in make test-torch TORCH=torch==2.14.1))
+	$(if $(TORCH),,$(error name a version, as in make test-torch TORCH=torch==2.16.0))
 	$(MAKE) VENV=$(OWN) $(OWN)/installed-dev
 	$(OWN)/bin/python -m $(PYTEST) -m compiled $(TESTS)
 
@@ -78,8 +78,11 @@ $(VENV)/installed-dev: pyproject.toml $(if $(TORCH),FORCE) | $(BIN)/python
 	$(BIN)/python -m pip install -q $(PIN) -e '.[dev]'
 	touch $@ $(VENV)/installed
 
+# NAVIX and JAX need Python 3.12 or later: make bench PEERS_PYTHON=python3.13
+PEERS_PYTHON ?= $(PYTHON)
 .venv-peers/installed: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	-.venv-peers/bin/python -m pip install -q -c constraints.txt -r $< $(if $(GPU),'jax[cuda12]') && touch $@
+	@$(PEERS_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "the peers need Python 3.12 or later: name one in PEERS_PYTHON")'
+	$(PEERS_PYTHON) -m venv --clear .venv-peers
+	-.venv-peers/bin/python -m pip install -q -r $< $(if $(GPU),'jax[cuda12]') && touch $@
 
 FORCE:

@@ -43,18 +43,6 @@ def one_core() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def from_peers_venv(script: str, *arguments: object) -> Any:
-    """What a script printed, or None, with the reason, if it can't run."""
-    command = [str(PEER_PYTHON), str(ROOT / "benchmarks" / script), *map(str, arguments)]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = getattr(error, "stderr", None) or str(error)
-        print(f"{script} {arguments} is missing: {reason.splitlines()[-1]}", file=sys.stderr)
-        return None
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 @contextlib.contextmanager
 def peer_runs(
     script: str, arguments: Iterable[str], batches: Iterable[int], platform: str = "cpu"

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness import DOOR_KEY, from_peers_venv, one_core, table
+from benchmarks import sb3
+from benchmarks.harness import DOOR_KEY, one_core, table
 from torchgrid.trainers import train
 from torchgrid.trainers.acting.bonuses import FirstVisit, NewObjects
 from torchgrid.trainers.run.filling import fill_cache
@@ -53,9 +54,9 @@ def against_sb3() -> str:
         runs = [_run(SMALL_DOOR_KEY, seed, more) for seed in SEEDS]
         recent = [list(map(RecentMeans(100).add, run)) for run in runs]
         times[f"torchgrid, {name}"] = [time_to(run, "mean_return", 0.9) for run in recent]
-    results = [from_peers_venv("sb3.py", SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
-    theirs = [math.nan if r is None else r.get("cpu_seconds", math.inf) for r in results]
-    rows = [("Stable-Baselines3", "missing" if None in results else median_and_each(theirs, 1), "")]
+    results = [sb3.time_to(SMALL_DOOR_KEY, 0.9, seed) for seed in SEEDS]
+    theirs = [result.get("cpu_seconds", math.inf) for result in results]
+    rows = [("Stable-Baselines3", median_and_each(theirs, 1), "")]
     for name, ours in times.items():
         sooner = statistics.median(theirs) / statistics.median(ours)
         rows.append((name, median_and_each(ours, 1), f"{sooner:.0f}×" if sooner > 0 else ""))

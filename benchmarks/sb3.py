@@ -1,10 +1,8 @@
-"""Stable-Baselines3's PPO on the real MiniGrid, until it reaches a return. Run in the peers' venv.
+"""Stable-Baselines3's PPO on the real MiniGrid, until it reaches a return.
 
-The settings are rl-baselines3-zoo's for MiniGrid. Usage: python sb3.py ID TARGET SEED
+The settings are rl-baselines3-zoo's for MiniGrid.
 """
 
-import json
-import sys
 import time
 
 import gymnasium
@@ -50,7 +48,3 @@ def time_to(env_id: str, target: float, seed: int) -> dict[str, float]:
         if len(returns) == 100 and sum(returns) / 100 >= target:
             return {"cpu_seconds": time.process_time() - start, "steps": model.num_timesteps}
     return {}
-
-
-if __name__ == "__main__":
-    print(json.dumps(time_to(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))))
