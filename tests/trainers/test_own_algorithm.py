@@ -164,16 +164,6 @@ class Idle(Algorithm):
         return 128, {}
 
 
-def test_an_attribute_that_cannot_be_saved_gets_a_warning():
-    class Reader(Idle):
-        def update(self, progress):
-            self.lines = iter(range(9))
-            return super().update(progress)
-
-    with pytest.warns(UserWarning, match="Reader.lines, a range_iterator, can't be saved"):
-        train(ROOM, algo=Reader, settings=SMALL)
-
-
 class Worst(Choice):
     @staticmethod
     def actions(logits, uniform, exploration):

@@ -55,6 +55,8 @@ class FirstVisit:
         settings: Of which it reads `explore_weight`.
     """
 
+    not_saved = ("_keys",)
+
     def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
         rows, device = sim.num_envs, sim.device
         slots = min(
@@ -114,6 +116,8 @@ class NewObjects:
         sim: The environments, with MiniGrid's symbolic view.
         settings: Of which it reads `object_weight`.
     """
+
+    not_saved = ("_like", "_objects", "_kinds")
 
     def __init__(self, sim: Sim, settings: RolloutSettings) -> None:
         if (inputs := Inputs.of(sim)).kind != "cells" or not isinstance(sim.game, MiniGridTask):

@@ -33,6 +33,8 @@ class Curriculum:
         InputError: The environments have a sampler or a transform.
     """
 
+    not_saved = ("sim", "_settings", "_each")  # the run saves the environments and their samplers
+
     def __init__(self, sim: Sim, settings: RolloutSettings, seed: int) -> None:
         self.sim, self._settings = sim, settings
         self._each: list[Curriculum] = []

@@ -48,6 +48,8 @@ class Rollout:
     next_observed: Fields = field(default_factory=dict)
     bonuses: Fields = field(default_factory=dict)
 
+    not_saved = ("_sums",)
+
     @property
     def steps(self) -> int:
         """The environment steps in it, and in those of the other processes under torchrun."""

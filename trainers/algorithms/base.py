@@ -15,18 +15,19 @@ from torchgrid.trainers.acting.rollout import Rollout
 from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import Settings
+from torchgrid.trainers.saving import version3
 from torchgrid.trainers.seeding import derived_seed
 
-_NOT_SAVED = ("sim", "network", "seed", "settings", "config", "own_code")
+_SNAPSHOT = "__attributes__"  # the key of `state_dict` under which the attributes are
 
 
 class Algorithm(ABC):
     """The base class of a learning algorithm. Give a subclass to `train` as `algo=`.
 
     A subclass writes `update`. The run does the rest: its folder, checkpoints, curve, evaluations
-    and videos. Every attribute is saved and restored at a resume: those with a `state_dict`,
-    tensors, arrays, generators, plain values, and lists and dicts of them. Any other gets a
-    warning.
+    and videos. Every attribute is saved and restored at a resume. One that can't be, such as an
+    iterator, gets a warning at the first checkpoint, and a resume is refused until it has a
+    `state_dict` or is listed in `not_saved`.
 
     Args:
         sim: The environments, which are reset here.
@@ -40,17 +41,22 @@ class Algorithm(ABC):
         choice: In a subclass, the `Choice` that turns its network's outputs into actions.
         distributed: In a subclass, whether it keeps the processes of torchrun in step, as `Updater`
             does. Otherwise torchrun is refused.
+        not_saved: In a subclass, the names of the attributes that need no saving. A resume leaves
+            them as `__init__` made them. Any other class, object or function may have it too.
         settings: The run's values of `Settings`. They can be read before `super().__init__`.
-        random: A generator on the CPU that the seed fixes. So is torch's global one.
+        random: A generator on the CPU that the seed fixes. So are the global generators of
+            Python, NumPy and torch.
     """
 
     name: ClassVar[str | None] = None
     Settings: ClassVar[type] = Settings
     choice: ClassVar[type[Choice]] = Choice
     distributed: ClassVar[bool] = False
+    not_saved: ClassVar[tuple[str, ...]] = ("_saver",)
     takes: ClassVar[tuple[str, ...]] = ("sampler", "transform")  # of the arguments of `train`
     own_code: Mapping[str, Any] = {}  # what `train` was given for those
     learnt_levels: Tensor | None = None  # the hashes of any levels that it learns from unplayed
+    _saver: saving.Saver | None = None
 
     def __init__(self, sim: Sim, network: nn.Module, seed: int) -> None:
         self.sim, self.network, self.seed = sim, network, seed
@@ -147,7 +153,7 @@ class Algorithm(ABC):
         Returns:
             Tensors and plain values.
         """
-        return saving.pack_attributes(self, _NOT_SAVED, [self.sim, self.network, self.sim.sampler])
+        return {_SNAPSHOT: (self._saver or self._new_saver()).save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the attributes, after `__init__` has run.
@@ -155,7 +161,26 @@ class Algorithm(ABC):
         Args:
             state: What `state_dict` returned.
         """
-        saving.load_attributes(self, state, self.sim.device)
+        attributes = dict(state)
+        snapshot = attributes.pop(_SNAPSHOT, None)
+        if snapshot is not None:
+            (self._saver or self._new_saver()).restore(snapshot)
+        version3.load_attributes(self, attributes, self.sim.device)
+
+    @classmethod
+    def has_own_state_dict(cls) -> bool:
+        # If not, a run saves the attributes together with the network and the callbacks.
+        methods = (cls.state_dict, cls.load_state_dict)
+        return methods != (Algorithm.state_dict, Algorithm.load_state_dict)
+
+    def not_state(self) -> list[object]:
+        # What attributes may refer to, but a resume must not put back: it may change the settings.
+        return [self.sim, self.settings, self.config, *vars(self.config).values()]
+
+    def _new_saver(self) -> saving.Saver:
+        fixed = [*self.not_state(), self.network, self.sim.sampler]
+        roots = saving.Roots({type(self).__name__: self}, fixed=fixed, by_attribute=self)
+        return saving.Saver(roots, self.sim.device)
 
     @functools.cached_property
     def settings(self) -> Any:
@@ -173,6 +198,8 @@ class Algorithm(ABC):
         self = cls.__new__(cls)
         vars(self).update(config=config, settings=config.algorithm, own_code=own_code)
         cls.__init__(self, sim, network, config.train.seed)
+        if cls.has_own_state_dict() and hasattr(self, "sim"):
+            self._saver = self._new_saver()  # in case that `state_dict` calls ours
         return self
 
     @classmethod

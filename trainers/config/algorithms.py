@@ -47,9 +47,18 @@ def find(name: str) -> Any:
     if name not in _own:
         raise InputError(
             f"there is no algorithm {name!r}.{suggestion(name, names())} The built-in ones are "
-            f"{', '.join(BUILT_IN)}. For your own, give --algo module:Name, or algo= in Python."
+            f"{', '.join(BUILT_IN)}. For your own, give --algo module:Name, or algo= in Python, "
+            "also to resume its run: a checkpoint holds no code."
         )
     return _own[name][0]
+
+
+def not_given(name: str) -> InputError:
+    """Return the error for going on with a run of a user's algorithm without its class."""
+    return InputError(
+        f"the run is of your own algorithm {name!r}, and a checkpoint holds no code: "
+        "give --algo module:Name again, or algo= in Python"
+    )
 
 
 def settings_of(name: str) -> type[Settings]:

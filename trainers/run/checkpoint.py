@@ -10,13 +10,14 @@ import torch
 from torchgrid.errors import InputError
 from torchgrid.files import load_versioned, save_versioned
 from torchgrid.games import registry
+from torchgrid.trainers import saving
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.run_files import CHECKPOINT
-from torchgrid.trainers.saving import KIND, of_state_dict
+from torchgrid.trainers.saving.version3 import KIND, of_state_dict
 
 NAME = CHECKPOINT
-VERSION = 3
+VERSION = 4
 _KIND = "checkpoint"
 _OPTIONAL: dict[str, Any] = {"own_parts": [], "inputs": None, "parameters": {}, "sources": {}}
 _OPTIONAL |= {"learnt_levels": None, "choice": "sampling"}
@@ -55,7 +56,7 @@ def config_of(contents: dict[str, Any]) -> Config:
 def upgraded(
     own: dict[str, Any], contents: dict[str, Any], names: Container[str]
 ) -> dict[str, Any]:
-    """Return one rank's state in today's form, for an algorithm whose attributes have `names`.
+    """Return one rank's state as version 3 has it. `names` are those of the algorithm's attributes.
 
     Before version 3, the optimiser stood apart, and `learner` held the rest in one flat dict.
     """
@@ -82,3 +83,28 @@ def load_weights(network: torch.nn.Module, contents: dict[str, Any]) -> None:
     except RuntimeError as error:
         detail = str(error).splitlines()[1].strip()
         raise InputError(f"the checkpoint's weights don't fit this network: {detail}") from None
+
+
+def load_trained(network: torch.nn.Module, contents: dict[str, Any]) -> None:
+    """Load the weights, and all else that the run changed in the network, such as a temperature."""
+    if "network_changes" in contents:
+        require_same_layers(network, contents)
+        tensors = network.state_dict().values()
+        device = next((t.device for t in tensors if torch.is_tensor(t)), torch.device("cpu"))
+        saving.load(network, contents["network_changes"], device)
+    load_weights(network, contents)
+
+
+def shapes_of(network: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
+    """Return the shape of each parameter and buffer, or None for one that is still lazy."""
+    return {
+        name: None if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+        for name, tensor in network.state_dict(keep_vars=True).items()
+        if torch.is_tensor(tensor)
+    }
+
+
+def require_same_layers(network: torch.nn.Module, contents: dict[str, Any]) -> None:
+    """Refuse a network that has neither the layers that the run began with nor its last ones."""
+    if shapes_of(network) != contents["initial_shapes"]:
+        load_weights(network, contents)

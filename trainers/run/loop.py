@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchgrid import global_generators
 from torchgrid.compiler.program import make_planned
 from torchgrid.compiler.reporting import running_time
 from torchgrid.errors import InputError, Stopped
-from torchgrid.trainers import ranks, saving
+from torchgrid.trainers import ranks
 from torchgrid.trainers.acting.choice import Choice, name_of
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
@@ -31,11 +32,14 @@ from torchgrid.trainers.run.dashboards import require_installed
 from torchgrid.trainers.run.log import Log
 from torchgrid.trainers.run.monitor import Monitor
 from torchgrid.trainers.run.own import Own
+from torchgrid.trainers.run.resuming import RunState
 from torchgrid.trainers.run.signals import deferred_signals
 from torchgrid.trainers.run.stopping import StopRule
 from torchgrid.trainers.run.task_weights import TaskWeights
 from torchgrid.trainers.run_files import Row, read_metrics
 from torchgrid.trainers.seeding import derived_seed
+
+_GLOBAL_GENERATORS = 23  # a purpose for `derived_seed` that no other random numbers have
 
 
 @dataclass
@@ -68,12 +72,20 @@ class Run:
         learnt = algorithm.learnt_levels, (earlier or {}).get("learnt_levels")
         known = [each for each in learnt if each is not None]
         self._learnt_levels = torch.cat(known).unique() if known else None
-        self._monitor = None if ranks.rank() else Monitor(config, levels, algorithm, run_folder)
         self._progress, self._stop_rule, self._scored_as = _Progress(), StopRule(), config.eval
         self._weights = None
         if config.env.final_weights or config.train.follow_progress:
             seed = derived_seed(config.train.seed, ranks.rank(), 4)
             self._weights = TaskWeights(config, algorithm.sim, seed)
+        self._state = RunState(algorithm, own, self._weights)
+        self._monitor = None
+        if ranks.rank() == 0:
+            with self._state.aside():
+                self._monitor = Monitor(config, levels, algorithm, run_folder)
+            self._state.add_policy(self._monitor.policy)
+        else:  # All ranks made the same modules, and from now on each draws its own numbers.
+            seed = derived_seed(config.train.seed, ranks.rank(), _GLOBAL_GENERATORS)
+            global_generators.seed_all(seed, algorithm.sim.device)
         self._log: Log | None = None
         self._called_off = False
         self.on_result: Callable[[Row], None] = lambda row: None
@@ -103,14 +115,7 @@ class Run:
         if saved["learnt_levels"] is not None:
             self._learnt_levels = saved["learnt_levels"]
         self._scored_as = checkpoint.config_of(saved).eval
-        algorithm, own = self.algorithm, saved["ranks"][ranks.rank()]
-        checkpoint.load_weights(algorithm.network, saved)
-        own = checkpoint.upgraded(own, saved, vars(algorithm))
-        for name, part in self._stateful().items():
-            if name in own:
-                saving.load(part, own[name], algorithm.sim.device)
-        if self._own.network is not None or self._own.by_role():  # they may draw, as dropout does
-            torch.set_rng_state(own["global_random"])
+        self._state.restore(saved)
         self._progress = _Progress(**saved["progress"])
         self._stop_rule = StopRule(**saved.get("watch", {}))
         self.sources = record.after_resume(saved["sources"], self.sources, not self.is_finished())
@@ -121,7 +126,8 @@ class Run:
         with contextlib.ExitStack() as exits:
             if self._monitor:
                 kept = progress.steps, progress.metrics_bytes
-                self._log = Log(self._folder, self._config, progress.run_id, *kept)
+                with self._state.aside():
+                    self._log = Log(self._folder, self._config, progress.run_id, *kept)
                 exits.callback(self._log.close)
             yield
 
@@ -132,7 +138,8 @@ class Run:
         train, finished = self._config.train, ranks.from_first(self.is_finished())
         if not finished:
             keep_settings()
-            make_planned()
+            with self._state.aside():
+                make_planned()
         with self.logging(), deferred_signals() as received:
             if finished:
                 self._score_again()
@@ -161,7 +168,7 @@ class Run:
     def update(self) -> int:
         """Learn, evaluate if that is due, and log. Returns the steps taken."""
         train, progress, monitor = self._config.train, self._progress, self._monitor
-        first = monitor.curve_point(0) if monitor and not progress.steps else {}
+        first = self._curve_point(0) if monitor and not progress.steps else {}
         cpu, clock = running_time(), time.perf_counter()
         steps, metrics = self._checked(self.algorithm.update(progress.steps / train.total_steps))
         progress.cpu_seconds += running_time() - cpu
@@ -176,11 +183,11 @@ class Run:
             rule.next_check = max(rule.next_check, train.min_steps)
             # With another choice, such as ε-greedy, training plays worse than the scored policy.
             promising = train.stop_at if self.algorithm.choice is Choice else train.stop_at / 2
-            rule.note(row, promising, rows, monitor.success_rate)
+            rule.note(row, promising, rows, self._success_rate)
         row.setdefault("episodes", 0)
         due = progress.steps >= progress.next_point or self.is_finished()
         if due:
-            row |= first or monitor.curve_point(progress.steps)
+            row |= first or self._curve_point(progress.steps)
             progress.next_point = next_point(self._config, progress.steps)
         row |= self._share_out(row if due else {})
         calls = self._own.callbacks
@@ -210,6 +217,16 @@ class Run:
         }
         return next((key for key in reached if reached[key]), None)
 
+    def _curve_point(self, steps: int) -> Row:
+        assert self._monitor is not None
+        with self._state.aside():
+            return self._monitor.curve_point(steps)
+
+    def _success_rate(self) -> float:
+        assert self._monitor is not None
+        with self._state.aside():
+            return self._monitor.success_rate()
+
     def _share_out(self, point: Row) -> Row:
         """Follow any curriculum, if the first process has a new point of the curve."""
         if self._weights is None or not (point := ranks.from_first(point)):
@@ -232,11 +249,19 @@ class Run:
     def _write(self, row: Row, evaluate: bool) -> None:
         assert self._log is not None and self._monitor is not None
         last = self.is_finished()
-        reports = self._monitor.evaluate(row, self._learnt_levels) if evaluate or last else {}
-        self._log.write(row := row | ({"finished": 1} if last else {}))
-        if last:
-            self.on_result(row)
-        self._log.send(row, *self._monitor.illustrate(reports, row["step"], last))
+        if not (evaluate or last):
+            self._log.write(row)
+            # Only a dashboard's client may draw, and keeping the states would slow every update.
+            has_client = self._config.log.wandb or self._config.log.tensorboard
+            with self._state.aside() if has_client else contextlib.nullcontext():
+                self._log.send(row, [], [])
+            return
+        with self._state.aside():
+            reports = self._monitor.evaluate(row, self._learnt_levels)
+            self._log.write(row := row | ({"finished": 1} if last else {}))
+            if last:
+                self.on_result(row)
+            self._log.send(row, *self._monitor.illustrate(reports, row["step"], last))
 
     def _score_again(self) -> None:
         """End a resumed run that has nothing left to learn, if it lacks a score of its settings."""
@@ -245,32 +270,20 @@ class Run:
         last, progress = (read_metrics(self._folder) or [{}])[-1], self._progress
         if self._scored_as != self._config.eval or not last.get("finished"):
             row = {"step": progress.steps, "episodes": 0, "cpu_seconds": progress.cpu_seconds}
-            self._write(row | self._monitor.curve_point(progress.steps), evaluate=True)
-
-    def _stateful(self) -> dict[str, Any]:
-        """What each process saves, in the order in which to restore it."""
-        sim = self.algorithm.sim
-        parts: dict[str, Any] = {
-            "task_weights": self._weights,
-            "sim": sim,
-            "algorithm": self.algorithm,
-        }
-        parts |= {f"sampler {n}": own.sampler for n, own in enumerate(getattr(sim, "parts", ()))}
-        parts |= {"sampler": sim.sampler, "transform": getattr(sim, "transform", None)}
-        return {name: part for name, part in parts.items() if part is not None}
+            self._write(row | self._curve_point(progress.steps), evaluate=True)
 
     def _save(self) -> None:
         algorithm, network = self.algorithm, self.algorithm.network
         if weights := [*network.parameters()]:
             require_finite(nn.utils.parameters_to_vector(weights), "a weight")
-        own = {k: saving.pack(part, k) for k, part in self._stateful().items()}
-        everyone = ranks.from_all(own | {"global_random": torch.get_rng_state()})
+        with self._state.aside():
+            everyone = ranks.from_all(self._state.save())
         if self._log is None:
             return
         self._progress.metrics_bytes = self._log.synced_bytes()
         contents = {
             "config": self._config.values(),
-            "network": network.state_dict(),
+            **self._state.save_network(),
             "own_network": self._own.network is not None,
             "own_parts": self._own.replaced(),
             "inputs": asdict(Inputs.of(algorithm.sim)),

@@ -14,6 +14,7 @@ from torchgrid.games import registry
 from torchgrid.trainers.algorithms.base import Algorithm
 from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.config.values import as_list
+from torchgrid.trainers.run.code_checks import check_code, listed_callbacks
 from torchgrid.trainers.run_files import Row
 
 Callback = Callable[[Row, Any], object]
@@ -39,10 +40,11 @@ class Own:
         for name in code.keys() - {*CODE}:
             raise TypeError(f"train() has no argument {name!r}.{suggestion(name, CODE)}")
         code = {name: code[name] for name in CODE if code.get(name) is not None}
+        for name, value in code.items():
+            check_code(name, value)
         if "parts" in code and not _replaced(code["parts"]):
             del code["parts"]
-        callbacks = [callbacks] if callable(callbacks) else callbacks
-        return cls(own_network(network), own_algorithm(algo), code, callbacks)
+        return cls(own_network(network), own_algorithm(algo), code, listed_callbacks(callbacks))
 
     def by_role(self) -> dict[str, Any]:
         """Return each piece of code but the network, by the name that the record gives it."""
@@ -58,11 +60,6 @@ class Own:
             for role in self.by_role()
         )
         return [role for role in roles if role != "algo"]
-
-    def needs_seeding(self) -> bool:
-        made = self.network is not None and not isinstance(self.network, nn.Module)
-        classes = any(isinstance(each, type) for each in self.code.values())
-        return made or classes or self.algorithm is not None or "transform" in self.code
 
     def copy(self) -> "Own":
         """Copy it for one seed or trial. A transform's lazy buffers can't be deep-copied."""

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgrid import global_generators
 from torchgrid.compiler.program import stop_building
-from torchgrid.engine.checks import fitting
+from torchgrid.engine.checks import checked_device, fitting
 from torchgrid.env.factory import longest_mission
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
@@ -110,6 +111,8 @@ def arguments(
     """Sort the arguments of `train` into settings and code, and import what they name."""
     flags = with_imports(settings)
     algo = algo or flags.get("train.algo")
+    if algo in algorithms.names() and algo not in algorithms.BUILT_IN:
+        algo = algorithms.find(algo)
     if algo is not None and (not isinstance(algo, str) or ":" in algo):
         kind = imported(algo, "algo") if isinstance(algo, str) else algo
         own, algo = Own.of(algo=kind, **code), algorithms.register(kind)
@@ -138,15 +141,18 @@ def start(
     with ranks.joined(), contextlib.ExitStack() as held:
         chosen, run_folder, saved = ranks.decided_by_first(lambda: _plan(given, out, resume, held))
         if chosen.train.algo not in algorithms.BUILT_IN:
+            # The class of that name that this process saw last may not be the run's.
+            if own.algorithm is None and (resume or like is not None):
+                raise algorithms.not_given(chosen.train.algo)
             own = replace(own, algorithm=algorithms.find(chosen.train.algo))
         if ranks.rank() == 0:
             unused = unused_keys(chosen, own.network is not None)
             warn_of_unused(given, chosen, unused)
         held.enter_context(using_threads(chosen.train.threads))
         held.enter_context(fitting(chosen.algorithm.memory_advice))
-        if own.needs_seeding():
-            held.enter_context(torch.random.fork_rng([]))
-            torch.default_generator.manual_seed(chosen.train.seed)
+        device = checked_device(chosen.env.device)
+        held.enter_context(global_generators.preserved(device))
+        global_generators.seed_all(chosen.train.seed, device)
         held.callback(stop_building)
         run = Run(chosen, run_folder, own, None if saved else chosen.train.init)
         run.on_result = on_result
