@@ -36,6 +36,7 @@ from torchgrid.trainers.run.resuming import RunState
 from torchgrid.trainers.run.signals import deferred_signals
 from torchgrid.trainers.run.stopping import StopRule
 from torchgrid.trainers.run.task_weights import TaskWeights
+from torchgrid.trainers.run.trained_on import TrainedOn, require_held_out
 from torchgrid.trainers.run_files import Row, read_metrics
 from torchgrid.trainers.seeding import derived_seed
 
@@ -72,6 +73,11 @@ class Run:
         learnt = algorithm.learnt_levels, (earlier or {}).get("learnt_levels")
         known = [each for each in learnt if each is not None]
         self._learnt_levels = torch.cat(known).unique() if known else None
+        self._levels, self._trained_on = levels, TrainedOn.of_run(config, algorithm.sim)
+        if earlier is not None:
+            self._trained_on |= TrainedOn.of_checkpoint(earlier, levels)
+        self._stored_config: Config | None = None
+        """That of the run which this one resumes, or beside which it adds a seed."""
         self._progress, self._stop_rule, self._scored_as = _Progress(), StopRule(), config.eval
         self._weights = None
         if config.env.final_weights or config.train.follow_progress:
@@ -105,6 +111,7 @@ class Run:
                 f"replaced {', '.join(saved['own_parts']) or 'nothing'}"
             )
         record.require_same(saved["sources"], self.sources, doing)
+        self._stored_config = checkpoint.config_of(saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
         if len(saved["ranks"]) != ranks.count():
@@ -114,6 +121,7 @@ class Run:
         self.require_alike(saved, "resume")
         if saved["learnt_levels"] is not None:
             self._learnt_levels = saved["learnt_levels"]
+        self._trained_on = TrainedOn.of_checkpoint(saved, self._levels)
         self._scored_as = checkpoint.config_of(saved).eval
         self._state.restore(saved)
         self._progress = _Progress(**saved["progress"])
@@ -135,6 +143,9 @@ class Run:
         """Train to the end. `keep_settings` writes the config. A finished run gets its new score
         first, so that the old one never stands under new settings.
         """
+        require_held_out(
+            self._config, self._levels, self._trained_on, self._learnt_levels, self._stored_config
+        )
         train, finished = self._config.train, ranks.from_first(self.is_finished())
         if not finished:
             keep_settings()
@@ -257,7 +268,7 @@ class Run:
                 self._log.send(row, [], [])
             return
         with self._state.aside():
-            reports = self._monitor.evaluate(row, self._learnt_levels)
+            reports = self._monitor.evaluate(row, self._learnt_levels, self._trained_on)
             self._log.write(row := row | ({"finished": 1} if last else {}))
             if last:
                 self.on_result(row)
@@ -293,6 +304,7 @@ class Run:
             "watch": asdict(self._stop_rule),
             "sources": self.sources,
             "learnt_levels": self._learnt_levels,
+            "trained_on": self._trained_on.to_checkpoint(),
             **record.game_record(self._config),
         }
         checkpoint.save(self._folder, contents)
