@@ -274,7 +274,7 @@ def policy_from(
     if network is not None and not isinstance(network, nn.Module) and sim is None:
         sim = _like_training(config)
     module = new_network(config, inputs) if network is None else built(network, sim or inputs)
-    checkpoint.load_weights(module, contents)
+    checkpoint.load_trained(module, contents)
     for role, given in (("network", type(module)), ("algo", own.algorithm)):
         trained = contents["sources"].get(role, {}).get("name")
         if given is not None and trained not in (None, given.__name__):
