@@ -48,13 +48,12 @@ class Monitor:
         return self._checker.score(self.policy).success_rate
 
     def evaluate(
-        self, row: Row, learnt_levels: Tensor | None, trained_on: TrainedOn | None = None
+        self, row: Row, learnt_levels: Tensor | None, trained_on: TrainedOn
     ) -> dict[str, Report]:
         """Add the scores to `row`. Returns the reports, by the prefix of their metrics."""
         reports, shared = {}, {}
         with reported("evaluation"):
-            known = trained_on or TrainedOn()
-            shared = shared_by_prefix(self._evaluators, self._levels, known, learnt_levels)
+            shared = shared_by_prefix(self._evaluators, self._levels, trained_on, learnt_levels)
         for prefix, evaluator in self._evaluators.items():
             with reported("evaluation"):
                 report = replace(evaluator.score(self.policy), shared_levels=shared.get(prefix))
