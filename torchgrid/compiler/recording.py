@@ -38,7 +38,6 @@ from torchgrid.compiler.user_code import (
     is_user_module,
 )
 
-_CUSTOM_FUNCTION = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _COMPARABLE = {str, int, float, bool, type(None), type(...), torch.dtype, torch.device}
 _COMPUTED = object()
 _END_OF_STAGE = "end of stage"
@@ -96,7 +95,6 @@ class Recording:
         self._device = device
         self._layouts = [layout_of(tensor) for tensor in trial.inputs]
         self._input_names = {id(tensor): f"input {n}" for n, tensor in enumerate(trial.inputs)}
-        self._has_custom_backward = learns and _CUSTOM_FUNCTION in trial.executed.code
 
         recorder = _Recorder(self._input_names, device)
         try:
@@ -108,7 +106,7 @@ class Recording:
         self._placeholder_names = self._input_names | recorder.placeholder_names
 
         # A backward pass needs real tensors, and so does a function that no mode can intercept.
-        self._uses_placeholders = not self._has_custom_backward
+        self._uses_placeholders = not trial.has_custom_backward
         if self._uses_placeholders and self._check(self._steps) is None:
             return
         self._uses_placeholders = False
@@ -152,7 +150,7 @@ class Recording:
         with as_plain_ops(), gc_paused(), torch.set_grad_enabled(self.learns):
             with self._lines_traced(observer), observer:
                 result = self.function()
-            if self._has_custom_backward:
+            if self.trial.has_custom_backward:
                 observer.is_in_backward = True
                 with self._lines_traced(observer):
                     backward_within(observer, result, self.trial.trained)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+from torchgrid import global_generators
+
 NEWEST_TESTED_TORCH = (2, 16)
 _UNTESTED = "an untested torch"
 _warned: set[str] = set()
@@ -53,7 +55,8 @@ def warn_of_failed_build(outcome: str, cause: str) -> None:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """The context of all tracing, building and checking. It leaves the random numbers alone."""
-    with _Compiling.lock, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+    same_draws = global_generators.preserved(torch.device("cpu"))
+    with _Compiling.lock, torch.inference_mode(False), torch.no_grad(), same_draws:
         start, outer, _Compiling.thread = running_time(), _Compiling.thread, threading.get_ident()
         try:
             with torch.autocast("cpu", enabled=False):

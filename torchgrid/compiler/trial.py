@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from torchgrid.compiler.gc_pause import gc_paused
@@ -59,6 +60,7 @@ class Trial:
         changed: Those of the `inputs` that it changed in place, such as running statistics.
         trained: Those of the `tensors` that the loss has a gradient for.
         draws: Whether it drew random numbers on the CPU.
+        has_custom_backward: Whether the loss went through an `autograd.Function`.
 
     Raises:
         Untraceable: With the cause and the place.
@@ -72,6 +74,7 @@ class Trial:
         warms_up: bool = False,
     ) -> None:
         self.executed = Executed()
+        self.has_custom_backward = False
         at_start = PythonState(roots)
         for path in at_start.lazy:
             raise Untraceable(f"{path} has no shape yet: call the network once before training")
@@ -126,6 +129,7 @@ class Trial:
                 with watcher:
                     loss = function()
                 if learns:
+                    self.has_custom_backward = _has_custom_backward(loss)
                     weights = [tensor for tensor in watcher.inputs if tensor.requires_grad]
                     gradients = backward_within(watcher, loss, weights)
                     pairs = zip(weights, gradients, strict=True)
@@ -233,6 +237,19 @@ class _TensorWatcher(TorchFunctionMode):
             _refuse(f"it calls {name}", sys._getframe())
         if func == Tensor.grad.__get__:  # type: ignore[union-attr]
             _refuse("it reads a gradient", sys._getframe())
+
+
+def _has_custom_backward(loss: Tensor) -> bool:
+    pending = [loss.grad_fn]
+    visited = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        if node is not None and node not in visited:
+            visited.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
 
 
 def _has_own_memory(tensor: Tensor) -> bool:
