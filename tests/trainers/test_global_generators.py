@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import torchgrid
+from tests.test_docs import ROOT
 from tests.trainers.test_resuming import EMPTY, Net, assert_resumes_exactly, run
-from tests.trainers.test_runs import untimed, weights
+from tests.trainers.test_runs import torchrun, untimed, weights
 from torchgrid import global_generators
 from torchgrid.trainers import load_policy
 
@@ -78,3 +79,47 @@ def test_the_seed_fixes_the_scores_of_a_policy_that_draws(tmp_path):
         lengths.append(evaluator.score(policy).per_episode["length"].tolist())
         assert draws() == pytest.approx(expected, abs=0)
     assert lengths[0] == lengths[1] and len({*lengths[0]}) > 1
+
+
+ON_TWO_RANKS = """
+import os, pathlib, sys
+import numpy as np, torch
+from tests.trainers.test_resuming import run
+from torchgrid import InputError
+from torchgrid.trainers import Algorithm
+
+class Drawing(Algorithm):
+    distributed = True
+
+    def update(self, progress):
+        self.drawn = [*getattr(self, "drawn", []), np.random.rand(), torch.rand(()).item()]
+        (folder / f"{name}-{os.environ['RANK']}").write_text(str(self.drawn))
+        return 16, {}
+
+def stop(row, policy):
+    return next(answers)
+
+torch.distributed.init_process_group("gloo")
+folder, name, answers = pathlib.Path(sys.argv[1]), "whole", iter([False, True])
+run(folder / name, algo=Drawing)
+name = "parts"
+run(folder / name, algo=Drawing, callbacks=[stop])
+try:
+    run(folder / name, algo=Drawing, callbacks=[stop], resume=True)
+except InputError:
+    (folder / f"refused-{os.environ['RANK']}").touch()
+run(folder / name, algo=Drawing, resume=True)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_each_rank_has_its_own_draws_and_all_are_refused_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "script.py").write_text(ON_TWO_RANKS)
+    torchrun(tmp_path / "script.py", tmp_path)
+    whole, parts = (
+        [(tmp_path / f"{name}-{rank}").read_text() for rank in (0, 1)]
+        for name in ("whole", "parts")
+    )
+    assert parts == whole and whole[0] != whole[1]
+    assert len([*tmp_path.glob("refused-*")]) == 2

@@ -60,7 +60,8 @@ def train(
             the module first.
         out: The folder. None makes a new one in `runs/`.
         algo: "ppo", "pqn", "es" or "bc"; or a subclass of `Algorithm`, or `module:Name` of one.
-        seed: Fixes the weights, levels and actions.
+        seed: Fixes the weights, levels and actions, and the global generators of Python, NumPy and
+            torch during the run. Yours are as they were when it returns.
         config: An .ini file, which overrides the recipe.
         settings: Keys such as `{"train.total_steps": 1e6}`, which override the file.
         network: One of your own; `Network` says what it must do. A class or function is called
@@ -74,9 +75,10 @@ def train(
             A class is called after seeding, as for `network`.
         loss: From a minibatch's `Samples` to a number that is added to PPO's loss. If it is a
             module, its parameters are trained too, and it too may be a class. The checkpoint holds
-            the `state_dict` of both, and of each of their attributes, such as an optimiser.
+            the state of both.
         callbacks: Each is called after every update, with its row of metrics, to which it may add
-            numbers, and the live policy. Returning True ends the run.
+            numbers, and the live policy. Returning True ends the run. The checkpoint holds what
+            the run changes in each.
         sampler: Chooses the level of each training episode, as in `make`. The checkpoint holds its
             state. Evaluation does not use it.
         transform: A TorchRL transform, or a function that makes one. The network sees what it
@@ -87,7 +89,8 @@ def train(
         The run's folder.
 
     Raises:
-        InputError: A setting can't be used, `out` already holds a run, or the loss became NaN.
+        InputError: A setting can't be used, `out` already holds a run, the loss became NaN, or the
+            run to resume had state that could not be saved and is not listed in a `not_saved`.
         OSError: A file can't be written. The last checkpoint stays.
         KeyboardInterrupt: Ctrl-C, SIGTERM or SIGHUP stopped the run, after it saved.
     """

@@ -95,9 +95,7 @@ def kind_of(value: Any) -> kinds.Kind:
     if values.codec_name(value):
         return kinds.VALUE
     if issubclass(cls, io.IOBase | tempfile._TemporaryFileWrapper):
-        # A file that is read has a position, which decides what comes next.
-        is_output = value.closed or value.writable()
-        return kinds.FIXED if is_output else kinds.OPAQUE
+        return kinds.FIXED if _is_output(value) else kinds.OPAQUE
     if cls is types.BuiltinFunctionType:
         is_bound = not isinstance(value.__self__, types.ModuleType | type | None)
         return kinds.METHOD if is_bound else kinds.DEFINITION
@@ -105,6 +103,22 @@ def kind_of(value: Any) -> kinds.Kind:
     if kind is kinds.OPAQUE and _is_native_function(value):
         return kinds.DEFINITION
     return kind
+
+
+def _is_output(file: Any) -> bool:
+    """Whether a file has nothing to read. Otherwise its position is state."""
+    try:
+        if file.closed or not file.readable():
+            return True
+        if not file.writable():
+            return False
+        position = file.tell()
+        if file.seek(0, os.SEEK_END) == position:
+            return True
+        file.seek(position)
+    except (OSError, ValueError):  # It is a pipe, or is being iterated over.
+        pass
+    return False
 
 
 def _kind_of_tensor(tensor: torch.Tensor) -> kinds.Kind:

@@ -199,6 +199,9 @@ class Graph:
         if id(value) in self._fixed:
             return kinds.FIXED
         kind = kind_of(value)
+        if kind is kinds.FIXED and self._start is not None and self._existed(value):
+            was_opaque = self._start.nodes[id(value)].kind is kinds.OPAQUE
+            return kinds.OPAQUE if was_opaque else kind  # A file that was read to its end stays so.
         if kind is kinds.VARIABLE and not self._existed(value):
             return _kind_of_late_variable(value)
         # Only an object that a resume makes too can be given to its `load_state_dict`.

@@ -90,43 +90,28 @@ class Packer:
         return self._record_numbers[node]
 
     def _record(self, node: Node) -> Record:
-        before, kind = self._before(node), node.kind
-        is_of_machine = kind is kinds.VALUE and node.header[0] in values.OF_THE_MACHINE
-        if not kind.is_mutable and not is_of_machine:
-            before = None
-
-        contents, items, names, deleted = "all", node.items, [*node.attributes], []
-        place = None
-        if before is not None:
-            is_callers = node.owner is not Owner.RUN
-            place = self._place(before, with_path=is_callers or kind is kinds.STATEFUL)
+        before = self._before(node) if _is_found_by_place(node) else None
+        if before is None:
+            place, contents, items, deleted = None, "all", node.items, []
+            names = [] if node.kind is kinds.DEFINITION else [*node.attributes]
+        else:
+            place = self._place(before, with_path=node.owner is not Owner.RUN)
+            contents, items = _contents_to_save(before, node)
+            names = _attributes_to_save(before, node)
             deleted = [name for name in before.attributes if name not in node.attributes]
-            names = [
-                name
-                for name in names
-                if not node.is_callers(name)
-                or name in before.changed
-                or _differs(before, node, name)
-            ]
-            if is_callers and None not in before.changed and kind.is_mutable:
-                changed_values = [label for label in before.changed if isinstance(label, int)]
-                items = [item for n in sorted(changed_values) for item in items[n - 1 : n + 1]]
-                contents = "entries" if items else "none"
-        elif kind is kinds.DEFINITION:
-            names = []
 
-        cls = self._reference(self._class_node(node)) if kind.has_class else None
+        header = node.header if contents == "all" else None
         return Record(
-            kind.name,
-            type_name(node),
-            place,
-            cls,
-            contents,
-            name_of(node.value) if kind is kinds.DEFINITION else _header(node, contents),
-            [*map(self._encode, items)],
-            {name: self._encode(node.attributes[name]) for name in names},
-            deleted,
-            int(node.owner),
+            kind=node.kind.name,
+            type_name=type_name(node),
+            place=place,
+            cls=self._reference(self._class_node(node)) if node.kind.has_class else None,
+            contents=contents,
+            header=name_of(node.value) if node.kind is kinds.DEFINITION else header,
+            items=[*map(self._encode, items)],
+            attributes={name: self._encode(node.attributes[name]) for name in names},
+            deleted=deleted,
+            owner=int(node.owner),
         )
 
     def _class_node(self, node: Node) -> Node:
@@ -239,8 +224,29 @@ def _is_same(first: Any, second: Any) -> bool:
     )
 
 
-def _header(node: Node, contents: str) -> Any:
-    return node.header if contents == "all" else None
+def _is_found_by_place(node: Node) -> bool:
+    """Whether a resume uses its own object. Other immutable ones are made from their values."""
+    if node.kind is kinds.VALUE:
+        return node.header[0] in values.OF_THE_MACHINE
+    return node.kind.is_mutable
+
+
+def _contents_to_save(before: Node, now: Node) -> tuple[str, list[Any]]:
+    """Return a record's `contents` and its items."""
+    if now.owner is Owner.RUN or None in before.changed or not now.kind.is_mutable:
+        return "all", now.items
+    entries = []
+    for position in sorted(label for label in before.changed if isinstance(label, int)):
+        entries += now.items[position - 1 : position + 1]  # the key and the value
+    return "entries" if entries else "none", entries
+
+
+def _attributes_to_save(before: Node, now: Node) -> list[str]:
+    return [
+        name
+        for name in now.attributes
+        if not now.is_callers(name) or name in before.changed or _differs(before, now, name)
+    ]
 
 
 def _is_iterator(node: Node) -> bool:

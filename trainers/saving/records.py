@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
     type_name: str
     parents: list[tuple[int | None, Label]]  # each holder's place, or None for a root
-    path: str | None = None  # for messages about it
+    path: str | None  # for messages about what is the caller's
 
 
 class Record(NamedTuple):

@@ -77,6 +77,13 @@ class Restorer:
             node = self._at_place.get(place)
             if node is not None and fingerprint_of(node) not in (None, fingerprint):
                 yield f"{self._places[place].path} has another value than at the checkpoint"
+        for number, node in self._existing.items():
+            record = self._records[number]
+            if record.owner != Owner.RUN or record.kind != kinds.INSTANCE.name:
+                continue
+            known = {*record.attributes, *record.deleted, *attributes.MODULE_HOOKS}
+            for name in sorted(node.attributes.keys() - known):
+                yield f"{node.path()}.{name} is not in the checkpoint, so it stays as it is"
         yield from dict.fromkeys(map(self._left_behind, self._lost_changes()))
 
     def restore(self) -> None:
@@ -294,8 +301,12 @@ class Restorer:
     def _note_changes(self, node: Node, record: Record) -> None:
         """Have later checkpoints hold again all that this one held."""
         node.changed |= {*record.attributes}
-        if record.contents != "none":
+        if record.contents == "all":
             node.changed |= {None}
+        elif record.contents == "entries":
+            keys = {*map(self._decode, record.items[::2])}
+            pairs = enumerate(node.items[::2])
+            node.changed |= {2 * index + 1 for index, key in pairs if key in keys}
 
     def _fill_order(self, number: int) -> tuple[int, int]:
         """Keys are hashed once they are whole, and a `load_state_dict` finds all else in place."""

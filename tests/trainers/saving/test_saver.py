@@ -112,6 +112,14 @@ def test_only_the_globals_that_the_run_changed_are_saved(capsys):
     assert "step.TOKEN has another value" in capsys.readouterr().err
 
 
+def test_an_attribute_that_the_checkpoint_lacks_is_named(capsys):
+    snapshot = Saver(Roots({"state": State()}), CPU).save()
+    state = State()
+    state.added = 1
+    Saver(Roots({"state": state}), CPU).restore(snapshot)
+    assert state.added == 1 and "state.added is not in the checkpoint" in capsys.readouterr().err
+
+
 def test_a_variable_of_another_module_is_saved(monkeypatch):
     def start():
         monkeypatch.setitem(sys.modules, "of_the_user", module_from("calls = 0"))
@@ -131,6 +139,7 @@ UNSAVEABLE = {
     "count": itertools.count,
     "list_iterator": lambda: iter([1, 2]),
     "file": lambda: io.BufferedReader(io.BytesIO(b"lines")),
+    "StringIO": lambda: io.StringIO("lines"),
     "MaskedArray": lambda: np.ma.array([1, 2], mask=[0, 1]),
     "DataLoader": lambda: iter(torch.utils.data.DataLoader(range(4))),
 }
