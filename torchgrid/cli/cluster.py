@@ -29,7 +29,9 @@ def executor_for(arguments: argparse.Namespace) -> Any:
     limit = {f"{arguments.cluster}_max_num_timeout": _REQUEUES}
     executor = submitit.AutoExecutor(folder, cluster=arguments.cluster, **limit)
     executor.update_parameters(**wanted)
-    return _Refusing(executor, submitit.core.utils.FailedJobError)
+    if on_slurm:  # a site with JobRequeue=0 requeues only the jobs that ask for it
+        executor.update_parameters(slurm_additional_parameters={"requeue": True})
+    return executor
 
 
 def _read(text: str, on_slurm: bool) -> tuple[str, Any]:
@@ -44,18 +46,3 @@ def _read(text: str, on_slurm: bool) -> tuple[str, Any]:
     if name in _NUMBERS and not re.fullmatch(r"[0-9]{1,7}", value):
         raise InputError(f"--cluster-option {name} must be a whole number, not {value!r}")
     return (f"slurm_{name}" if name in _SLURM else name), int(value) if name in _NUMBERS else value
-
-
-class _Refusing:
-    """An executor for which the scheduler's refusal of a job is the user's error."""
-
-    def __init__(self, executor: Any, refusal: type[Exception]) -> None:
-        self._executor, self._refusal = executor, refusal
-
-    def submit(self, job: Any) -> Any:
-        try:
-            return self._executor.submit(job)
-        except self._refusal as error:
-            raise InputError(
-                f"the cluster refused a job: change --cluster-option. {error}".strip()
-            ) from None

@@ -55,8 +55,7 @@ class Parcel:
 
     def __call__(self) -> Any:
         try:
-            with _saving_before_requeue(), plain_warnings():
-                return attempt(self._open)
+            return self.run()
         except KeyboardInterrupt as stop:
             if "SUBMITIT_EXECUTOR" in os.environ:  # a result would mark a requeued job as done
                 raise SystemExit(1) from None
@@ -64,6 +63,11 @@ class Parcel:
             if terminated and self._obeys_sigterm and multiprocessing.parent_process():
                 signal.raise_signal(signal.SIGTERM)
             return Failure("it was stopped")
+
+    def run(self) -> Any:
+        """Return the job's result or `Failure`. A signal raises `Stopped` once it has saved."""
+        with _saving_before_requeue(), plain_warnings():
+            return attempt(self._open)
 
     def checkpoint(self) -> Any:
         """Tell submitit what to run when it requeues the job."""

@@ -6,11 +6,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchgrid.errors import InputError, check_int
 from torchgrid.trainers.experiments.local_pool import LocalPool, cores, in_place_of
 from torchgrid.trainers.experiments.parcel import Failure, Job, Parcel, attempt
+
+if TYPE_CHECKING:
+    from torchgrid.trainers.experiments.slurm.supervisor import Supervisor
 
 _LOOK_S, _LOOK_AT_CLUSTER_S = 0.02, 0.5
 
@@ -59,7 +62,8 @@ class _Dispatcher:
 
     def __init__(self, executor: Any, at_once: int) -> None:
         self._pool = LocalPool() if executor is None else None
-        self._executor = self._pool or executor
+        self._supervisor = _slurm_supervisor(executor)
+        self._executor = self._pool or self._supervisor or executor
         self._at_once = at_once
         self._running: dict[int, tuple[Job, Any]] = {}
         self._to_retry: deque[tuple[int, Job]] = deque()
@@ -83,6 +87,9 @@ class _Dispatcher:
                     ended(number, _outcome(future))
 
     def close(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.close()
+            return
         for _, future in self._running.values():
             future.cancel()
         if self._pool is not None:
@@ -125,12 +132,22 @@ class _Dispatcher:
             broken.shutdown()  # waits until its other workers have saved, and unlocked their runs
 
 
+def _slurm_supervisor(executor: Any) -> "Supervisor | None":
+    """Return a supervisor of the executor's jobs, if it is submitit's for Slurm."""
+    if "submitit" not in sys.modules:  # it is optional, and then the executor can't be its
+        return None
+    from torchgrid.trainers.experiments.slurm.supervisor import Supervisor, slurm_executor_in
+
+    slurm_executor = slurm_executor_in(executor)
+    return None if slurm_executor is None else Supervisor(slurm_executor)
+
+
 def _say(message: str) -> None:
     print(f"torchgrid: {message}", file=sys.stderr)
 
 
 def _lost_its_worker(future: Any) -> bool:
-    """A cluster's scheduler does its own retrying, so this is only for a `Future`."""
+    """A cluster's jobs are retried elsewhere, so this is only for a `Future`."""
     if not isinstance(future, Future) or future.cancelled():
         return False
     return isinstance(future.exception(), BrokenExecutor)

@@ -1,0 +1,137 @@
+"""What each of Slurm's job states means for a run.
+
+The list is Slurm's "Job State Codes". `squeue` prints a state flag, such as COMPLETING, in place of
+the base state.
+"""
+
+from typing import NamedTuple
+
+from torchgrid.trainers.experiments.slurm.commands import JobStatus
+from torchgrid.trainers.experiments.slurm.journal import Event
+
+MAX_STARTS = 100
+"""How often a run may start, by requeue and by new submission together."""
+
+
+class Ending(NamedTuple):
+    """A way in which a job ends without a result."""
+
+    description: str  # follows "job 17"
+    retries: int  # how many new jobs a run gets after endings of this kind
+    advice: str = ""
+
+
+PREEMPTED = Ending("was pre-empted", MAX_STARTS)
+TIMED_OUT = Ending("ran out of time", MAX_STARTS, "raise timeout_min")
+NODE_FAILED = Ending("lost its node", 5)
+NOT_LAUNCHED = Ending("could not be launched", 5)
+VANISHED = Ending("left the queue without a result", 3)
+CRASHED = Ending("ended without a result", 1)
+OUT_OF_MEMORY = Ending("ran out of memory", 1, "raise mem_gb, or lower [env] num_envs")
+CANCELLED = Ending("was cancelled", 0)
+PAST_DEADLINE = Ending("could not end before its deadline", 0)
+REVOKED = Ending("was moved to another cluster, and left no result", 0)
+RESERVATION_DELETED = Ending("lost its reservation", 0)
+DEPENDENCY_FAILED = Ending("depends on a job that has failed", 0)
+
+_FINAL_STATES = {
+    "BOOT_FAIL": NODE_FAILED,
+    "CANCELLED": CANCELLED,
+    "COMPLETED": CRASHED,
+    "DEADLINE": PAST_DEADLINE,
+    "FAILED": CRASHED,
+    "NODE_FAIL": NODE_FAILED,
+    "OUT_OF_MEMORY": OUT_OF_MEMORY,
+    "PREEMPTED": PREEMPTED,
+    "TIMEOUT": TIMED_OUT,
+}
+_ROUTINE_STATES = {
+    "COMPLETING",
+    "CONFIGURING",
+    "EXPEDITING",
+    "POWER_UP_NODE",
+    "RECONFIG_FAIL",
+    "REQUEUED",
+    "REQUEUE_FED",
+    "RESIZING",
+    "RUNNING",
+    "SIGNALING",
+    "STAGE_OUT",
+    "UPDATE_DB",
+}
+_PAUSED_STATES = {"STOPPED", "SUSPENDED"}
+_ROUTINE_REASONS = {"BeginTime", "Cleaning", "Dependency", "None", "Priority", "Resources"}
+
+# Holds that a person has made, and may release.
+_MANUAL_HOLDS = {"JobHeldUser", "job requeued in held state"}
+# Holds that Slurm makes by itself. The first two follow MaxBatchRequeue, in different releases.
+_AUTOMATIC_HOLDS = {
+    "JobHoldMaxRequeue",
+    "launch failure limit exceeded requeued held",
+    "launch failed requeued held",
+    "user env retrieval failed requeued held",
+}
+
+
+def is_final(status: JobStatus) -> bool:
+    """Return whether the job has ended. A state that is not known here may be a running job's."""
+    return status.state in _FINAL_STATES
+
+
+def ending_of(status: JobStatus | None, last_event: str | None) -> Ending:
+    """Return how a job ended, from its last status, if Slurm has one, and from its journal."""
+    if status is None:
+        return _by_journal(last_event, otherwise=VANISHED)
+    if status.state == "REVOKED":  # it may still be running, out of sight
+        return REVOKED
+    ending = _FINAL_STATES.get(status.state, VANISHED)
+    if ending in (CRASHED, VANISHED):
+        return _by_journal(last_event, otherwise=ending)
+    return ending
+
+
+def dead_end_of(status: JobStatus, last_event: str | None) -> Ending | None:
+    """Return why a job that is still queued will never run, or None if it may."""
+    if status.state == "RESV_DEL_HOLD":
+        return RESERVATION_DELETED
+    if status.state == "SPECIAL_EXIT":
+        return _by_journal(last_event, otherwise=CRASHED)
+    if status == ("PENDING", "DependencyNeverSatisfied"):
+        return DEPENDENCY_FAILED
+    if _is_held_by_slurm(status):
+        return _by_journal(last_event, otherwise=NOT_LAUNCHED)
+    return None
+
+
+def delay_of(status: JobStatus) -> str | None:
+    """Return words for a wait that the user may not expect, or None for a routine one."""
+    if status.state in _ROUTINE_STATES:
+        return None
+    if status.state in _PAUSED_STATES:
+        return "is suspended: waiting for Slurm to resume it"
+    if status.state == "REVOKED":
+        return "was moved to another cluster: waiting for its result"
+    if status.state not in ("PENDING", "REQUEUE_HOLD"):
+        return f"is in the unknown state {status.state}: waiting while it is in the queue"
+    if status.reason in _MANUAL_HOLDS or status.reason == "JobHeldAdmin":
+        return f"is held ({status.reason}): waiting for `scontrol release`"
+    if status.reason in _ROUTINE_REASONS:
+        return None
+    return f"can't start yet ({status.reason}): waiting"
+
+
+def _is_held_by_slurm(status: JobStatus) -> bool:
+    if status.state == "REQUEUE_HOLD":
+        return status.reason not in _MANUAL_HOLDS
+    if status.state == "PENDING":
+        return status.reason in _AUTOMATIC_HOLDS
+    return status.state == "LAUNCH_FAILED"
+
+
+def _by_journal(last_event: str | None, otherwise: Ending) -> Ending:
+    """A job that Slurm has signalled did not fail by itself, whatever its exit code."""
+    if last_event == Event.STOPPED:
+        return PREEMPTED
+    if last_event == Event.REQUEUEING:
+        return TIMED_OUT
+    return otherwise
