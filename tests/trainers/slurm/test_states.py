@@ -10,7 +10,21 @@ from torchgrid import InputError
 from torchgrid.trainers.experiments.slurm import states, supervisor
 from torchgrid.trainers.experiments.workers import Workers
 
-LIVE_STATES = ["PENDING", "CONFIGURING", "POWER_UP_NODE", "RECONFIG_FAIL", "RUNNING", "RESIZING", "SIGNALING", "UPDATE_DB", "COMPLETING", "STAGE_OUT", "REQUEUED", "REQUEUE_FED", "EXPEDITING"]
+LIVE_STATES = [
+    "PENDING",
+    "CONFIGURING",
+    "POWER_UP_NODE",
+    "RECONFIG_FAIL",
+    "RUNNING",
+    "RESIZING",
+    "SIGNALING",
+    "UPDATE_DB",
+    "COMPLETING",
+    "STAGE_OUT",
+    "REQUEUED",
+    "REQUEUE_FED",
+    "EXPEDITING",
+]
 
 
 def always_ending(site, end):
