@@ -7,8 +7,11 @@ import warnings
 import pytest
 import torch
 
-from tests.gpu import stand_in
-from torchgrid.compiler import torch_compile, trial
+from tests.gpu import races, stand_in
+from torchgrid.compiler import torch_compile, user_code
+from torchgrid.engine import level_queue, level_source
+
+DEVICE_MODULES = (stand_in.__name__, races.__name__, "tests.gpu.interpreter")
 
 
 @pytest.fixture
@@ -22,7 +25,10 @@ def gpu(pytestconfig, monkeypatch):
             torch_compile, "compile_for", lambda job, _: functools.partial(job.function)
         )
         # A real device's kernels are no Python, which a trial would take for the user's.
-        monkeypatch.setattr(trial, "_UNSEEN", (*trial._UNSEEN, stand_in.__file__))
+        is_framework = user_code.is_framework
+        monkeypatch.setattr(
+            user_code, "is_framework", lambda name: name in DEVICE_MODULES or is_framework(name)
+        )
         return stand_in.NAME
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU: `make test-stand-in` runs this on a stand-in")
@@ -34,6 +40,27 @@ def standing_in(gpu):
     if gpu != stand_in.NAME:
         pytest.skip("this tests the stand-in itself, or needs its counts")
     return gpu
+
+
+@pytest.fixture
+def compilations(standing_in, monkeypatch):
+    """The names of the jobs that have been sent to `torch.compile`."""
+    names = []
+
+    def compile_for(job, rows):
+        names.append(job.name)
+        return functools.partial(job.function)
+
+    monkeypatch.setattr(torch_compile, "compile_for", compile_for)
+    return names
+
+
+@pytest.fixture
+def short_periods(monkeypatch):
+    """So that a few steps of a few rows go through several refills."""
+    monkeypatch.setattr(level_queue, "_GPU_DEPTH", 8)
+    for module in (level_queue, level_source):
+        monkeypatch.setattr(module, "FEWEST_AT_ONCE", 128)
 
 
 @pytest.fixture

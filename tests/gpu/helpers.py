@@ -7,11 +7,11 @@ def same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
 
 
-def pair(gpu, env_id, rows=7, sampler=lambda: None, **options):
+def pair(gpu, env_id, rows=7, sampler=lambda: None, compile=True, **options):
     """One environment on each device, both reset."""
     options = {"max_steps": 5} | options
     return (
-        eager(env_id, rows, device=gpu, compile=True, sampler=sampler(), **options),
+        eager(env_id, rows, device=gpu, compile=compile, sampler=sampler(), **options),
         eager(env_id, rows, sampler=sampler(), **options),
     )
 

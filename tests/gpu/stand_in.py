@@ -8,6 +8,7 @@
 - It hands out 32 streams in turn. Freeing a graph frees what matrix products on its stream use.
 - After a failed capture it draws no random numbers until one succeeds, as with torch 2.11.
 - `topk` keeps equal values in their order, which the CPU does not.
+- An op that writes different values to one element fails, as CUDA would keep any of them.
 
 A process can't take a device back, so the tests that use it run in processes of their own.
 """
@@ -24,6 +25,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.gpu.races import without_race
 
 NAME = "standin"
 aten = torch.ops.aten
@@ -69,7 +72,7 @@ def _is_ours(value):
     return isinstance(value, Tensor) and value.device.type == NAME
 
 
-def _on_host(tensor):
+def on_host(tensor):
     """A CPU tensor on the same memory."""
     if not _is_ours(tensor):
         return tensor
@@ -90,7 +93,7 @@ def _point(tensor, host):
     return tensor
 
 
-def _on_device(host):
+def on_device(host):
     return _point(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
 
 
@@ -111,7 +114,7 @@ def _finish(kernels):
     _travelling[:] = [each for each in _travelling if each[0] > _finished]
 
 
-def _spoil(tensor):
+def spoil(tensor):
     tensor.untyped_storage().fill_(1 if tensor.dtype == torch.bool else 0x7F)
 
 
@@ -130,10 +133,10 @@ def _copy(target, source, non_blocking=False):
         _wait("a copy to the device" if _is_ours(target) else "a copy to the host")
     elif not _is_ours(target):
         log.kernels += 1
-        _travelling.append((log.kernels, target, _on_host(source).clone()))
-        _spoil(target)
+        _travelling.append((log.kernels, target, on_host(source).clone()))
+        spoil(target)
         return target
-    _on_host(target).copy_(_on_host(source))
+    on_host(target).copy_(on_host(source))
     return target
 
 
@@ -175,7 +178,7 @@ def _kernel(op, *args, **kwargs):
     if name in _VIEWS:
         return op.redispatch(_CPU_KEY, *args, **kwargs)
     if name == "resize_":
-        return _point(args[0], op(_on_host(args[0]), *args[1:], **kwargs))
+        return _point(args[0], op(on_host(args[0]), *args[1:], **kwargs))
     _check(op, args, kwargs)
     # Torch hands Python a plain number where it had wrapped one as a tensor.
     wanted = (str(a.type) == "Tensor" for a in op._schema.arguments)
@@ -187,14 +190,14 @@ def _kernel(op, *args, **kwargs):
     originals = {}
 
     def twin(tensor):
-        host = _on_host(tensor) if _is_ours(tensor) else tensor.detach().clone()
+        host = on_host(tensor) if _is_ours(tensor) else tensor.detach().clone()
         originals[id(host)] = tensor
         return host
 
     host_args, host_kwargs = tree_map_only(Tensor, twin, (args, kwargs))
     if "device" in kwargs:
         host_kwargs["device"] = "cpu"
-    call = functools.partial(op, *host_args, **host_kwargs)
+    call = functools.partial(without_race, op, *host_args, **host_kwargs)
     written = _written(op, host_args, host_kwargs)
     if _capturing:
         _capturing.before(written, [t for t in originals.values() if _is_ours(t)])
@@ -207,10 +210,16 @@ def _kernel(op, *args, **kwargs):
     def result(host):
         original = originals.get(id(host))
         if original is None:
-            return _on_device(host)
+            return on_device(host)
         return original if original.shape == host.shape else _point(original, host)
 
     return tree_map_only(Tensor, result, results)
+
+
+def _unobserved(kernel, *args, **kwargs):
+    """A `TorchFunctionMode` would see the kernels of a backward pass, as it can't on a GPU."""
+    with torch._C.DisableTorchFunction():
+        return kernel(*args, **kwargs)
 
 
 class CUDAGraph:
@@ -343,5 +352,6 @@ def install():
         computed = has(full, "CPU") and not has(full, "CompositeImplicitAutograd")
         if space == "aten" and (computed or name in _COMPOSITES):
             op = getattr(getattr(aten, packet), overload or "default")
-            library.impl(op, own.get(name) or functools.partial(_kernel, op), "PrivateUse1")
+            kernel = own.get(name) or functools.partial(_kernel, op)
+            library.impl(op, functools.partial(_unobserved, kernel), "PrivateUse1")
     return library

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.gpu.helpers import check_steps, pair, same
+from tests.gpu.races import Race
 from tests.helpers import DOOR_KEY, random_actions
+from torchgrid import InputError
 from torchgrid.engine.gpu import steps
 from torchgrid.engine.gpu.async_read import AsyncRead
 from torchgrid.engine.gpu.resets import QueueReset
@@ -35,15 +37,35 @@ class MasksInItsGenerator(SingleRoom):
 
 
 def test_mixed_devices(standing_in, waits):
-    with pytest.raises(RuntimeError, match="expected all tensors on one device"):
+    with pytest.raises(InputError, match="expected all tensors on one device"):
         check_steps(*pair(standing_in, MixesDevices()), waits)
 
 
-@pytest.mark.filterwarnings("ignore:.*without a CUDA graph")
+@pytest.mark.filterwarnings("ignore:.*without a CUDA graph", "ignore:.*eager, which is much slower")
 @pytest.mark.parametrize("game", [Reads(), MasksInItsGenerator()])
 def test_a_wait(game, standing_in, waits):
     with pytest.raises(AssertionError, match="the host waited"):
-        check_steps(*pair(standing_in, game), waits, steps=70)
+        check_steps(*pair(standing_in, game, compile=None), waits, steps=70)
+
+
+def test_writes_of_different_values_to_one_element(standing_in):
+    index = torch.tensor([0, 2, 0], device=standing_in)
+    target = torch.zeros(3, device=standing_in)
+    writes = [
+        lambda values: target.scatter(0, index, values),
+        lambda values: target.scatter_(0, index, values),
+        lambda values: target.index_put((index,), values),
+        lambda values: target.__setitem__(index, values),
+        lambda values: target.index_copy(0, index, values),
+        lambda values: target.index_copy_(0, index, values),
+        lambda values: target.put_(index, values),
+    ]
+    different = torch.tensor([1.0, 2.0, 3.0], device=standing_in)
+    for write in writes:
+        write(torch.tensor([1.0, 2.0, 1.0], device=standing_in))
+        with pytest.raises(Race):
+            write(different)
+    assert target.zero_().index_put((index,), different, accumulate=True).tolist() == [4, 0, 2]
 
 
 def test_a_failed_capture_warns_once_and_plays_on(gpu):

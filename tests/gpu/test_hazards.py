@@ -79,8 +79,8 @@ def test_two_ranks_on_one_gpu_with_unlike_noise_keep_one_network(standing_in, tm
     settings |= {"es.population": 16, "train.total_steps": 300}
     (script := tmp_path / "script.py").write_text(f"""
 import os, sys, torch
-sys.path.insert(0, {str(stand_in.__file__).removesuffix("stand_in.py")!r})
-import stand_in
+sys.path.insert(0, {str(stand_in.__file__).removesuffix("tests/gpu/stand_in.py")!r})
+from tests.gpu import stand_in
 stand_in.install()
 import torchgrid, torchgrid.trainers as trainers
 from torchgrid.trainers import ranks

@@ -16,7 +16,7 @@ from tests.helpers import (
     random_actions,
 )
 from torchgrid import InputError, samplers
-from torchgrid.engine import level_queue, state
+from torchgrid.engine import state
 from torchgrid.engine.gpu import resets
 from torchgrid.game import Rng
 from torchgrid.games import registry
@@ -24,14 +24,6 @@ from torchgrid.testing import check_game
 
 pytestmark = pytest.mark.cuda
 WHOLE_BABYAI = "BabyAI-BossLevel-v0", "BabyAI-GoToLocal-v0", "BabyAI-KeyInBox-v0"
-
-
-@pytest.fixture
-def short_periods(monkeypatch):
-    """So that a few steps of a few rows go through several refills."""
-    monkeypatch.setattr(level_queue, "_GPU_DEPTH", 8)
-    for module in (level_queue, torchgrid.engine.level_source):
-        monkeypatch.setattr(module, "FEWEST_AT_ONCE", 128)
 
 
 @pytest.mark.parametrize("env_id", sorted(one_of_each_game() - {*BABYAI_IDS} | {*WHOLE_BABYAI}))

@@ -24,6 +24,7 @@ WAYS = {
     "centred": ("GridWorlds-MazeDirected-v0", {"train.encoder": "centred"}),
     "conv": (DOOR_KEY, {"train.encoder": "conv"}),
     "pixels": (DOOR_KEY, {"env.encoding": "rgb", "env.tile_size": 2}),
+    "maze": ("BabyAI-GoToLocal-v0", {"train.encoder": "maze", "ppo.explore": "first_visit"}),
     "replay": (SOKOBAN, {"ppo.level_replay": True}),
 }
 CASES = cases(WAYS, rare={"conv", "gru", "pixels"})

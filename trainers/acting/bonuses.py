@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.compiler.job import Job
+from torchgrid.engine.gpu.scatter import last_writes
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
@@ -79,7 +80,7 @@ class FirstVisit:
         own = mix(keys, episode).T.contiguous()
         slots, marks = ((own >> 32) & (2**31 - 1)) % seen.shape[1], own.int()
         new = is_first(own.view(-1)).view(own.shape) & (seen.gather(1, slots) != marks)
-        seen.scatter_(1, slots, marks)
+        seen.scatter_(1, slots, last_writes(slots, marks, seen.shape[1]))
         before.copy_(episode[-1])
         return (new.T & ~starts)[1:].float()
 

@@ -52,6 +52,8 @@ class _Wave:
         self._ties = (order << _CELL_BITS | torch.arange(cells + 1, device=device)).int().view(-1)
         self._dice = ((rng.integers(0, 2**20, cells + 1) + 0.5) / 2**20).float().view(-1)
         self.sets = torch.ones(self._ties.shape[0], count, dtype=torch.bool, device=device)
+        # The cell beyond the edge is empty, so all that a turn writes to it is the same.
+        self.sets.view(rng.rows, cells + 1, count)[:, -1].zero_()
         self._queue = self._ties | count << _STATE_SHIFT
         self.queue = self._queue.view(-1, cells + 1)[:, :-1]
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgrid.engine.gpu.scatter import last_writes
 from torchgrid.game.tables import constant, materialize, table
 from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.task import FORWARD
@@ -98,6 +99,8 @@ class OwnMap(Memory):
         is_object = now >= FIRST_OBJECT
         slots = _CELLS + (now + CLASSES * home) * is_object
         where = ((rows + _MIDDLE & 255) << 8 | columns + _MIDDLE & 255) * is_object
+        if not where.is_cpu:  # Two objects of one class may be in view.
+            where = last_writes((slots - _CELLS).long(), where, SLOTS)
         own = torch.stack([row, column, time, first_direction, has_left], 1)
         last = self.size - _NUMBERS + torch.arange(5, dtype=torch.int32, device=device)
         index = torch.cat([places, slots, last.expand_as(own)], 1)

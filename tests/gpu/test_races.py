@@ -1,0 +1,31 @@
+"""Scatters with repeated indices give on a GPU what they give on the CPU."""
+
+import pytest
+import torch
+
+from tests.gpu.helpers import pair, same
+from tests.helpers import DOOR_KEY
+from torchgrid.trainers.acting.bonuses import FirstVisit
+from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.networks.maze import own_map
+
+pytestmark = pytest.mark.cuda
+
+
+def test_the_map_lists_the_same_one_of_two_like_objects(gpu):
+    inputs = torch.full((2, own_map.IN_VIEW + 2), own_map.FREE, dtype=torch.int32)
+    inputs[:, [1, 9, 40]] = own_map.CLASSES - 1
+    memory = torch.zeros(2, own_map.OwnMap.size)
+    step = own_map.OwnMap().step
+    same(step(inputs.to(gpu), memory.to(gpu)), step(inputs, memory))
+
+
+def test_first_visit_keeps_the_same_one_of_the_observations_that_share_a_slot(gpu, short_periods):
+    ours, theirs = (FirstVisit(env.sim, RolloutSettings()) for env in pair(gpu, DOOR_KEY))
+    steps = 2 * theirs.state["seen"].shape[1]  # so that some must share
+    random = torch.Generator().manual_seed(0)
+    starts = torch.zeros(steps, 7, dtype=torch.bool)
+    for _ in range(2):
+        keys = torch.randint(steps, starts.shape, generator=random)
+        same(ours.novelty(keys.to(gpu), starts.to(gpu)), theirs.novelty(keys, starts))
+        same(ours.state, theirs.state)
