@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -25,6 +26,12 @@ class _OnOneStream(list[Any]):
 
 
 _by_stream: weakref.WeakValueDictionary[Any, _OnOneStream] = weakref.WeakValueDictionary()
+_warming_up = ContextVar("warming_up", default=False)
+
+
+def is_warming_up() -> bool:
+    """Return whether the running code is in one of the plain calls that come before its capture."""
+    return _warming_up.get()
 
 
 class CudaGraph(Generic[T]):
@@ -80,7 +87,7 @@ class CudaGraph(Generic[T]):
             self._take_stream()
         self._calls += 1
         if self._calls <= _WARM_UPS:
-            return self._aside(self._function, *arguments)
+            return self._warm_up(arguments)
         try:
             self._aside(self._capture, arguments)
         except Exception as error:  # nothing has run, since capturing only records
@@ -89,6 +96,13 @@ class CudaGraph(Generic[T]):
             cause = f"capturing failed with {first_line(error)}"
             warn_once(f"runs {self._name} without a CUDA graph, which is slower", cause)
         return self(*arguments)
+
+    def _warm_up(self, arguments: Sequence[Tensor]) -> T:
+        token = _warming_up.set(True)
+        try:
+            return cast(T, self._aside(self._function, *arguments))
+        finally:
+            _warming_up.reset(token)
 
     def _take_stream(self) -> None:
         for _ in range(_POOLED_STREAMS):

@@ -21,6 +21,7 @@ from torchgrid.engine.branching import Brancher
 from torchgrid.engine.cpu import memory
 from torchgrid.engine.cpu.resets import IndexReset, PacedReset, SamplerReset
 from torchgrid.engine.cpu.steps import CpuSteps
+from torchgrid.engine.gpu.on_demand import compile_on_demand
 from torchgrid.engine.gpu.resets import MaskedReset, QueueReset, TableReset
 from torchgrid.engine.gpu.steps import GpuSteps
 from torchgrid.engine.hashing import row_hashes
@@ -310,6 +311,8 @@ class Sim:
         """
         programs = self.prepare()
         with self._fitting():
+            if self._compiles_on_demand:
+                order_all(self._step_programs, strict=False)
             wait_for(programs, self.setup.strict)
 
     def prepare(self) -> list[Program]:
@@ -319,7 +322,10 @@ class Sim:
         if not self._warm:
             if self.setup.compile and self.setup.is_users_game:
                 self._watch_game()
-            if self.setup.compile:
+            if self._compiles_on_demand:
+                for program in programs:
+                    compile_on_demand(program, self.num_envs)
+            elif self.setup.compile:
                 with self._fitting():
                     order_all(programs, self.setup.strict)
                     wait_for(programs if self.setup.strict else (), True)
@@ -337,7 +343,18 @@ class Sim:
         """
         if self._warm:
             self.warm_up()
-        return self._programs.advance.compiled
+        return self._step_programs[0].compiled
+
+    @property
+    def _step_programs(self) -> list[Program]:
+        """The programs in which `step` does most of its work, with the game's rules first."""
+        if isinstance(self._resets, QueueReset):
+            return [*self._resets.programs, self._programs.observe]
+        return [self._programs.advance, self._programs.observe]
+
+    @property
+    def _compiles_on_demand(self) -> bool:
+        return self.setup.compile and not self.setup.strict and self.device.type != "cpu"
 
     @property
     def sampler(self) -> Sampler | None:
@@ -392,7 +409,10 @@ class Sim:
     def compiled_job(self, job: Job, rows: int | None = None) -> Program:
         # A trainer's own job, compiled if this batch is.
         program = Program(job, self.device, rows)
-        if self.setup.compile:
+        if self._compiles_on_demand:
+            if rows is not None:  # A GPU compiles for one size only.
+                compile_on_demand(program, rows)
+        elif self.setup.compile:
             program.order(self.setup.strict)
         return program
 

@@ -27,12 +27,22 @@ from torchgrid.trainers.networks.observation import look_ups_in
 class Actor:
     """Runs any network and chooses its actions: compiled if that changes nothing, or else eager.
 
+    Args:
+        compile: Whether the network may be compiled.
+        for_rollouts: Whether it acts at every step of training. On a GPU no other use pays for
+            compiling the network.
+
     Attributes:
         exploration: One number for the `choice`. Change it in place, since a graph may read it.
     """
 
     def __init__(
-        self, sim: Sim, network: nn.Module, choice: type[Choice], compile: bool = True
+        self,
+        sim: Sim,
+        network: nn.Module,
+        choice: type[Choice],
+        compile: bool = True,
+        for_rollouts: bool = False,
     ) -> None:
         self.sim, self.network, self.choice = sim, network, choice
         self.exploration = torch.zeros((), device=sim.device)
@@ -41,7 +51,8 @@ class Actor:
         self._compiles_choice = choice in BUILT_IN.values()
         self._policy: _CompiledPolicy | None = None
         self.guard: Guarded[_CompiledPolicy] | None = None
-        if compile and sim.setup.compile:
+        pays = for_rollouts or sim.device.type == "cpu"
+        if compile and pays and sim.setup.compile:
             roots, build = {"network": network, "choice": choice}, self._build
             self.guard = Guarded("the network", roots, build, sim.device)
             if self.guard.built is None and self._compiles_choice:
@@ -56,6 +67,11 @@ class Actor:
         """Do as `check` does between two steps, if a quick look finds any attribute changed."""
         if self._policy and self.guard and self.guard.state_has_changed():
             self.check()
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the network has run as compiled code since the latest `check`."""
+        return self._policy is not None and self._policy.program.compiled
 
     @property
     def takes_fewer_rows(self) -> bool:
@@ -146,7 +162,7 @@ class _CompiledPolicy:
         program = module_program("the policy", self._act, self._examples, trial, rows, plain)
         self.takes_any_rows = sim.device.type == "cpu" and not trial.executed.user_code
         self._sized = functools.cache(lambda rows: program.sized(program.job.example(rows)))
-        self._program = program
+        self.program = program
 
     def freeze(self) -> None:
         tables = (encoder.table() for encoder in self._encoders)
@@ -164,7 +180,7 @@ class _CompiledPolicy:
         if self._searches:
             firsts, spread = first_alike(self._keys(observed))
             seen = spread, *rows_of(observed, rounded_up(firsts)).values()
-        run = self._program.run if self._searches else self._sized(uniform.shape[0])
+        run = self.program.run if self._searches else self._sized(uniform.shape[0])
         results = run(*chosen, uniform, memory, starts[0], *seen, *self._frozen)
         return results[0] if results else memory
 

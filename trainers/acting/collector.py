@@ -70,7 +70,8 @@ class Collector:
             )
         keep_freed_memory(device, steps * rows * _BYTES_A_SAMPLE)
         self._sim, self._random, self._bonus = sim, random, settings.bonus
-        self._actor, self._before_step = Actor(sim, network, choice), before_step
+        self._actor = Actor(sim, network, choice, for_rollouts=True)
+        self._before_step = before_step
         self._cells = NewCells(sim, steps) if settings.bonus else None
         self._plain = plain = getattr(sim, "inner", sim)  # without any transform
         self._explorers = {name: EXPLORERS[name](plain, settings) for name in settings.explore}
@@ -182,6 +183,10 @@ class Collector:
         taken = {"action": rollout.action, "is_init": rollout.start[..., None], "next": after}
         data = TensorDict(rollout.observed | taken, rollout.done.shape).transpose(0, 1)
         return data.apply(lambda x: x.clone(memory_format=torch.contiguous_format)), rollout
+
+    def ran_compiled(self) -> bool:
+        # Whether the network was compiled code in the latest rollout.
+        return self._actor.is_compiled
 
     def _play(self) -> tuple[Tensor, Tensor]:
         """Fill the buffers. Returns the memory before the first step, and the next values."""
