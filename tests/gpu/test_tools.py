@@ -11,6 +11,7 @@ import torchgrid
 from tests.gpu.helpers import pair, same
 from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY, SOKOBAN, decode
 from torchgrid.cli import agreement, bench, main
+from torchgrid.compiler import torch_compile
 from torchgrid.engine.gpu import steps
 
 pytestmark = pytest.mark.cuda
@@ -76,8 +77,26 @@ def test_bench_checks_and_then_times(small_bench, gpu, tmp_path, capsys):
     assert "gives the CPU's results" in capsys.readouterr().out
     results = json.loads((tmp_path / "out" / "bench.json").read_text())["results"]
     assert [row["layer"] for row in results] == ["sim", "ppo", "es", "env"]
+    assert all(row["compiled"] for row in results)
     name = torch.get_device_module(gpu).get_device_name()
     assert name in (tmp_path / "out" / "bench.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling failed")
+def test_bench_does_not_call_a_row_compiled_if_its_network_failed_to_compile(
+    small_bench, tmp_path, monkeypatch
+):
+    compile_for = torch_compile.compile_for
+
+    def all_but_networks(job, rows):
+        if job.name in ("the policy", "the population's move"):
+            raise RuntimeError("no kernel")
+        return compile_for(job, rows)
+
+    monkeypatch.setattr(torch_compile, "compile_for", all_but_networks)
+    monkeypatch.setattr(bench, "_ON_A_GPU", [("ppo", 8), ("es", 8)])
+    assert small_bench() == 0
+    assert (tmp_path / "out" / "bench.md").read_text().count("| mixed |") == 2
 
 
 def test_bench_times_nothing_that_is_wrong(small_bench, tmp_path, capsys, monkeypatch):

@@ -74,7 +74,10 @@ def run_bench(arguments: argparse.Namespace) -> None:
             f"{f'({low} to {high})':<20}{row['setup_seconds']:5.1f} s {row['peak_mib']:8,.0f} MiB",
             flush=True,
         )
-        report = {"version": 1, "hardware": machine, "options": options, "results": rows}
+        if case.compiled and not row["compiled"]:
+            eager = [part for part, compiled in row["compiled_parts"].items() if not compiled]
+            print(f"{'':11}the {' and the '.join(eager)} ran eager")
+        report = {"version": 2, "hardware": machine, "options": options, "results": rows}
         write_text(folder / "bench.json", json.dumps(report, indent=1))
         lines = [_HEADER, ["---"] * len(_HEADER), *map(_cells, rows)]
         table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -108,8 +111,15 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     ]
 
 
+def _mode(row: dict[str, Any]) -> str:
+    """Return how the row did run, which may not be how it was asked to."""
+    if row["compiled"]:
+        return "compiled"
+    return "mixed" if any(row["compiled_parts"].values()) else "eager"
+
+
 def _cells(row: dict[str, Any]) -> list[str]:
-    mode = "compiled" if row["compiled"] else "eager"
+    mode = _mode(row)
     rates = (rate(row[key]) for key in ("steps_per_second", "lowest", "highest"))
     return [f"{row['batch']:,}", row["layer"], mode, row["device"], str(row["threads"]), *rates]
 
@@ -137,7 +147,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
 
     lines: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
-        mode = "compiled" if row["compiled"] else "eager"
+        mode = _mode(row)
         threads = f"{row['threads']} thread" + "s" * (row["threads"] > 1)
         lines.setdefault(f"{row['layer']}, {mode}, {row['device']}, {threads}", []).append(row)
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")

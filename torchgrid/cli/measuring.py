@@ -18,6 +18,9 @@ from torchrl.collectors import Collector
 from torchgrid.engine.mixture import Mixture
 from torchgrid.engine.sim import Sim
 from torchgrid.env.factory import make
+from torchgrid.trainers.algorithms.base import Algorithm
+from torchgrid.trainers.algorithms.es.algorithm import ES
+from torchgrid.trainers.algorithms.ppo.algorithm import PPO
 from torchgrid.trainers.config import ini
 from torchgrid.trainers.config.recipe import planned
 from torchgrid.trainers.run.building import new_algorithm
@@ -47,7 +50,7 @@ class Timer:
     def __init__(self, case: Case, **options: Any) -> None:
         self._case, start = case, time.perf_counter()
         with using_threads(case.threads):
-            self.sim, self._work = _prepared(case, options)
+            self.sim, self._work, self._algorithm = _prepared(case, options)
             for _ in range(3 * self.sim.setup.queued):  # the third call captures the graphs
                 self._work()
         self.setup_seconds = time.perf_counter() - start
@@ -64,13 +67,29 @@ class Timer:
             torch.get_device_module(self.sim.device).synchronize(self.sim.device)
             return steps / (time.perf_counter() - clock), steps / (time.process_time() - cpu)
 
+    def compiled_parts(self) -> dict[str, bool]:
+        """Return whether each part of the case last ran as compiled code."""
+        parts = {"step": self.sim.compiled}
+        if isinstance(self._algorithm, PPO):
+            parts["policy"] = self._algorithm.collector.ran_compiled()
+            parts["update"] = self._algorithm.updater.ran_compiled()
+        elif isinstance(self._algorithm, ES):
+            parts["policy"] = self._algorithm.ran_compiled()
+        return parts
+
 
 def measure(case: Case, seconds: float = 0.4, repeats: int = 5, **options: Any) -> dict[str, Any]:
-    """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each."""
+    """The median, lowest and highest steps a second of `repeats` runs of about `seconds` each.
+
+    `compiled` says whether all of the case did run compiled, and `compiled_parts` which of it.
+    """
     gc.collect()  # an earlier case's graphs hold their memory until then
     timer = Timer(case, **options)
     clock, cpu = zip(*(timer.run(seconds) for _ in range(repeats)), strict=True)
+    parts = timer.compiled_parts()
     return vars(case) | {
+        "compiled": all(parts.values()),
+        "compiled_parts": parts,
         "steps_per_second": statistics.median(clock),
         "lowest": min(clock),
         "highest": max(clock),
@@ -105,7 +124,7 @@ def random_actions(sim: Sim) -> Iterator[Tensor]:
     return itertools.cycle([pool[start : start + sim.num_envs] for start in starts])
 
 
-def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
+def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work, Algorithm | None]:
     options = options | {"device": case.device, "compile": case.compiled}
     if case.layer in ("ppo", "es"):
         settings = {f"env.{name}": value for name, value in options.items()}
@@ -116,7 +135,7 @@ def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
         algorithm = new_algorithm(resolve(ini.read_flags(settings)))
         _warm(algorithm.sim, reset=False)
         algorithm.update(0.0)
-        return algorithm.sim, lambda: algorithm.update(0.0)[0]
+        return algorithm.sim, lambda: algorithm.update(0.0)[0], algorithm
 
     env = make(case.env_id, case.batch, seed=0, **options)
     sim, actions, calls = env.sim, random_actions(env.sim), max(1, 64 // case.batch)
@@ -133,7 +152,7 @@ def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
         batches = iter(collector)
         next(batches)
         _warm(sim, reset=False)
-        return sim, lambda: next(batches).numel()
+        return sim, lambda: next(batches).numel(), None
 
     _warm(sim)
     data: TensorDictBase = env.set_state(env.get_state())
@@ -150,7 +169,7 @@ def _prepared(case: Case, options: dict[str, Any]) -> tuple[Sim, Work]:
             _, data = env.step_and_maybe_reset(data.set("action", action))
         return calls * case.batch
 
-    return sim, step_sim if case.layer == "sim" else step_env
+    return sim, step_sim if case.layer == "sim" else step_env, None
 
 
 def _warm(sim: Sim, reset: bool = True) -> None:

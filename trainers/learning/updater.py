@@ -151,6 +151,10 @@ class Updater:
         """
         self.optimizer.load_state_dict(state)
 
+    def ran_compiled(self) -> bool:
+        # Whether the latest update was compiled code, or on a GPU could go into a CUDA graph.
+        return self._gradients is not self._eager
+
     def _weights(self, left: float) -> tuple[float, ...]:
         return (0.0,) * len(Weights._fields)
 

@@ -118,6 +118,10 @@ class ES(Algorithm):
             "learning_seconds": time.process_time() - played,
         }
 
+    def ran_compiled(self) -> bool:
+        # Whether the network was compiled code in the latest generation.
+        return self._players.ran_compiled
+
     def _make_population(self) -> None:
         typical = first_sights(self.sim, 256)["observation"]
         rank, sigma = self.settings.rank, self.settings.sigma

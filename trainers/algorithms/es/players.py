@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchgrid.compiler.guard import Guarded, Tried
 from torchgrid.compiler.job import Function, Job
 from torchgrid.compiler.modules import built
+from torchgrid.compiler.program import Program
 from torchgrid.compiler.user_code import Untraceable
 from torchgrid.engine.gpu.async_read import AsyncRead
 from torchgrid.engine.rows import true_rows
@@ -30,6 +31,9 @@ _DICE = 2**24  # sides; a float32 holds each exactly
 class Players:
     """Plays a generation. If it can, it chooses the actions in one compiled program, as the small
     ops of that would otherwise be most of a step.
+
+    Attributes:
+        ran_compiled: Whether it did so in the latest generation.
     """
 
     def __init__(self, network: nn.Module, population: Population, sim: Sim) -> None:
@@ -37,7 +41,8 @@ class Players:
         self._layout, self._packs = self._generation(1), False
         self._names = [*sim.sample, *at_start(network, 1, sim.device)]
         self._check_logits = logits_check(len(sim.game.actions))
-        self._guard: Guarded[tuple[Function, bool]] | None = None
+        self.ran_compiled = False
+        self._guard: Guarded[tuple[Program, bool]] | None = None
         if sim.setup.compile and population.all_linear:
             self._guard = Guarded("the network", {"network": network}, self._build, sim.device)
 
@@ -51,7 +56,7 @@ class Players:
         fixed, rows = [keys, *_flat(generation)], None
         actions = keys.new_zeros(sim.num_envs)
         all_ended: AsyncRead | None = None
-        move, self._packs = (self._guard and self._guard.check()) or (self._move, False)
+        move = self._choose_move()
         before = at_start(self._network, sim.num_envs, sim.device)
         for step in range(steps):
             shown = sim.observe() if rows is None else sim.observe_rows(rows)
@@ -79,7 +84,17 @@ class Players:
                 fixed = [keys, *_flat(generation)]
         return out
 
-    def _build(self, tried: Tried) -> tuple[Function, bool]:
+    def _choose_move(self) -> Function:
+        """Return the compiled move if it still does what the network does, or else the eager."""
+        build = self._guard.check() if self._guard else None
+        if build is None:
+            self._packs = self.ran_compiled = False
+            return self._move
+        program, self._packs = build
+        self.ran_compiled = program.compiled
+        return program.run
+
+    def _build(self, tried: Tried) -> tuple[Program, bool]:
         """Return the compiled move, and whether it takes the observation's bytes as words."""
         network, sim, self._packs = self._network, self._sim, False
         example = next(self._examples(2))
@@ -89,7 +104,7 @@ class Players:
         if isinstance(network, Network):
             self._packs = type(network.encoder) is BitLinear and not network.grounding
         job = Job("the population's move", self._move, self._examples, checked_rows=11)
-        return built(job, sim.device, sim.num_envs // 2).run, self._packs
+        return built(job, sim.device, sim.num_envs // 2), self._packs
 
     def _seen(self, fields: list[Tensor]) -> list[Tensor]:
         observation, *shown = fields
