@@ -55,7 +55,7 @@ def count(env_id: str) -> tuple[int, int]:
     """The launches in a step with its resets and its view, each of which compiles for sm_90."""
     stages = torchgrid.make(env_id, _ROWS, compile=False).sim._programs
     source = generated(stages.whole_step(_DEPTH).job)
-    with _as_if_on_an_h100():
+    with as_if_on_an_h100():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.triton":
                 _compile(*map(ast.literal_eval, node.args))
@@ -91,7 +91,7 @@ def generated(job: Job) -> str:
         fakes = [torch.empty(value.shape, dtype=value.dtype, device=gpu) for value in example]
     options = torch_compile.options_for(gpu) | {"fx_graph_cache": False}
     try:
-        with _as_if_on_an_h100(), mock.patch.object(GraphLowering, "compile_to_module", stop):
+        with as_if_on_an_h100(), mock.patch.object(GraphLowering, "compile_to_module", stop):
             compile_fx(graph, fakes, config_patches=options)
     except _Generated as result:
         return str(result.args[0])
@@ -108,7 +108,7 @@ def _compile(name: str, source: str) -> None:
 
 
 @contextlib.contextmanager
-def _as_if_on_an_h100() -> Iterator[None]:
+def as_if_on_an_h100() -> Iterator[None]:
     """Inductor and Triton ask the driver what the card is, and for nothing else until they run."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime.driver import driver

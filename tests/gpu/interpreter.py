@@ -1,0 +1,183 @@
+"""Runs the code that Inductor writes for an H100 in Triton's interpreter, on the stand-in device.
+
+`torch.compile` keeps its usual passes and the options that it is given. They see a CUDA device
+with fake tensors, and write Triton kernels and a wrapper that calls them. That wrapper then runs on
+the stand-in's memory. A kernel's blocks run one after the other, so this shows no races.
+"""
+
+import ast
+import contextlib
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import types
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.graph import GraphLowering
+from torch._subclasses import FakeTensorMode
+from triton.runtime import interpreter
+
+from benchmarks.kernels import as_if_on_an_h100
+from tests.gpu import stand_in
+
+CUDA = torch.device("cuda", 0)
+_LARGEST_BLOCK = 1024  # Inductor leaves out the mask of a length that its own limit divides.
+_CUDA_LINES = {
+    r"from torch._C import _cuda_getCurrentRawStream as (\w+)": r"\1 = lambda device: None",
+    r"torch._C._dynamo.guards._empty_strided_cuda": "uninitialised",
+    r"AsyncCompile\(\)": "kernels",
+    r"torch.cuda._DeviceGuard\(0\)": "no_context()",
+    r"torch.cuda.set_device\(0\)": "pass",
+    r"device\(type='cuda', index=0\)": "device('cpu')",
+}
+"""What the wrapper asks of CUDA, and what takes the place of each."""
+_WITHOUT_DEVICE_GUARD = {
+    "copy_": lambda target, source: torch.ops.aten.copy_.default(target, source),
+    "contiguous": lambda tensor, **layout: torch.ops.aten.contiguous.default(tensor, **layout),
+}
+"""Methods that make the tensor's device current, which a CPU build of torch can't do for CUDA."""
+_NUMPY_NAMES = {"pow": "power", "nearbyint": "rint"}
+_file_numbers = itertools.count()
+_torch_compile = torch.compile
+
+
+class Interpreter:
+    """Its `compile` takes the place of `torch.compile`.
+
+    Attributes:
+        launches: How many Triton kernels it has run.
+        sources: The generated modules.
+        edit: Applied to each generated module before it is loaded, to put in a fault.
+    """
+
+    def __init__(self):
+        self.launches = 0
+        self.sources = []
+        self.edit = lambda source: source
+
+    def compile(self, graph, options, **settings):
+        backend = functools.partial(self._backend, options)
+        return _torch_compile(graph, backend=backend, **settings)
+
+    def _backend(self, options, traced, inputs):
+        graph = torch.fx.GraphModule(traced, torch.fx.Graph())
+        graph.graph.output(graph.graph.graph_copy(traced.graph, {}))
+        for node in graph.graph.nodes:
+            node.meta = {}
+            if "device" in node.kwargs:
+                node.update_kwarg("device", CUDA)
+        graph.recompile()
+        uncached = options | {"force_disable_caches": True}
+        with (
+            torch._guards.tracing(None),
+            as_if_on_an_h100(),
+            mock.patch.multiple(torch.Tensor, **_WITHOUT_DEVICE_GUARD),
+            mock.patch.object(GraphLowering, "compile_to_module", lambda each: self._load(each)),
+        ):
+            with FakeTensorMode():
+                fakes = [_empty_on_cuda(tensor) for tensor in inputs]
+            return compile_fx(graph, fakes, config_patches=uncached)
+
+    def _load(self, lowering):
+        source = self.edit(lowering.codegen()[0].value)
+        self.sources.append(source)
+        for pattern, replacement in _CUDA_LINES.items():
+            source = re.sub(pattern, replacement, source)
+        kernels = types.SimpleNamespace(triton=self._kernel, wait=lambda scope: None)
+        scope = {"kernels": kernels, "uninitialised": _uninitialised}
+        module = _executed(source, scope | {"no_context": contextlib.nullcontext})
+        lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", "", []
+
+        def call(arguments):
+            results = module["call"]([*map(stand_in.on_host, arguments)])
+            return [stand_in.on_device(result) for result in results]
+
+        return types.SimpleNamespace(call=call)
+
+    def _kernel(self, name, source, device_str):
+        """Load a kernel without the decorators that would tune and compile it."""
+        tree = ast.parse(source)
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                node.decorator_list = []
+        module = _executed(ast.unparse(tree), {})
+        module["libdevice"] = _Libdevice()
+        return types.SimpleNamespace(run=functools.partial(self._launch, module[name]))
+
+    def _launch(self, kernel, *arguments, stream):
+        self.launches += 1
+        names = [*inspect.signature(kernel).parameters]
+        given = dict(zip(names, arguments, strict=False))
+        blocks, grid = {}, {}
+        for name in names[len(arguments) :]:
+            axis = name.removesuffix("BLOCK").lower()
+            length = given[f"{axis}numel"]
+            # Two blocks along each axis, or more, so that the offsets and the masks matter.
+            blocks[name] = min(max(triton.next_power_of_2(length) // 2, 1), _LARGEST_BLOCK)
+            grid[axis] = triton.cdiv(length, blocks[name])
+        with _interpreting():
+            _interpreted(kernel)[tuple(grid.get(axis, 1) for axis in "xyz")](*arguments, **blocks)
+
+
+class _Libdevice:
+    """CUDA's mathematical functions, which the interpreter lacks, from NumPy."""
+
+    def __getattr__(self, name):
+        function = (lambda x: 1 / np.sqrt(x)) if name == "rsqrt" else None
+        function = function or getattr(np, _NUMPY_NAMES.get(name, name))
+
+        def call(*operands):
+            tensors = [*map(interpreter.interpreter_semantic.to_tensor, operands)]
+            values = function(*(tensor.handle.data for tensor in tensors))
+            scalar = triton.language.int1 if values.dtype == bool else tensors[0].dtype
+            kind = scalar
+            if any(tensor.shape for tensor in tensors):
+                kind = triton.language.block_type(scalar, list(values.shape))
+            return triton.language.tensor(interpreter.TensorHandle(values, scalar), kind)
+
+        return call
+
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+
+
+@contextlib.contextmanager
+def _interpreting():
+    """Do what TRITON_INTERPRET does, which would have to be set before Triton is imported."""
+
+    def call(helper, *arguments, **keywords):
+        return _interpreted(helper.fn)(*arguments, **keywords)
+
+    # As in Inductor, index checks are on, and integers may wrap.
+    options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
+    with (
+        mock.patch.object(triton.JITFunction, "__call__", call),
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def _executed(source, scope):
+    """Run a module's source, which the interpreter must be able to read again."""
+    filename = f"<generated {next(_file_numbers)}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    scope["__name__"] = "torch.generated"
+    exec(compile(source, filename, "exec"), scope)
+    return scope
+
+
+def _empty_on_cuda(like):
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=CUDA)
+
+
+def _uninitialised(shape, strides, dtype):
+    tensor = torch.empty_strided(shape, strides, dtype=dtype)
+    stand_in.spoil(tensor)
+    return tensor

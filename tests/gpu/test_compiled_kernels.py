@@ -1,0 +1,156 @@
+"""The kernels that `torch.compile` writes for a GPU give eager's results in Triton's interpreter.
+
+Each program goes through `torch_compile.compile_for`, whose check compares it with eager on its
+examples. The tests then play with the compiled programs, beside eager ones.
+"""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from tests.games.test_objects import Workshop
+from tests.gpu.helpers import pair, same
+from tests.helpers import BABYAI_IDS, DOOR_KEY, ROOM, cases, eager, one_of_each_game, random_actions
+from tests.trainers.helpers import Tempered, learner_for, weights
+from torchgrid.compiler import torch_compile
+from torchgrid.compiler.job import Mismatch
+from torchgrid.compiler.torch_compile import compile_for
+from torchgrid.games.gridworlds.single_room import SingleRoom
+
+pytestmark = pytest.mark.usefixtures("short_periods")
+ROWS = 11
+BABYAI = "BabyAI-GoToLocal-v0"
+XLAND = "XLand-MiniGrid-R1-9x9-v0"
+
+# WFC's tasks and most of BabyAI's differ from these only in their generators, which run eager.
+_IDS = {env_id for env_id in one_of_each_game() - {*BABYAI_IDS} if "WFC" not in env_id}
+GAMES = {env_id: (env_id, {}) for env_id in sorted(_IDS | {BABYAI, "BabyAI-BossLevel-v0"})}
+GAMES |= {
+    "own objects": (Workshop(), {}),
+    "rulesets": (XLAND, {"benchmark": "small", "trials": 2}),
+    "options": (DOOR_KEY, {"slip": 0.3, "step_cost": 0.1, "view": "full", "encoding": "one_hot"}),
+    "pixels": (DOOR_KEY, {"view_size": 9, "encoding": "rgb", "tile_size": 2}),
+}
+NETWORKS = {
+    "plain": (DOOR_KEY, {}),
+    "maze": (BABYAI, {"train.encoder": "maze"}),
+    "words": (BABYAI, {}),
+    "memory": (ROOM, {"train.recurrent": True}),
+    "lstm": (DOOR_KEY, {"train.recurrent": True, "train.memory": "lstm", "train.previous": True}),
+    "conv": (DOOR_KEY, {"train.encoder": "conv"}),
+    "centred": ("GridWorlds-MazeDirected-v0", {"train.encoder": "centred"}),
+    "own": (DOOR_KEY, {"own": {"network": Tempered}}),
+}
+
+
+@pytest.fixture
+def interpreter(pytestconfig, request, monkeypatch):
+    """Sends the stand-in's programs through `torch.compile`, and their kernels to Triton."""
+    if not pytestconfig.getoption("stand_in"):
+        pytest.skip("the kernels run on the stand-in's memory: `make test-stand-in` runs this")
+    pytest.importorskip("triton", reason="Triton is not installed, as it is for Linux only")
+    from tests.gpu.interpreter import Interpreter
+
+    request.getfixturevalue("standing_in")
+    interpreter = Interpreter()
+    monkeypatch.setattr(torch_compile, "compile_for", compile_for)
+    monkeypatch.setattr(torch, "compile", interpreter.compile)
+    # The stand-in's graphs record torch's ops, and so would miss the kernels.
+    monkeypatch.delattr(torch.standin, "CUDAGraph")
+    return interpreter
+
+
+def with_masked_step(env_id, **options):
+    """Return an environment whose masked step is compiled, and the same one eager on the CPU."""
+    ours, theirs = pair("standin", env_id, ROWS, compile=None, max_steps=3, **options)
+    ours.sim._resets.programs[0].compile(strict=True)
+    return ours, theirs
+
+
+@pytest.mark.parametrize("game", cases(GAMES, rare=GAMES.keys() - {DOOR_KEY}))
+def test_a_step_with_its_resets(game, interpreter):
+    env_id, options = GAMES[game]
+    ours, theirs = with_masked_step(env_id, **options)
+    checked = interpreter.launches
+    for action in random_actions(theirs, 4):
+        same(ours.sim.step(action), theirs.sim.step(action))
+    same(ours.get_state().to_dict(), theirs.get_state().to_dict())
+    assert interpreter.launches > checked > 0
+
+
+@pytest.mark.every_id
+@pytest.mark.parametrize("env_id", [DOOR_KEY, ROOM, BABYAI])
+def test_a_step_without_resets_and_the_view_and_the_counters(env_id, interpreter):
+    ours, theirs = pair("standin", env_id, ROWS, compile=None, max_steps=3)
+    programs = ours.sim._programs
+    for program in (programs.advance, programs.observe, programs.counters):
+        program.compile(strict=True)
+    for action in random_actions(theirs, 4):
+        same(ours.sim.advance(action), theirs.sim.advance(action))
+        same(ours.sim.counters(), theirs.sim.counters())
+    assert len(interpreter.sources) == 3
+
+
+def learners(env_id, **settings):
+    """Return a learner that compiles its network, and the same one eager."""
+    settings |= {"env.device": "standin", "ppo.rollout_steps": 3, "env.max_steps": 3}
+    both = []
+    for compile in (None, False):
+        torch.manual_seed(0)
+        both.append(learner_for(env_id, **settings, **{"env.compile": compile})[0])
+    return both
+
+
+@pytest.mark.parametrize("network", cases(NETWORKS, rare=NETWORKS.keys() - {"plain"}))
+def test_ppos_policy(network, interpreter):
+    env_id, settings = NETWORKS[network]
+    ours, theirs = learners(env_id, **settings)
+    checked = interpreter.launches
+    rollouts = [dataclasses.asdict(each.collector.collect()) for each in (ours, theirs)]
+    torch.testing.assert_close(*rollouts, rtol=1e-4, atol=1e-5)
+    assert ours.collector.ran_compiled() and interpreter.launches > checked > 0
+
+
+@pytest.mark.parametrize("network", cases(["plain", "memory"], rare={"memory"}))
+def test_the_move_of_es(network, interpreter):
+    env_id, settings = NETWORKS[network]
+    ours, theirs = learners(env_id, **settings, **{"train.algo": "es"})
+    checked = interpreter.launches
+    assert ours.update(0)[0] == theirs.update(0)[0]
+    torch.testing.assert_close(weights(ours.network), weights(theirs.network))
+    assert ours.ran_compiled() and interpreter.launches > checked > 0
+
+
+def test_a_wrong_kernel_is_refused(interpreter):
+    interpreter.edit = lambda source: re.sub(r"(tmp\d+) == (tmp\d+)", r"\1 != \2", source, count=1)
+    sim = pair("standin", ROOM, ROWS, compile=None)[0].sim
+    with pytest.raises(Mismatch):
+        sim._programs.counters.compile(strict=True)
+
+
+@dataclass(frozen=True)
+class PaysFromATable(SingleRoom):
+    """Its table of rewards has no entry for the cells beyond the board."""
+
+    def step(self, state, action, rng):
+        _, terminated, success = super().step(state, action, rng)
+        rewards = state.board.cells[0].float()
+        return rewards[state.agent + OFFSET[0]], terminated, success
+
+
+OFFSET = []
+
+
+@pytest.mark.every_id
+def test_a_users_game_keeps_its_index_checks(interpreter):
+    OFFSET[:] = [torch.zeros((), dtype=torch.int64, device="standin")]
+    sim = eager(PaysFromATable(), ROWS, device="standin", compile=None).sim
+    sim._programs.advance.compile(strict=True)
+    actions = torch.zeros(ROWS, dtype=torch.int64)
+    sim.advance(actions)
+    OFFSET[0].fill_(sim.shape[0] * sim.shape[1])
+    with pytest.raises(Exception, match="index out of bounds"):
+        sim.advance(actions)
