@@ -104,7 +104,8 @@ def boss_kinds() -> str:
 
 
 def _id_of(task: str) -> str:
-    return max(each for each in torchgrid.list_envs() if each.startswith(f"BabyAI-{task}-v"))
+    """Return the task's earliest id, which is the one that the published runs played."""
+    return min(each for each in torchgrid.list_envs() if each.startswith(f"BabyAI-{task}-v"))
 
 
 def _kinds_of(text: str) -> list[str]:

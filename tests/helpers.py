@@ -10,7 +10,12 @@ import torchgrid
 from torchgrid.games import registry
 
 IDS = torchgrid.list_envs()
-MINIGRID_IDS = [env_id for env_id in IDS if re.match("MiniGrid-(?!WFC)", env_id)]
+RETIRED_IDS = {
+    f"MiniGrid-{name}-v0": f"MiniGrid-{name}-v1"
+    for name in ("GoToObject-6x6-N2", "GoToObject-8x8-N2", "PutNear-6x6-N2", "PutNear-8x8-N3")
+}
+"""The ids that MiniGrid 3.4 no longer has, each with its successor."""
+MINIGRID_IDS = [i for i in IDS if re.match("MiniGrid-(?!WFC)", i) and i not in RETIRED_IDS]
 WFC_IDS = [env_id for env_id in IDS if env_id.startswith("MiniGrid-WFC-")]
 BABYAI_IDS = [env_id for env_id in IDS if env_id.startswith("BabyAI-")]
 ORIGINAL_BABYAI_IDS = [env_id for env_id in BABYAI_IDS if "Mixed" not in env_id]

@@ -13,6 +13,7 @@ LIKE_ANOTHER = {
     *(f"MiniGrid-{name}-v0" for name in ("DistShift2", "Empty-Random-6x6", "LavaGapS7")),
     *(f"MiniGrid-{name}-v0" for name in ("UnlockPickup", "BlockedUnlockPickup", "Playground")),
     *(f"MiniGrid-{name}-v0" for name in ("ObstructedMaze-1Dlhb", "ObstructedMaze-Full")),
+    "MiniGrid-MazeS9-v0",
     *BABYAI_IDS,
 } - {"BabyAI-KeyInBox-v0"}
 """These share their step with a game that is compiled here, and differ only in their levels."""

@@ -1,5 +1,6 @@
 """A scripted player for the real MiniGrid, which can reach each way of winning and losing."""
 
+import random
 from collections import deque
 
 LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE, DONE = range(7)
@@ -103,6 +104,21 @@ def items(env, kind, colour, same=True):
 def then(*parts):
     for part in parts:
         yield from part()
+
+
+def at_random(env, seed):
+    rng, actions = random.Random(seed), [2, 2, *range(env.action_space.n)]
+    while True:
+        yield rng.choice(actions)
+
+
+def tampering(env):
+    """In GoToObject or PutNear: pick up or open the target, and then do what would have won."""
+    target = {tuple(env.target_pos)}
+    if type(env).__name__ == "PutNearEnv":
+        return then(lambda: reach(env, target, TOGGLE), endings(env)[1, DROP])
+    moves_it = [LEFT, FORWARD, LEFT, DROP] if env.agent_dir % 2 else []
+    return reach(env, target, PICKUP, *moves_it, DONE)
 
 
 def endings(env):

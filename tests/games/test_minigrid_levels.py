@@ -118,6 +118,7 @@ def test_levels_are_distributed_as_minigrids(env_id):
         ("MiniGrid-LockedRoom-v0", {"size": 17}),
         ("MiniGrid-LavaCrossingS9N1-v0", {"size": 13, "num_crossings": 7}),
         ("MiniGrid-FourRooms-v0", {"agent_pos": (9, 2), "goal_pos": (3, 15)}),
+        ("MiniGrid-MazeS9-v0", {"size": 5}),
         ("MiniGrid-Fetch-8x8-N3-v0", {"numObjs": 7}),
         ("MiniGrid-RedBlueDoors-8x8-v0", {"size": 5}),
     ],

@@ -1,7 +1,6 @@
 """Every task, stepped beside the real package from the same layouts."""
 
 import itertools
-import random
 
 import gymnasium
 import numpy as np
@@ -14,7 +13,7 @@ from minigrid.core.world_object import Ball, Box, Door, Floor, Goal, Key, Lava, 
 from minigrid.minigrid_env import MiniGridEnv
 
 import torchgrid
-from tests.games.minigrid_player import endings
+from tests.games.minigrid_player import at_random, endings
 from tests.helpers import MINIGRID_IDS, WFC_IDS, eager, z_scores
 
 
@@ -72,12 +71,6 @@ def play_beside(envs, scripts, steps, shown=lambda env, seen: seen["image"], **o
             if terminated or truncated:
                 ended[row] = (np.sign(reward), actions[row]) if terminated else "time"
     return list(ended.values())
-
-
-def at_random(env, seed):
-    rng, actions = random.Random(seed), [2, 2, *range(env.action_space.n)]
-    while True:
-        yield rng.choice(actions)
 
 
 def test_the_ids_are_minigrids():

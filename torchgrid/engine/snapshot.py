@@ -27,10 +27,12 @@ _NEW_IN_2 = ("event_key", "chosen_episodes", "level_height", "level_width", "lev
 def game_signature(game: Game) -> int:
     """Hash a game's class name and parameters to a number that is the same in every process.
 
-    Parameters at their defaults are left out, so a game may gain one and keep its signature.
+    Parameters at their defaults are left out, so a game may gain one and keep its signature. So
+    are those whose metadata has `same_states`: a state fits the game whatever their value.
     """
     family = next(c for c in type(game).__mro__ if Game in c.__bases__).__name__
-    values = [(f.name, getattr(game, f.name), f.default) for f in dataclasses.fields(game)]
+    hashed = [f for f in dataclasses.fields(game) if not f.metadata.get("same_states")]
+    values = [(f.name, getattr(game, f.name), f.default) for f in hashed]
     chosen = {name: value for name, value, default in values if value != default}
     text = f"{family}.{type(game).__name__}{sorted(chosen.items())}"
     return _digest(text)

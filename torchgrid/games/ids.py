@@ -53,14 +53,19 @@ _MINIGRID = {
     "FourRooms-v0": _task("FourRooms"),
     **{f"GoToDoor-{n}x{n}-v0": _task("GoToDoor", size=n) for n in (5, 6, 8)},
     **{f"GoToObject-{n}x{n}-N2-v0": _task("GoToObject", size=n) for n in (6, 8)},
+    **{f"GoToObject-{n}x{n}-N2-v1": _task("GoToObjectV1", size=n) for n in (6, 8)},
     **{
-        f"PutNear-{n}x{n}-N{k}-v0": _task("PutNear", size=n, numObjs=k) for n, k in ((6, 2), (8, 3))
+        f"PutNear-{n}x{n}-N{k}-v{version}": _task(task, size=n, numObjs=k)
+        for version, task in enumerate(("PutNear", "PutNearV1"))
+        for n, k in ((6, 2), (8, 3))
     },
     **{
         f"KeyCorridorS{size}R{rows}-v0": _task("KeyCorridor", num_rows=rows, room_size=size)
         for size, rows in ((3, 1), (3, 2), (3, 3), (4, 3), (5, 3), (6, 3))
     },
     "LockedRoom-v0": _task("LockedRoom"),
+    **{f"MazeS{n}-v0": _task("Maze", size=n, obstacle_type="wall") for n in (9, 11, 15)},
+    **{f"MazeLavaS{n}-v0": _task("Maze", size=n, obstacle_type="lava") for n in (9, 11, 15)},
     **{f"MemoryS{n}-v0": _task("Memory", size=n) for n in (7, 9, 11, 13)},
     **{f"MemoryS{n}Random-v0": _task("Memory", size=n, random_length=True) for n in (13, 17)},
     "MultiRoom-N2-S4-v0": _chain(2, 4),
@@ -86,6 +91,7 @@ _MINIGRID = {
             ("Full", (1, 1), 4, 25),
         )
     },
+    "ObstructedMaze-2Q-v2": _maze("ObstructedMazeFullV1", (1, 1), 2, 11),
     "Playground-v0": _task("Playground"),
     **{f"RedBlueDoors-{n}x{n}-v0": _task("RedBlueDoors", size=n) for n in (6, 8)},
     **{f"{name}-v0": _task(name) for name in ("Unlock", "UnlockPickup", "BlockedUnlockPickup")},

@@ -21,7 +21,7 @@ from torchgrid.games.minigrid.cells import (
 )
 from torchgrid.games.minigrid.dynamic_obstacles import DynamicObstacles
 from torchgrid.games.minigrid.fetch import Fetch
-from torchgrid.games.minigrid.go_to import GoTo
+from torchgrid.games.minigrid.go_to import GoTo, GoToObjectV1
 from torchgrid.games.minigrid.memory import Memory
 from torchgrid.games.minigrid.options import without_options
 from torchgrid.games.minigrid.put_near import PutNear
@@ -123,6 +123,13 @@ def _going_to(game: GoTo, state: State, known: Tensor) -> Wants:
     return Wants(face=state.board.only(state.target_at), avoided=shut, action=DONE)
 
 
+def _going_to_object(game: GoToObjectV1, state: State, known: Tensor) -> Wants:
+    target = game.target(state)
+    return Wants(
+        face=state.board.cells == target[:, None], unloads=state.carrying == target, action=DONE
+    )
+
+
 def _putting_near(game: PutNear, state: State, known: Tensor) -> Wants:
     board, wanted = state.board, item(KEY + state.mission[:, 1], state.mission[:, 0])
     target, width = board.only(state.target_at) & known, board.width
@@ -159,6 +166,7 @@ _RULES: dict[type, Rule] = {
     DynamicObstacles: _among_obstacles,
     Fetch: _fetching,
     GoTo: _going_to,
+    GoToObjectV1: _going_to_object,
     PutNear: _putting_near,
     RedBlueDoors: _red_then_blue,
     Memory: _remembering,

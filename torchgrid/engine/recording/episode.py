@@ -166,6 +166,9 @@ class Episode:
         known = {*registry.parameter_names(game), *_OPTIONS}
         for name in episode.options.keys() - known:
             raise InputError(f"{path} has the option {name!r}, which an episode never sets")
+        if "lenient_and" in known and episode.options.get("done_actions"):
+            # An episode that was saved before BabyAI had this parameter was played by that rule.
+            episode = replace(episode, options={"lenient_and": True} | episode.options)
         if not episode.meaning:  # before version 3
             return replace(episode, meaning=actions_under(game, episode.options))
         return episode

@@ -76,6 +76,8 @@ BABYAI: dict[str, Named] = {
     },
     "UnlockLocalDist-v0": _of("UnlockLocal", distractors=True),
     "UnlockPickupDist-v0": _of("UnlockPickup", distractors=True),
+    "UnlockPickup-v1": _of("UnlockPickupV1"),
+    "UnlockPickupDist-v1": _of("UnlockPickupV1", distractors=True),
     **{f"FindObjS{s}-v0": _of("FindObj", room_size=s) for s in (5, 6, 7)},
     **{
         f"KeyCorridorS{s}R{rows}-v0": _of("KeyCorridor", room_size=s, num_rows=rows)
@@ -88,6 +90,9 @@ BABYAI: dict[str, Named] = {
     },
     "Synth-v0": _of("LevelGen", **_SYNTH, locations=False),
     "SynthS5R2-v0": _of("LevelGen", **_SYNTH, locations=False, room_size=5, num_rows=2),
+    "SynthS5R2-v1": _of(
+        "LevelGen", **_SYNTH, **_TWO_BY_TWO, locations=False, room_size=5, num_dists=7
+    ),
     "SynthLoc-v0": _of("LevelGen", **_SYNTH),
     "SynthSeq-v0": _of("LevelGen", implicit_unlock=False),
     "MiniBossLevel-v0": _of(

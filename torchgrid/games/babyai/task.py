@@ -41,6 +41,8 @@ class BabyTask(MiniGridTask, Game):
     num_rows: int = 3
     num_cols: int = 3
     done_actions: bool = False
+    lenient_and: bool = field(default=False, kw_only=True, metadata={"same_states": True})
+    """With `done_actions`: a wrong "done" never loses an "and", as in MiniGrid 3.3."""
 
     step_limit_field = "step_limit"
     fewest_rooms: ClassVar[tuple[int, int]] = 1, 1
@@ -49,6 +51,8 @@ class BabyTask(MiniGridTask, Game):
     """The time limit as a multiple of a room's cells, if it does not depend on the instruction."""
 
     def __post_init__(self) -> None:
+        if self.lenient_and and not self.done_actions:
+            raise InputError("lenient_and only has an effect with done_actions=True")
         check_int("room_size", self.room_size, 3, MAX_WIDTH)
         most, why = (
             (MAX_WIDTH - 1) // (self.room_size - 1),
@@ -126,7 +130,7 @@ class BabyTask(MiniGridTask, Game):
         return level
 
     def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
-        return verifier.verify(state, move, self.done_actions)
+        return verifier.verify(state, move, self.done_actions, self.lenient_and)
 
 
 def _already_beside(level: Rooms) -> Tensor:

@@ -99,6 +99,13 @@ class UnlockPickup(TwoRooms):
 
 
 @dataclass(frozen=True)
+class UnlockPickupV1(UnlockPickup):
+    """Unlock the door and pick up the box behind it, with four times the steps of v0."""
+
+    patience = 8
+
+
+@dataclass(frozen=True)
 class BlockedUnlockPickup(TwoRooms):
     """Move the ball from the door, unlock it, and pick up the box behind it."""
 

@@ -43,7 +43,9 @@ def having(verbs: Tensor, verb: int) -> Tensor:
     return sum((verbs[:, slot] == verb).int() << slot for slot in range(4))  # type: ignore[return-value]
 
 
-def verify(state: State, move: Move, done_actions: bool) -> tuple[Tensor, Tensor]:
+def verify(
+    state: State, move: Move, done_actions: bool, lenient_and: bool
+) -> tuple[Tensor, Tensor]:
     """Whether `move`, which has just been made, wins and whether it loses."""
     met, wrong = _judged(state, move)
     is_done = (move.action == DONE) & done_actions
@@ -61,6 +63,8 @@ def verify(state: State, move: Move, done_actions: bool) -> tuple[Tensor, Tensor
     # "And" ignores the failure of either of its clauses.
     current = torch.where(first_was_done, SECOND, FIRST) & used
     lost = ((current == 1) | (current == 4)) & (failed & current != 0)
+    if done_actions and not lenient_and:  # but a "done" that leaves both unmet loses
+        lost = lost | (is_done & (achieved & current == 0))
     lost = lost | (in_order & second_done & ~first_done)
 
     state.achieved = achieved

@@ -7,10 +7,11 @@ from torchgrid.games.minigrid.dynamic_obstacles import DynamicObstacles
 from torchgrid.games.minigrid.empty import Empty
 from torchgrid.games.minigrid.fetch import Fetch
 from torchgrid.games.minigrid.four_rooms import FourRooms
-from torchgrid.games.minigrid.go_to import GoToDoor, GoToObject
+from torchgrid.games.minigrid.go_to import GoToDoor, GoToObject, GoToObjectV1
 from torchgrid.games.minigrid.key_corridor import KeyCorridor
 from torchgrid.games.minigrid.lava_gap import LavaGap
 from torchgrid.games.minigrid.locked_room import LockedRoom
+from torchgrid.games.minigrid.maze import Maze
 from torchgrid.games.minigrid.memory import Memory
 from torchgrid.games.minigrid.multi_room import MultiRoom
 from torchgrid.games.minigrid.object_type import ObjectType
@@ -20,7 +21,7 @@ from torchgrid.games.minigrid.obstructed_maze import (
     ObstructedMazeFullV1,
 )
 from torchgrid.games.minigrid.playground import Playground
-from torchgrid.games.minigrid.put_near import PutNear
+from torchgrid.games.minigrid.put_near import PutNear, PutNearV1
 from torchgrid.games.minigrid.red_blue_doors import RedBlueDoors
 from torchgrid.games.minigrid.task import Layout, MiniGridTask, SquareTask
 from torchgrid.games.minigrid.unlock import BlockedUnlockPickup, Unlock, UnlockPickup
@@ -36,10 +37,12 @@ __all__ = [
     "FourRooms",
     "GoToDoor",
     "GoToObject",
+    "GoToObjectV1",
     "KeyCorridor",
     "LavaGap",
     "Layout",
     "LockedRoom",
+    "Maze",
     "Memory",
     "MiniGridTask",
     "MultiRoom",
@@ -49,6 +52,7 @@ __all__ = [
     "ObstructedMazeFullV1",
     "Playground",
     "PutNear",
+    "PutNearV1",
     "RedBlueDoors",
     "SquareTask",
     "Unlock",

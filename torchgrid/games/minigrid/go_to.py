@@ -23,8 +23,7 @@ class GoTo(SquareTask):
 
     def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
         beside = state.board.is_offset(state.agent - state.target_at, *HEADINGS)
-        done = move.action == DONE
-        return done & beside, (done & ~beside) | (move.action == TOGGLE)
+        return _judge_done(move, beside)
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,13 @@ class GoToDoor(GoTo):
 
 
 @dataclass(frozen=True)
-class GoToObject(GoTo):
-    """Stand beside where the named object began and say "done". Toggling loses."""
+class ObjectRoom(SquareTask):
+    """A room of different objects, of which the mission names one."""
 
     size: int = 6
     numObjs: int = 2
 
+    see_through_walls = True
     mission = "go to the {} {}"
     mission_words = (COLOURS, ITEMS)
 
@@ -79,11 +79,49 @@ class GoToObject(GoTo):
     def time_limit(self, shape: Shape) -> int:
         return 5 * shape[0] * shape[1]
 
-    def generate(self, rng: Rng) -> Layout:
+    def room_with_objects(self, rng: Rng) -> tuple[Layout, Tensor]:
+        """Return the level, and the position `[N]` of the object that its mission names."""
         level = Layout(rng, self.shape)
         objects = torch.stack(rng.distinct(self.numObjs, 18), 1)
         colours, kinds = objects % 6, objects // 6
         # The objects are all drawn alike, so the first is as good as a random one.
-        level.target_at = level.scatter_with_agent(item(KEY + kinds, colours))[:, 0]
+        target_at = level.scatter_with_agent(item(KEY + kinds, colours))[:, 0]
         level.mission = torch.stack([colours[:, 0], kinds[:, 0]], 1)
+        return level, target_at
+
+
+@dataclass(frozen=True)
+class GoToObject(ObjectRoom, GoTo):
+    """Stand beside where the named object began and say "done". Toggling loses.
+
+    MiniGrid 3.4 has retired these ids for those of v1.
+    """
+
+    def generate(self, rng: Rng) -> Layout:
+        level, target_at = self.room_with_objects(rng)
+        level.target_at = target_at
         return level
+
+
+@dataclass(frozen=True)
+class GoToObjectV1(ObjectRoom):
+    """Stand beside the named object, wherever it lies now, and say "done". Toggling loses."""
+
+    def generate(self, rng: Rng) -> Layout:
+        level, _ = self.room_with_objects(rng)
+        return level
+
+    def target(self, state: State) -> Tensor:
+        """Return the cell `[N]` of the object that the mission names."""
+        return item(KEY + state.mission[:, 1], state.mission[:, 0])
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
+        neighbours = state.board[state.agent[:, None] + state.board.offsets(*HEADINGS)]
+        beside = (neighbours == self.target(state)[:, None]).any(1)
+        return _judge_done(move, beside)
+
+
+def _judge_done(move: Move, beside: Tensor) -> tuple[Tensor, Tensor]:
+    """Return whether `move` wins and whether it loses, given who stands `beside` the target."""
+    done = move.action == DONE
+    return done & beside, (done & ~beside) | (move.action == TOGGLE)

@@ -15,7 +15,10 @@ _AROUND = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1)]
 
 @dataclass(frozen=True)
 class PutNear(SquareTask):
-    """Drop one named object next to where another began. A wrong pick-up or drop loses."""
+    """Drop one named object next to where another began. A wrong pick-up or drop loses.
+
+    MiniGrid 3.4 has retired these ids for those of v1.
+    """
 
     size: int = 6
     numObjs: int = 2
@@ -59,3 +62,17 @@ class PutNear(SquareTask):
         near = board.is_offset(move.ahead - state.target_at, *_AROUND)
         won = tries & (move.faced == EMPTY) & near
         return won, wrong | (tries & ~won)
+
+
+@dataclass(frozen=True)
+class PutNearV1(PutNear):
+    """Drop one named object next to another. A wrong pick-up or drop loses.
+
+    The other object must still lie where it began, so opening a box that is the target forfeits.
+    """
+
+    def goal(self, state: State, move: Move) -> tuple[Tensor, Tensor]:
+        dropped_near, lost = super().goal(state, move)
+        target = item(KEY + state.mission[:, 3], state.mission[:, 2])
+        target_is_there = state.board[state.target_at] == target
+        return dropped_near & target_is_there, lost | (dropped_near & ~target_is_there)
