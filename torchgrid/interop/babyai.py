@@ -10,7 +10,7 @@ from torchgrid.games.babyai.rooms import Rooms
 from torchgrid.games.babyai.synthetic import LevelGen
 from torchgrid.games.babyai.task import LONG, MEDIUM, SHORT, BabyTask
 from torchgrid.games.minigrid.cells import BALL, cell
-from torchgrid.interop.refusals import is_own
+from torchgrid.interop.refusals import is_before_3_4, is_own
 
 _VERBS = {
     "GoToInstr": language.GO_TO,
@@ -46,8 +46,11 @@ def is_babyai(env: Any) -> bool:
     return any(cls.__name__ == "RoomGridLevel" and not is_own(cls) for cls in type(env).__mro__)
 
 
-def task_of(envs: list[Any], done_actions: bool | None) -> Instructed:
-    """Its `mission` is as long as that of the task of the same name, so a policy carries over."""
+def task_of(envs: list[Any], done_actions: bool | None = None) -> Instructed:
+    """Return the game with the installed MiniGrid's rules, and by default its `done_actions`.
+
+    Its `mission` is as long as that of the task of the same name, so a policy carries over.
+    """
     env, words = envs[0], max(len(each.mission.split()) for each in envs)
     if hasattr(env, "instr_kinds"):
         verbs, forms = tuple(env.action_kinds), tuple(env.instr_kinds)
@@ -57,7 +60,8 @@ def task_of(envs: list[Any], done_actions: bool | None) -> Instructed:
         original = import_extra("minigrid.envs.babyai.core.verifier", "minigrid")
         done_actions = bool(original.use_done_actions)
     length = next((length for length in (SHORT, MEDIUM) if length >= words), LONG)
-    return Instructed(done_actions=done_actions, words=length)
+    lenient_and = done_actions and is_before_3_4()
+    return Instructed(done_actions=done_actions, lenient_and=lenient_and, words=length)
 
 
 def instruction_fields(env: Any, name: str) -> dict[str, Any]:

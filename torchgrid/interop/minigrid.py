@@ -15,36 +15,43 @@ from torchgrid.games.minigrid import cells
 from torchgrid.games.minigrid.objects import table_for
 from torchgrid.games.minigrid.task import MiniGridTask
 from torchgrid.interop import babyai, refusals
+from torchgrid.interop.cross_check import check_same_rules
 from torchgrid.interop.imported import Altered, OwnLayouts
+from torchgrid.interop.probes import kind_name
 from torchgrid.levels.bank import Levels
 from torchgrid.levels.samplers import OwnRow
 from torchgrid.levels.text.drawing import Drawing
 
 _STOCK = table_for(())
 _TWINS = {
-    "EmptyEnv": "Empty-8x8",
-    "DoorKeyEnv": "DoorKey-8x8",
-    "CrossingEnv": "LavaCrossingS9N1",
-    "LavaGapEnv": "LavaGapS7",
-    "DistShiftEnv": "DistShift1",
-    "FourRoomsEnv": "FourRooms",
-    "LockedRoomEnv": "LockedRoom",
-    "MultiRoomEnv": "MultiRoom-N6",
-    "PlaygroundEnv": "Playground",
-    "DynamicObstaclesEnv": "Dynamic-Obstacles-8x8",
-    "FetchEnv": "Fetch-8x8-N3",
-    "GoToDoorEnv": "GoToDoor-8x8",
-    "GoToObjectEnv": "GoToObject-8x8-N2",
-    "PutNearEnv": "PutNear-8x8-N3",
-    "MemoryEnv": "MemoryS9",
-    "RedBlueDoorEnv": "RedBlueDoors-8x8",
-    "KeyCorridorEnv": "KeyCorridorS6R3",
-    "UnlockEnv": "Unlock",
-    "UnlockPickupEnv": "UnlockPickup",
-    "BlockedUnlockPickupEnv": "BlockedUnlockPickup",
-    "ObstructedMazeEnv": "ObstructedMaze-1Dl",
+    "EmptyEnv": "Empty-8x8-v0",
+    "DoorKeyEnv": "DoorKey-8x8-v0",
+    "CrossingEnv": "LavaCrossingS9N1-v0",
+    "LavaGapEnv": "LavaGapS7-v0",
+    "MazeEnv": "MazeLavaS9-v0",
+    "DistShiftEnv": "DistShift1-v0",
+    "FourRoomsEnv": "FourRooms-v0",
+    "LockedRoomEnv": "LockedRoom-v0",
+    "MultiRoomEnv": "MultiRoom-N6-v0",
+    "PlaygroundEnv": "Playground-v0",
+    "DynamicObstaclesEnv": "Dynamic-Obstacles-8x8-v0",
+    "FetchEnv": "Fetch-8x8-N3-v0",
+    "GoToDoorEnv": "GoToDoor-8x8-v0",
+    "GoToObjectEnv": "GoToObject-8x8-N2-v1",
+    "PutNearEnv": "PutNear-8x8-N3-v1",
+    "MemoryEnv": "MemoryS9-v0",
+    "RedBlueDoorEnv": "RedBlueDoors-8x8-v0",
+    "KeyCorridorEnv": "KeyCorridorS6R3-v0",
+    "UnlockEnv": "Unlock-v0",
+    "UnlockPickupEnv": "UnlockPickup-v0",
+    "BlockedUnlockPickupEnv": "BlockedUnlockPickup-v0",
+    "ObstructedMazeEnv": "ObstructedMaze-1Dl-v0",
 }
 """For each of MiniGrid's classes, a task with its rules. The board comes from the environments."""
+_TWINS_BEFORE_3_4 = _TWINS | {
+    "GoToObjectEnv": "GoToObject-8x8-N2-v0",
+    "PutNearEnv": "PutNear-8x8-N3-v0",
+}
 
 _POSITIONS: dict[str, Callable[[Any], list[Any]]] = {
     "target_at": lambda env: [
@@ -59,20 +66,25 @@ _POSITIONS: dict[str, Callable[[Any], list[Any]]] = {
 }
 
 
+def _put_near_goal(env: Any) -> list[int]:
+    """Return the colour and the kind of the object to move, and then those of the target."""
+    moved = [_colour(env.moveColor), cells.ITEMS.index(env.move_type)]
+    return [*moved, _colour(env.target_color), cells.ITEMS.index(env.target_type)]
+
+
 _GOALS: dict[str, Callable[[Any], list[int]]] = {
     "Fetch": lambda env: [0, _colour(env.targetColor), ("key", "ball").index(env.targetType)],
-    "PutNear": lambda env: [
-        _colour(env.moveColor),
-        cells.ITEMS.index(env.move_type),
-        _colour(env.target_color),
-        cells.ITEMS.index(env.target_type),
-    ],
+    "GoToObjectV1": lambda env: [_colour(env.target_color), cells.ITEMS.index(env.targetType)],
+    "PutNear": _put_near_goal,
+    "PutNearV1": _put_near_goal,
 }
 """Where the rules read `mission`, its entries. MiniGrid's rules read attributes, not the text."""
 
 
 def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     """Carry the layouts and goals of real MiniGrid environments over to one batch.
+
+    Copies of some of them are first played beside it, to check that the rules are the same.
 
     Args:
         envs: Environments of one class and size that have just been reset. Wrappers are left out,
@@ -84,7 +96,8 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
         A batch whose row `i` starts every episode as `envs[i]` stands now.
 
     Raises:
-        InputError: The environments differ, or have rules or objects of their own.
+        InputError: The environments differ from each other, have rules or objects of their own,
+            or play differently from the batch, as those of a newer MiniGrid may.
     """
     base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
     if not isinstance(envs, Sequence) or not envs:
@@ -103,7 +116,7 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
                 )
 
     first, instructed = envs[0], babyai.is_babyai(envs[0])
-    task = babyai.task_of(envs, options.pop("done_actions", None)) if instructed else _task(envs)
+    task = babyai.task_of(envs) if instructed else _task(envs)
     game, missions = (_instructed if instructed else _game)(task, envs)
     shape = first.height, first.width
     boxes = any(t and t.contains for env in envs for t in (*env.grid.grid, env.carrying))
@@ -119,9 +132,13 @@ def from_minigrid(envs: Sequence[Any], **options: Any) -> GridEnv:
     defaults = {
         "max_steps": None if instructed else first.max_steps,
         "view_size": first.agent_view_size,
-        "sampler": OwnRow(),
     }
-    return make(game, len(envs), levels=Levels.of_game(game, states, shape), **(defaults | options))
+    check_same_rules(envs, game, Levels.of_game(game, states, shape), defaults)
+
+    if instructed:  # the levels must belong to a game that already has this parameter
+        game = babyai.task_of(envs, options.pop("done_actions", None))
+    options = defaults | {"sampler": OwnRow()} | options
+    return make(game, len(envs), levels=Levels.of_game(game, states, shape), **options)
 
 
 def _name(index: int, env: Any) -> str:
@@ -153,7 +170,8 @@ def _task(envs: list[Any]) -> MiniGridTask:
     """The game with the same rules."""
     env, settings, family = envs[0], _settings(envs[0]), _family(envs[0])
     if family is not None and ("step" in vars(family) or family is type(env)):
-        env_id = f"MiniGrid-{_TWINS[family.__name__]}-v0"
+        twins = _TWINS_BEFORE_3_4 if refusals.is_before_3_4() else _TWINS
+        env_id = f"MiniGrid-{twins[family.__name__]}"
         parameters = {
             k: settings[k]
             for k in registry.parameters(registry.find(env_id)).keys()
@@ -260,9 +278,7 @@ def _fields(env: Any, game: MiniGridTask, name: str) -> dict[str, Any]:
 def _cell(thing: Any, name: str) -> int:
     if thing is None:
         return cells.EMPTY
-    kind = thing.type
-    if kind == "door":
-        kind = f"{'open' if thing.is_open else 'locked' if thing.is_locked else 'closed'} door"
+    kind = kind_name(thing)
     refusals.check_object(thing, name)
     if f"{thing.color} {kind}" not in _STOCK.names:
         raise InputError(f"{name} has a {thing.color} {kind}, which MiniGrid does not")

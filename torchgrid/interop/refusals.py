@@ -1,5 +1,6 @@
 """What `from_minigrid` can't carry over. Each check names it."""
 
+import re
 import warnings
 from typing import Any
 
@@ -18,6 +19,12 @@ _HARMLESS = ("OrderEnforcing", "PassiveEnvChecker", "Monitor")
 
 def is_own(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in ("minigrid", "gymnasium", "typing", "builtins")
+
+
+def is_before_3_4() -> bool:
+    """Whether the installed MiniGrid is older than 3.4, which changed some rules."""
+    version = import_extra("minigrid", "minigrid").__version__
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] < [3, 4]
 
 
 def _replaced(thing: Any, members: set[str]) -> str | None:

@@ -1,0 +1,271 @@
+"""Stepping copies of real MiniGrid environments beside a batch, and refusing any difference.
+
+The check has two rounds. The first explores at random, and notes the shortest win on each level.
+The second repeats each win after disturbing an object, which is where rules tend to differ.
+"""
+
+import copy
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgrid.engine.sim import Sim
+from torchgrid.env.factory import make
+from torchgrid.errors import InputError, import_extra
+from torchgrid.game import Fields
+from torchgrid.games.minigrid.cells import COLOURS
+from torchgrid.games.minigrid.task import MiniGridTask
+from torchgrid.interop.probes import Move, Prober, is_free
+from torchgrid.levels.bank import Levels
+from torchgrid.levels.samplers import OwnRow
+
+_MOST_LEVELS = 12
+_EXPLORING_EPISODES = 96
+_FURTHER_EPISODES = 32
+"""For each level on which the first episodes found no win."""
+_LATE_START_EVERY = 7
+"""One in so many exploring episodes starts just before its time limit."""
+_LATE_STEPS = 4
+_REWARD_TOLERANCE = 1e-6  # torchgrid's rewards are float32
+
+
+@dataclass
+class _Episode:
+    """A copy of a real environment, and how it is played."""
+
+    index: int
+    """The place of its original in the user's list."""
+    env: Any
+    script: Iterator[Move]
+    played: list[Move] = field(default_factory=list)
+    won: bool = False
+
+
+def check_same_rules(
+    envs: Sequence[Any], game: MiniGridTask, levels: Levels, options: dict[str, Any]
+) -> None:
+    """Check that `game` plays as the real environments do, which are left as they are.
+
+    Every environment's first observation is compared. Only a few are played, so that part takes
+    the same time for any number of them.
+
+    Args:
+        envs: Unwrapped environments, at the start of their episodes.
+        game: The game that should have their rules.
+        levels: Their first states, in the same order.
+        options: The options of `make` that give their time limit and view.
+
+    Raises:
+        InputError: An observation, a reward or an ending differs.
+    """
+    _check_first_observations(envs, _start(game, levels, options))
+
+    rng = random.Random(0)
+    templates = {index: _Template(envs[index]) for index in _varied_sample(envs)}
+    probers = {index: Prober(template.env, game, rng) for index, template in templates.items()}
+
+    def play(episodes: list[_Episode]) -> None:
+        chosen_levels = levels[[episode.index for episode in episodes]]
+        _play_beside(episodes, _start(game, chosen_levels, options))
+
+    def explore(indices: list[int], count: int) -> dict[int, list[Move]]:
+        episodes = []
+        for number, index in zip(range(count), itertools.cycle(indices)):
+            env = templates[index].copy()
+            if number % _LATE_START_EVERY == 0:
+                env.step_count = max(0, env.max_steps - _LATE_STEPS)
+            episodes.append(_Episode(index, env, probers[index].explore(env)))
+        play(episodes)
+        return _shortest_wins(episodes)
+
+    wins = explore(list(templates), _EXPLORING_EPISODES)
+    if unsolved := [index for index in templates if index not in wins]:
+        wins |= explore(unsolved, min(_EXPLORING_EPISODES, _FURTHER_EPISODES * len(unsolved)))
+
+    disturbed = [
+        _Episode(index, templates[index].copy(), iter(detour + win))
+        for index, win in wins.items()
+        for detour in probers[index].detours()
+    ]
+    if disturbed:
+        play(disturbed)
+
+
+class _Template:
+    """A private copy of a user's environment, of which further copies are cheap."""
+
+    def __init__(self, original: Any) -> None:
+        self.env = copy.copy(original)
+        memo = {id(original): self.env}
+        self._shared = [original.spec, original.action_space, original.observation_space]
+        memo |= {id(value): value for value in self._shared}
+        for name, value in vars(original).items():
+            try:
+                vars(self.env)[name] = copy.deepcopy(value, memo)
+            except Exception:  # a window, a file or a lock, none of which a step changes
+                self._shared.append(value)
+        if self.env.grid is original.grid:
+            raise InputError(
+                f"from_minigrid steps copies of a {type(original).__name__}, but copy.deepcopy "
+                "fails on its grid: keep files and locks out of its objects"
+            )
+        self.env.render_mode = None
+        # Walls and the random generator are most of a copy's cost.
+        self._shared += [thing for thing in self.env.grid.grid if thing and thing.type == "wall"]
+        self._shared.append(self.env.np_random)
+
+    def copy(self) -> Any:
+        """Return a new environment in the same state."""
+        env = copy.copy(self.env)
+        memo = {id(value): value for value in self._shared} | {id(self.env): env}
+        vars(env).update(copy.deepcopy(vars(self.env), memo))
+        return env
+
+
+def _varied_sample(envs: Sequence[Any]) -> list[int]:
+    """Choose the environments to play, with as many different forms of mission as possible."""
+    by_form: dict[tuple[str, ...], list[int]] = {}
+    for index, env in enumerate(envs):
+        form = tuple(word for word in env.mission.split() if word not in COLOURS)
+        by_form.setdefault(form, []).append(index)
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_form.values()))
+    indices = (index for index in in_turns if index is not None)
+    return list(itertools.islice(indices, _MOST_LEVELS))
+
+
+def _shortest_wins(episodes: list[_Episode]) -> dict[int, list[Move]]:
+    """Return the moves of the shortest win on each level that has one."""
+    wins: dict[int, list[Move]] = {}
+    for episode in sorted(episodes, key=lambda episode: len(episode.played)):
+        if episode.won:
+            wins.setdefault(episode.index, episode.played)
+    return wins
+
+
+def _start(game: MiniGridTask, levels: Levels, options: dict[str, Any]) -> Sim:
+    """Return an eager batch on the CPU, in which environment `i` has just started level `i`."""
+    env = make(game, len(levels), seed=0, compile=False, levels=levels, sampler=OwnRow(), **options)
+    env.sim.reset()
+    return env.sim
+
+
+def _check_first_observations(envs: Sequence[Any], sim: Sim) -> None:
+    """Refuse an environment that does not show what its place in the batch does."""
+    images = sim.observe()["observation"].numpy(force=True)
+    for index, env in enumerate(envs):
+        if not np.array_equal(env.gen_obs()["image"], images[index]):
+            raise _refusal(index, env, "its first observation differs from torchgrid's")
+
+
+def _play_beside(episodes: list[_Episode], sim: Sim) -> None:
+    """Play each episode in its copy and in `sim`, to its end or to that of its script."""
+    step_counts = sim.state["step_count"]
+    step_counts.copy_(step_counts.new_tensor([episode.env.step_count for episode in episodes]))
+    running = set(range(len(episodes)))
+    while moves := _next_moves(episodes, running):
+        poses = [(episode.env.agent_pos, episode.env.agent_dir) for episode in episodes]
+        sim.world["agent"].numpy()[:] = [y * sim.shape[1] + x for (x, y), _ in poses]
+        sim.world["direction"].numpy()[:] = [direction for _, direction in poses]
+
+        actions = [moves[row].action if row in moves else 0 for row in range(len(episodes))]
+        stepped = torch.tensor([row in moves for row in range(len(episodes))], device="cpu")
+        results: Fields = sim.advance(actions, stepped) | {"agent": sim.world["agent"]}
+        arrays = {name: value.numpy() for name, value in results.items()}
+
+        for row, move in moves.items():
+            episode = episodes[row]
+            if "obstacles" in sim.world:
+                _follow_obstacles(episode.env, sim.world["obstacles"][row].tolist())
+            ours = {name: values[row] for name, values in arrays.items()}
+            episode.played.append(move)
+            if difference := _step_and_compare(episode.env, move.action, ours):
+                history = _describe(episode.played, sim.game.actions)
+                raise _refusal(episode.index, episode.env, f"after {history}, {difference}")
+            episode.won = bool(ours["success"])
+            if ours["done"]:
+                running.remove(row)
+
+
+def _next_moves(episodes: list[_Episode], running: set[int]) -> dict[int, Move]:
+    """Return the next move of each running episode that has one, and put its agent in the pose."""
+    moves = {}
+    for row in sorted(running):
+        env, move = episodes[row].env, next(episodes[row].script, None)
+        if move is None:
+            continue
+        if move.pose is not None and is_free(env, move.pose):
+            env.agent_pos, env.agent_dir = move.pose
+            moves[row] = move
+        else:
+            moves[row] = Move(None, move.action)
+    return moves
+
+
+def _step_and_compare(env: Any, action: int, ours: dict[str, Any]) -> str | None:
+    """Step the real environment, and say how its results differ from `ours`, if they do."""
+    mission = env.mission
+    try:
+        observation, reward, terminated, truncated, _ = env.step(action)
+    except Exception as error:
+        return f"its step fails with {type(error).__name__}: {error}"
+
+    our_reward = ours["reward"].item()
+    if not math.isclose(reward, our_reward, abs_tol=_REWARD_TOLERANCE):
+        return f"its reward is {reward:.7g} and torchgrid's is {our_reward:.7g}"
+    our_y, our_x = divmod(ours["agent"].item(), env.width)
+    pairs = {
+        "terminated": (bool(terminated), ours["terminated"].item()),
+        "truncated": (bool(truncated), ours["truncated"].item()),
+        "agent_pos": (tuple(map(int, env.agent_pos)), (our_x, our_y)),
+        "direction": (int(observation["direction"]), ours["direction"].item()),
+        "mission": (observation["mission"], mission),
+    }
+    for name, (real_value, our_value) in pairs.items():
+        if real_value != our_value:
+            return f"its {name} is {real_value!r} and torchgrid's is {our_value!r}"
+    if not np.array_equal(observation["image"], ours["observation"]):
+        return "its observation differs from torchgrid's"
+    return None
+
+
+def _follow_obstacles(env: Any, positions: list[int]) -> None:
+    """Have the next step move the real obstacles to `positions`, where their own rule allows that.
+
+    The two libraries draw other random numbers. So the copy's `place_obj`, which draws a free cell
+    of a rectangle, is replaced by one that takes torchgrid's draw.
+    """
+    destinations = iter(positions)
+
+    def place_obj(ball: Any, top: tuple[int, int], size: tuple[int, int], **_: Any) -> None:
+        y, x = divmod(next(destinations), env.width)
+        in_rectangle = 0 <= x - top[0] < size[0] and 0 <= y - top[1] < size[1]
+        if not in_rectangle or env.grid.get(x, y) is not None:
+            raise RecursionError  # as MiniGrid does when it finds no cell, and the ball then stays
+        env.put_obj(ball, x, y)
+
+    env.place_obj = place_obj
+
+
+def _describe(moves: list[Move], action_names: tuple[str, ...]) -> str:
+    """Put the moves in words, so that a user can repeat them."""
+    texts = []
+    for pose, action in moves:
+        where = f" at {pose.position} with agent_dir {pose.direction}" if pose else ""
+        texts.append(f'"{action_names[action]}"{where}')
+    return ", ".join(texts)
+
+
+def _refusal(index: int, env: Any, difference: str) -> InputError:
+    """Return the error for an environment that plays differently."""
+    version = import_extra("minigrid", "minigrid").__version__
+    return InputError(
+        f"environment {index} ({type(env).__name__}) of minigrid {version} has other rules than "
+        f"torchgrid's: {difference}. torchgrid has the rules of minigrid 3.3 and 3.4: install one "
+        "of those and leave its classes unpatched, or write these rules as a MiniGridTask"
+    )
