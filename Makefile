@@ -35,6 +35,7 @@ test-torch:
 	$(if $(TORCH),,$(error name a version, as in make test-torch TORCH=torch==2.16.0))
 	$(MAKE) VENV=$(OWN) $(OWN)/installed-dev
 	$(OWN)/bin/python -m $(PYTEST) -m compiled $(TESTS)
+	$(if $(TESTS),,$(OWN)/bin/python -m $(PYTEST) -m compiled tests/gpu --stand-in)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -136,10 +136,23 @@ def _distinct(builds: Iterable[CachedBuild]) -> list[CachedBuild]:
 
 def _start_workers(builds: Sequence[CachedBuild], count: int) -> None:
     store.spare_folder()  # which the workers have to share with this process
+    _trace_gradients(builds)
     workers = forking.Workers(functools.partial(_make_all, builds), count)
     names = {build.name for build in builds}
     for order in (order for build, order in [*_planned.items()] if build.name in names):
         order.workers, order.tries = workers, order.tries + 1
+
+
+def _trace_gradients(builds: Sequence[CachedBuild]) -> None:
+    """Trace here the builds that run a backward pass, and leave the rest of the work to workers.
+
+    If a GPU is visible, the first backward pass starts autograd's threads, even on the CPU. From
+    then on autograd refuses to run in a forked process.
+    """
+    for build in builds:
+        if build.fingerprint.runs_backward:
+            with compiling(), gc_paused():
+                _quietly(build.trace)
 
 
 def _make_all(builds: Sequence[CachedBuild]) -> None:

@@ -7,7 +7,7 @@ step of a small batch.
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -18,6 +18,9 @@ from torchgrid.compiler._inductor.plan import Plan, rehearse
 from torchgrid.compiler.job import Job
 from torchgrid.compiler.reporting import warn_once
 from torchgrid.files import load_tensors, save_tensors
+
+if TYPE_CHECKING:
+    from torchgrid.compiler._inductor.tracing import Traced
 
 _loaded: dict[str, tuple[Any, list[Tensor]]] = {}
 _checked: dict[object, list[Tensor]] = {}  # holding the tables keeps their ids unique
@@ -33,6 +36,7 @@ class CachedBuild:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.fingerprint = fingerprint_of(job)
+        self._traced: Traced | None = None
         self._free = [*self.fingerprint.free_sizes().values()]
         self.name = f"{_digest(f'{settings.digest(job)}{self.fingerprint.digest}'.encode())}.pt"
 
@@ -52,13 +56,23 @@ class CachedBuild:
             raise
         _loaded[self.name] = self._wrapper, self._constants
 
+    def trace(self) -> "Traced":
+        """Trace the job and keep the result, so that `generate` need not call its function."""
+        from torchgrid.compiler._inductor import codegen
+
+        if self._traced is None:
+            if fingerprint_of(self.job).digest != self.fingerprint.digest:
+                raise Changed(f"{self.job.name} has changed since its build was planned")
+            self._traced = codegen.traced(self.job, self.fingerprint)
+        return self._traced
+
     def generate(self) -> Callable[[], None]:
         """Write the code. Returns what compiles and stores it, which any thread may call."""
         from torchgrid.compiler._inductor import codegen, cpp
 
-        if fingerprint_of(self.job).digest != self.fingerprint.digest:
-            raise Changed(f"{self.job.name} has changed since its build was planned")
-        generated, compiler = codegen.generate(self.job, self.fingerprint), cpp.Compiler()
+        traced = self.trace()
+        self._traced = None  # Inductor changes the graph.
+        generated, compiler = codegen.generate(self.job, traced), cpp.Compiler()
         wrapper, kernels = library.taken_apart(generated.source)
         entry: dict[str, Any] = {"wrapper": wrapper, "kernels": [*kernels]}
         entry |= {"globals": generated.globals, "constants": generated.constants}

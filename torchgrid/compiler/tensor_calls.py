@@ -71,5 +71,6 @@ def backward_within(
     seed = torch.ones_like(loss)
     loss_edge = get_gradient_edge(loss)
     weight_edges = [get_gradient_edge(weight) for weight in weights]
-    with mode:
+    # A GPU's backward pass would run in another thread, whose Python no tracer of this one sees.
+    with torch.autograd.set_multithreading_enabled(False), mode:
         return torch.autograd.grad([loss_edge], weight_edges, [seed], allow_unused=True)

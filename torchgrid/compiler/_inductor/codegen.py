@@ -18,7 +18,7 @@ from torch._inductor.virtualized import V
 
 from torchgrid.compiler._inductor import settings
 from torchgrid.compiler._inductor.fingerprint import Fingerprint
-from torchgrid.compiler._inductor.tracing import trace
+from torchgrid.compiler._inductor.tracing import Traced, trace
 from torchgrid.compiler.job import Job
 
 
@@ -34,12 +34,20 @@ class _Written(BaseException):
     """Stops Inductor once it has written the code."""
 
 
-def generate(job: Job, fingerprint: Fingerprint) -> Generated:
+def traced(job: Job, fingerprint: Fingerprint) -> Traced:
+    """Trace the job for `generate`. Only this half calls the job's function."""
+    with configured(job):
+        return trace(job, fingerprint)
+
+
+def generate(job: Job, traced_job: Traced) -> Generated:
+    """Write the code for a trace, which that uses up."""
+
     def stop(source: str) -> None:
         raise _Written(source, dict(V.graph.constants))
 
     with configured(job):
-        graph, inputs, constants = trace(job, fingerprint)
+        graph, inputs, constants = traced_job
         output, fakes = graph.graph.find_nodes(op="output")[0], inputs[-1].fake_mode
         output.meta["user_visible_output_idxs"] = [*range(len(output.args[0]))]  # keeps strides
         with (

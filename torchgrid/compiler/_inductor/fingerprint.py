@@ -50,6 +50,8 @@ class Fingerprint(NamedTuple):
     """
     exact: bool
     """Whether compiled code gives the same bits as eager, as a sum of floats or `exp` does not."""
+    runs_backward: bool
+    """Whether it runs a backward pass of autograd."""
 
     def free_sizes(self) -> dict[str, tuple[int, int]]:
         """For each free size, an input and a dimension that have it."""
@@ -101,7 +103,9 @@ def fingerprint_of(job: Job) -> Fingerprint:
         digest.update(f"{name}{value.dtype}{size}{id(value) in places}".encode())
     count, exact = len(watcher.lines), watcher.exact and not job.floats
     shapes = tuple(value.shape for value in arguments)
-    return Fingerprint(digest.hexdigest(), count, tables, used, sizes, shapes, outside, exact)
+    return Fingerprint(
+        digest.hexdigest(), count, tables, used, sizes, shapes, outside, exact, watcher.ran_backward
+    )
 
 
 def _is_exact(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
@@ -128,6 +132,7 @@ class _Watcher(TorchDispatchMode):
         """For each tensor, how many leading dimensions every use of it looks up by index."""
         self.literals: set[int] = set()
         self.exact = True
+        self.ran_backward = False
         self._seen: dict[int, tuple[int, Tensor]] = {}  # holding the tensor keeps its id unique
 
     @classmethod
@@ -141,6 +146,7 @@ class _Watcher(TorchDispatchMode):
         self.note(func, (args, kwargs), len(args[1]) if indexes else 0)
         if func is torch.ops.aten.lift_fresh.default:
             self.literals.add(id(args[0]))
+        self.ran_backward |= torch._C._current_graph_task_id() != -1
         result = func(*args, **(kwargs or {}))
         self.exact = self.exact and _is_exact(func, args, kwargs or {}, result)
         for value in tree_leaves(result):

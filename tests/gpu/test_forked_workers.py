@@ -1,0 +1,56 @@
+"""With a GPU visible, autograd refuses to run in a process that was forked after a backward pass.
+
+The first backward pass, even on the CPU, starts a thread for each device that torch can count, and
+the stand-in counts as one.
+"""
+
+import time
+
+import pytest
+import torch
+
+from torchgrid.compiler import builds, cache, forking
+from torchgrid.compiler.job import Job
+from torchgrid.compiler.program import Program
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not forking.CAN_FORK, reason="only Linux has workers"),
+]
+
+
+def gradient(values):
+    with torch.enable_grad():
+        leaf = values.detach().requires_grad_()
+        return [*torch.autograd.grad((leaf * leaf * 3).sum(), leaf)]
+
+
+def wait_for(workers):
+    while workers.are_busy():
+        time.sleep(0.02)
+
+
+def test_a_fork_cannot_run_a_backward_pass(gpu, tmp_path):
+    def work():
+        try:
+            gradient(torch.ones(2))
+        except RuntimeError as error:
+            (tmp_path / "error").write_text(str(error))
+
+    gradient(torch.ones(2))
+    wait_for(forking.Workers(work, 1))
+    assert "fork-based multiprocessing" in (tmp_path / "error").read_text()
+
+
+def test_a_worker_compiles_a_gradient_for_the_cpu(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_loaded", {})
+    job = Job("a gradient", gradient, lambda rows: [[torch.arange(rows).float()]])
+    program = Program(job, torch.device("cpu"))
+    program.order(strict=True)
+    assert not program.cached.exists()
+
+    builds._start_workers([program.cached], 1)
+    wait_for(builds._planned[program.cached].workers)
+    assert program.cached.exists()
+    assert program.run(torch.tensor([1.0, 2.0]))[0].tolist() == [6, 12] and program.compiled
