@@ -42,8 +42,8 @@ def learnt() -> str:
     atlas = _read("results.md", "atlas")
     classic, plain = atlas["MiniGrid"], atlas["MiniGrid without the two priors"]
     text = (
-        f"One PPO recipe reaches 90% success on {classic[1]} classic MiniGrid ids that have a "
-        f"goal, within three CPU-minutes each. {classic[4]} of those count by a lower mark, as "
+        f"One PPO recipe reaches 90% success on {classic[1]} classic MiniGrid 3.3 ids that have "
+        f"a goal, within three CPU-minutes each. {classic[4]} of those count by a lower mark, as "
         "some of their levels can't be solved. "
         "It reads no state, but it has two priors about MiniGrid's "
         "objects: a bonus for seeing a new kind, and larger first weights on them. Without the two "
