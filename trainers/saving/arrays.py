@@ -91,7 +91,7 @@ class Memory:
     def rebind(self, tensor: Tensor, layout: Layout) -> None:
         """Give an existing tensor other memory, as the run did. Call it after every `fill`."""
         data = torch.as_tensor(self.create(layout, is_parameter=False))
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             tensor.materialize(data.shape, dtype=data.dtype)
         tensor.grad = None
         tensor.data = data.to(tensor.device)

@@ -4,14 +4,16 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torchrl.envs import Transform
 
 from torchgrid.errors import InputError
+
+T = TypeVar("T")
 
 _MODULE_CONTENTS = ("training", "_parameters", "_buffers", "_modules")
 MODULE_HOOKS = frozenset(vars(nn.Module())) - {*_MODULE_CONTENTS}
@@ -25,6 +27,11 @@ _LIBRARY_DECLARATIONS: dict[tuple[type, str], tuple[str, ...]] = {
     (nn.Module, "also_saved"): tuple(vars(nn.Module())),
     (torch.optim.Optimizer, "also_saved"): ("param_groups",),
 }
+
+
+def cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Cache a function of a class, since a run may hold millions of one class's instances."""
+    return cast(Callable[[type], T], functools.lru_cache(1024)(function))
 
 
 def declared(value: object, declaration: str) -> frozenset[str]:
@@ -88,7 +95,7 @@ def delete(value: object, name: str) -> None:
         del _namespace(value)[name]
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def slots_of(cls: type) -> dict[str, Any]:
     """Return by name the descriptors that `__slots__` made in a class and its bases."""
     return {
@@ -100,7 +107,7 @@ def slots_of(cls: type) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def state_methods(cls: type) -> tuple[str, str] | None:
     """Return the names of the methods that save and load a class's state, if it has any.
 
@@ -125,7 +132,7 @@ def covered_by_state_dict(value: object) -> frozenset[str]:
     return _covered(type(value)) - declared(value, "also_saved")
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def _covered(cls: type) -> frozenset[str]:
     """The author of a `state_dict` knew the attributes that its class and their bases assign.
 

@@ -44,7 +44,7 @@ _LOCKS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
     multiprocessing.synchronize.SemLock,
 )
-_CONSTANTS = (
+_CONSTANTS: tuple[type, ...] = (
     *(
         types.ModuleType,
         types.CodeType,
@@ -139,7 +139,7 @@ def _kind_of_array(value: np.ndarray) -> kinds.Kind:
     return kinds.OPAQUE if value.dtype.hasobject else kinds.ARRAY
 
 
-@functools.lru_cache(1024)
+@attributes.cached_by_class
 def _kind_of_class(cls: type) -> kinds.Kind:
     for classes, kind in _KINDS:
         if issubclass(cls, classes):

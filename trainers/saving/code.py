@@ -86,7 +86,8 @@ class Code:
         is_library = self.is_library(function.__globals__.get("__name__", "__main__"))
         if is_library and "__wrapped__" in vars(function):
             return {"__wrapped__": vars(function)["__wrapped__"]}
-        reached = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = function.__closure__ or ()
+        reached: dict[str, Any] = dict(zip(code.co_freevars, cells, strict=True))
         if is_library:
             return reached
 

@@ -14,7 +14,7 @@ import json
 import random
 import types
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -482,7 +482,7 @@ class Method(Kind):
         method = inspect.getattr_static(type(owner), header)
         if values.codec_name(owner) or not inspect.isroutine(method):
             raise TypeError(f"a checkpoint can't name the method {header!r}")
-        return method.__get__(owner)
+        return cast(Any, method).__get__(owner)
 
 
 class WeakReference(Kind):
@@ -500,7 +500,7 @@ class WeakReference(Kind):
         return weakref.ref(set() if items[0] is None else items[0])
 
 
-@functools.lru_cache(1024)
+@attributes.cached_by_class
 def native_base(cls: type) -> Any:
     """Return the nearest base class that is written in C, such as `dict` or `object`."""
     if issubclass(cls, collections.OrderedDict):  # It has no `__new__` of its own.
