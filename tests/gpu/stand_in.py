@@ -20,10 +20,10 @@ import traceback
 import types
 import weakref
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.gpu.races import without_race
@@ -151,7 +151,7 @@ def _check(op, args, kwargs):
         raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
     if _capturing and name in ("mm", "addmm", "bmm"):
         _capturing.workspace = _capturing.stream.workspace
-    foreign = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and not _is_ours(t)]
+    foreign = [t for t in _tensors([args, *kwargs.values()]) if not _is_ours(t)]
     if name in _INDEXING:
         if not _is_ours(args[0]):
             raise RuntimeError("indices should be on the device of the indexed tensor (cpu)")
@@ -167,10 +167,45 @@ def _check(op, args, kwargs):
         raise RuntimeError(f"{op} expected a generator of {NAME}, but found one of the cpu")
 
 
+class _Signature(NamedTuple):
+    names: list[str]
+    written: list[str]
+    is_tensor: list[bool]
+
+
+@functools.cache
+def _signature(op):
+    arguments = op._schema.arguments
+    return _Signature(
+        [a.name for a in arguments],
+        [a.name for a in arguments if a.alias_info and a.alias_info.is_write],
+        [str(a.type) == "Tensor" for a in arguments],
+    )
+
+
 def _written(op, args, kwargs):
-    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
-    changed = (a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
-    return tree_leaves([given[name] for name in changed if given.get(name) is not None])
+    signature = _signature(op)
+    given = dict(zip(signature.names, args, strict=False)) | kwargs
+    return _tensors([given.get(name) for name in signature.written])
+
+
+def _tensors(values):
+    """The tensors in nested lists. Torch's pytrees would be most of an op's cost."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return []
+
+
+def _mapped(function, values):
+    if isinstance(values, Tensor):
+        return function(values)
+    if isinstance(values, list):
+        return [_mapped(function, value) for value in values]
+    if isinstance(values, tuple):
+        return tuple(_mapped(function, value) for value in values)
+    return values
 
 
 def _kernel(op, *args, **kwargs):
@@ -181,7 +216,7 @@ def _kernel(op, *args, **kwargs):
         return _point(args[0], op(on_host(args[0]), *args[1:], **kwargs))
     _check(op, args, kwargs)
     # Torch hands Python a plain number where it had wrapped one as a tensor.
-    wanted = (str(a.type) == "Tensor" for a in op._schema.arguments)
+    wanted = _signature(op).is_tensor
     if not torch._C._should_allow_numbers_as_tensors(name.rstrip("_")):
         args = [
             torch.as_tensor(a) if is_tensor and not isinstance(a, Tensor) else a
@@ -194,12 +229,13 @@ def _kernel(op, *args, **kwargs):
         originals[id(host)] = tensor
         return host
 
-    host_args, host_kwargs = tree_map_only(Tensor, twin, (args, kwargs))
+    host_args = _mapped(twin, args)
+    host_kwargs = {key: _mapped(twin, value) for key, value in kwargs.items()}
     if "device" in kwargs:
         host_kwargs["device"] = "cpu"
     call = functools.partial(without_race, op, *host_args, **host_kwargs)
-    written = _written(op, host_args, host_kwargs)
     if _capturing:
+        written = _written(op, host_args, host_kwargs)
         _capturing.before(written, [t for t in originals.values() if _is_ours(t)])
     results = call()
     if not name.startswith("empty"):
@@ -213,7 +249,7 @@ def _kernel(op, *args, **kwargs):
             return on_device(host)
         return original if original.shape == host.shape else _point(original, host)
 
-    return tree_map_only(Tensor, result, results)
+    return _mapped(result, results)
 
 
 def _unobserved(kernel, *args, **kwargs):
@@ -250,7 +286,7 @@ class CUDAGraph:
         log.replays += 1
         log.kernels += len(self.calls)
         for call, results in self.calls:
-            for recorded, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+            for recorded, new in zip(_tensors(results), _tensors(call()), strict=True):
                 if new is not recorded:
                     recorded.copy_(new)
 

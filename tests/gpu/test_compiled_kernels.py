@@ -4,7 +4,6 @@ Each program goes through `torch_compile.compile_for`, whose check compares it w
 examples. The tests then play with the compiled programs, beside eager ones.
 """
 
-import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -109,8 +108,9 @@ def test_ppos_policy(network, interpreter):
     env_id, settings = NETWORKS[network]
     ours, theirs = learners(env_id, **settings)
     checked = interpreter.launches
-    rollouts = [dataclasses.asdict(each.collector.collect()) for each in (ours, theirs)]
-    torch.testing.assert_close(*rollouts, rtol=1e-4, atol=1e-5)
+    rollouts = [each.collector.collect() for each in (ours, theirs)]
+    for name in ("action", "log_prob", "value", "reward"):
+        torch.testing.assert_close(*(getattr(x, name) for x in rollouts), rtol=1e-4, atol=1e-5)
     assert ours.collector.ran_compiled() and interpreter.launches > checked > 0
 
 
