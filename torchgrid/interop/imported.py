@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game import Declared, Outcome, Shape, State
+from torchgrid.game.overrides import parts_of
 from torchgrid.game.rng import Rng
 from torchgrid.game.schema import schema_of
 from torchgrid.game.tables import lookup
@@ -65,6 +66,11 @@ class Altered(MiniGridTask):
     @property
     def random_steps(self) -> bool:  # type: ignore[override]
         return self.task.random_steps
+
+    @property
+    def barriers(self) -> tuple[str, ...]:
+        """The kinds of object that enclose the agent, which are the task's."""
+        return parts_of(self.task).notation.barriers
 
     def state_fields(self) -> Declared:
         fields = schema_of(self.task).fields.items()
