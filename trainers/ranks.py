@@ -23,8 +23,8 @@ def joined() -> Iterator[None]:
     if "WORLD_SIZE" not in os.environ or dist.is_initialized():
         yield
         return
-    if gpus := torch.cuda.device_count():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    if torch.cuda.is_available():  # device_count() also counts GPUs whose driver is too old
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     dist.init_process_group("gloo")
     try:
         yield
