@@ -12,6 +12,8 @@ from tests.games.test_minigrid_rules import play_beside, real
 from tests.games.write_minigrid_3_3 import RECORDING, result_of
 from tests.helpers import RETIRED_IDS, drawn, eager, play
 from torchgrid import Episode, InputError
+from torchgrid.trainers.config import ini
+from torchgrid.trainers.run import checkpoint
 
 BOSS = "BabyAI-BossLevel-v0"
 
@@ -91,6 +93,13 @@ def test_a_snapshot_fits_either_rule():
     env = with_and(lenient_and=True)
     env.set_state(with_and().get_state())
     assert not play(env, "done")["terminated"]
+
+
+def test_a_checkpoint_from_before_lenient_and_keeps_its_rule():
+    config = ini.resolve(ini.read_flags({"env.id": BOSS, "env.done_actions": True}, "the test"))
+    contents = {"config": config.values(), "own_network": False}
+    old = checkpoint.config_of(contents | {"parameters": {BOSS: {"done_actions": True}}})
+    assert old.env.lenient_and
 
 
 def test_an_episode_from_before_lenient_and_keeps_its_rule(tmp_path):

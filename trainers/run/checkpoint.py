@@ -44,6 +44,9 @@ def config_of(contents: dict[str, Any]) -> Config:
     layer = ini.with_network(layer, contents["own_network"])
     for task, recorded in contents["parameters"].items():
         now = registry.parameters(registry.find(task))
+        if recorded.get("done_actions") and "lenient_and" in now.keys() - recorded.keys():
+            # The run began before BabyAI had this parameter, and so was played by that rule.
+            layer["env", "lenient_and"] = ini.Setting(True, ini.STORED)
         for name, value in recorded.items():
             if ("env", name) in layer or (name in now and now[name] == value):
                 continue
