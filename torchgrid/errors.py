@@ -19,6 +19,22 @@ class InputError(ValueError):
     """A `ValueError` for input that can't be used. The message says what to change."""
 
 
+class UnknownOption(InputError):
+    """An option that the game does not have.
+
+    Attributes:
+        option: The name that was given.
+    """
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class UnexpectedKeyword(InputError, TypeError):
+    """An unknown option of a Gymnasium environment, for which callers expect Python's TypeError."""
+
+
 class Echo(InputError):
     """The error of another process of the same run, which that process reports."""
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from torchgrid.errors import InputError, check_choice, suggestion
+from torchgrid.errors import InputError, UnknownOption, check_choice, suggestion
 from torchgrid.games.ids import IDS, Entry
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MIXTURE = "Mixture-v0"
 """Gymnasium's ids can have no commas, so there a mixture's tasks are an option of this one."""
-_NAMESPACES = {"torchgrid": {}, "torchgrid-text": {"mission_text": True, "descriptions": None}}
+NAMESPACES = {"torchgrid": {}, "torchgrid-text": {"mission_text": True, "descriptions": None}}
 _games: "dict[str, Game | Entry]" = dict(IDS)
 
 
@@ -176,9 +176,10 @@ def configured(env_id: "str | Game", chosen: dict[str, Any], others: Iterable[st
     game = env_id if isinstance(env_id, Game) else find(env_id)
     own, known = _own_parameters(game), parameter_names(game)
     for name in chosen.keys() - known:
-        raise InputError(
+        raise UnknownOption(
             f"{env_id} has no option {name!r}.{suggestion(name, [*known, *others])} "
-            f"Its own parameters are: {', '.join(known) or 'none'}."
+            f"Its own parameters are: {', '.join(known) or 'none'}.",
+            option=name,
         )
     for name, value in chosen.items():
         if isinstance(own.get(name), bool):
@@ -200,7 +201,7 @@ def _register_with_gymnasium(*env_ids: str) -> None:
         return
     import gymnasium
 
-    for env_id, (namespace, options) in itertools.product(env_ids, _NAMESPACES.items()):
+    for env_id, (namespace, options) in itertools.product(env_ids, NAMESPACES.items()):
         gymnasium.register(
             f"{namespace}/{env_id}",
             entry_point="torchgrid.interop.gymnasium:TorchgridEnv",

@@ -121,8 +121,13 @@ class ArrayBatch:
         high = 255 if self.minigrid else sim.setup.observer.high
         parts: dict[str, spaces.Space] = {self.picture: spaces.Box(0, high, tuple(shape), np.uint8)}
         for name, count in shown_by(sim).items():
-            many = name == "mission"
-            parts[name] = spaces.MultiDiscrete(self._sizes()) if many else spaces.Discrete(count)
+            field_shape = tuple(sim.sample[name].shape[1:])
+            if name == "mission":
+                parts[name] = spaces.MultiDiscrete(self._sizes())
+            elif field_shape:
+                parts[name] = spaces.Box(0, count - 1, field_shape, np.int64)
+            else:
+                parts[name] = spaces.Discrete(count)
         if mission_text:
             parts["mission"] = _mission_space([task.sim for task in self._tasks])
         self.observation_space = spaces.Dict(parts)
@@ -143,7 +148,9 @@ class ArrayBatch:
     def descriptions(self, results: Fields) -> np.ndarray:
         return np.fromiter(self.env.describe(results), object)
 
-    def reset(self, seed: Any, mask: Any = None, level_ids: Any = None) -> Fields:
+    def reset(
+        self, seed: Any, mask: Any = None, level_ids: Any = None, event_keys: Any = None
+    ) -> Fields:
         """`seed` is one for the batch, or a list with one or None for each row."""
         sim = self.sim
         if isinstance(seed, int | np.integer):
@@ -152,7 +159,7 @@ class ArrayBatch:
             if not isinstance(seed, Sequence | np.ndarray) or len(seed) != sim.num_envs:
                 raise InputError(f"give one seed, or a list of {sim.num_envs}, not {seed!r:.60}")
             sim.seed_each([*seed], mask)
-        return self.shown(sim.reset(mask, level_ids))
+        return self.shown(sim.reset(mask, level_ids, event_keys))
 
     def advance(self, actions: Any) -> Fields:
         """`Sim.advance`, with the adapter's own time limit, which changes no reward."""

@@ -13,14 +13,17 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from torchgrid.engine.checks import listed_levels
-from torchgrid.errors import InputError, warn_no_effect
+from torchgrid.errors import InputError, UnexpectedKeyword, UnknownOption, warn_no_effect
 from torchgrid.game import Fields
 from torchgrid.games import registry
 from torchgrid.games.babyai.mixed import MixedLocal
 from torchgrid.interop.arrays import ArrayBatch, Arrays
+from torchgrid.interop.gym_env import extend_gym_env
 from torchgrid.interop.rows import Row
 
 _METADATA = {"render_modes": ["rgb_array", "human"], "render_fps": 8}
+
+extend_gym_env()
 
 
 class TorchgridEnv(Row, gymnasium.Env):
@@ -32,7 +35,7 @@ class TorchgridEnv(Row, gymnasium.Env):
         if env_id == registry.MIXTURE:
             raise InputError("a mixture needs a row for each task: use gymnasium.make_vec")
         self._made_with = env_id, render_mode, options
-        self._batch = batch = ArrayBatch(env_id, 1, render_mode, **options)
+        self._batch = batch = _make_batch(env_id, 1, render_mode, **options)
         self.grid_env = batch.env
         self._watch(batch.env, 0, *batch.looks)
         self.observation_space, self.action_space = batch.observation_space, batch.action_space
@@ -53,14 +56,19 @@ class TorchgridEnv(Row, gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
-        """`options={"level_id": n}` plays that level, and so does `{"level_ids": [n]}`."""
+        """`options={"level_id": n}` plays that level, and so does `{"level_ids": [n]}`.
+
+        With a level, the option `event_key` fixes the episode's random events, as in `Sim.reset`.
+        """
         super().reset(seed=seed)
-        options, batch, self._ended = _known(options, "level_id", "level_ids"), self._batch, False
+        options = _known(options, "level_id", "level_ids", "event_key")
+        batch, self._ended = self._batch, False
         levels = [options[key] for key in ("level_id", "level_ids") if options.get(key) is not None]
         if len(levels) > 1:
             raise InputError("give reset() either level_id or level_ids")
         ids = listed_levels(levels[0], batch.sim.device, None) if levels else None
-        results = batch.reset(seed, None, ids)
+        event_key = options.get("event_key")
+        results = batch.reset(seed, None, ids, None if event_key is None else [event_key])
         self._about = {"level_id": int(batch.sim.state["level_id"]), "mission": self.mission}
         return self._first(results), self._info(results, False)
 
@@ -102,10 +110,10 @@ class TorchgridVectorEnv(VectorEnv):
         max_episode_steps: int | None = None,
         **options: Any,
     ) -> None:
-        self._mode = AutoresetMode(autoreset_mode)
-        self._batch = ArrayBatch(env_id, num_envs, render_mode, max_episode_steps, **options)
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._batch = _make_batch(env_id, num_envs, render_mode, max_episode_steps, **options)
         self.grid_env = self._batch.env
-        self.metadata = _METADATA | {"autoreset_mode": self._mode}
+        self.metadata = _METADATA | {"autoreset_mode": self.autoreset_mode}
         self.num_envs, self.render_mode = num_envs, render_mode
         self.single_observation_space = self._batch.observation_space
         self.single_action_space = self._batch.action_space
@@ -127,9 +135,9 @@ class TorchgridVectorEnv(VectorEnv):
     def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Arrays]:
         batch, sim = self._batch, self._batch.sim
         ended = sim.state["ending"] != 0
-        same_step = self._mode == AutoresetMode.SAME_STEP
+        same_step = self.autoreset_mode == AutoresetMode.SAME_STEP
         results, last = batch.step(actions) if same_step else (batch.advance(actions), None)
-        if self._mode == AutoresetMode.NEXT_STEP and ended.any():
+        if self.autoreset_mode == AutoresetMode.NEXT_STEP and ended.any():
             results |= sim.reset(ended)
             results |= {
                 k: results[k] & ~ended[:, None] for k in ("terminated", "truncated", "success")
@@ -177,6 +185,18 @@ class TorchgridVectorEnv(VectorEnv):
 
     def close_extras(self, **options: Any) -> None:
         self._batch.env.close()
+
+
+def _make_batch(*arguments: Any, **options: Any) -> ArrayBatch:
+    """Make the batch, and report an unknown option as Python reports an unknown keyword.
+
+    TorchRL's `GymEnv` offers every environment `frameskip`, and tries again without it only after
+    a TypeError with Python's own wording.
+    """
+    try:
+        return ArrayBatch(*arguments, **options)
+    except UnknownOption as error:
+        raise UnexpectedKeyword(f"unexpected keyword argument {error.option!r}: {error}") from None
 
 
 def _known(options: dict[str, Any] | None, *names: str) -> dict[str, Any]:
