@@ -10,15 +10,20 @@ import numpy as np
 
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError, check_int, import_extra
-from torchgrid.game import State
+from torchgrid.game import Game, State
 from torchgrid.game.overrides import parts_of
 from torchgrid.games import registry
 from torchgrid.games.babyai.mixed import MixedLocal
 from torchgrid.games.babyai.task import BabyTask
 from torchgrid.games.babyai.verifier import present
 from torchgrid.games.minigrid import cells
+from torchgrid.games.minigrid.crossing import Crossing
+from torchgrid.games.minigrid.dist_shift import DistShift
+from torchgrid.games.minigrid.lava_gap import LavaGap
+from torchgrid.games.minigrid.multi_room import MultiRoom
 from torchgrid.games.minigrid.task import ACTIONS, MiniGridTask
 from torchgrid.interop import members
+from torchgrid.interop.imported import Altered
 from torchgrid.interop.refusals import ACTION_NAMES
 from torchgrid.render.views import RenderView
 
@@ -64,6 +69,27 @@ class Row:
     def agent_dir(self, direction: int) -> None:
         self._field("direction")
         self._env.sim.world["direction"][self._row] = check_int("agent_dir", direction, 0, 3)
+
+    @property
+    def goal_pos(self) -> Any:
+        """The goal's (x, y), in the tasks whose MiniGrid class keeps it, and of the type there."""
+        task = self._original_task()
+        if isinstance(task, DistShift) and not self._env.sim.started:
+            return task.width - 2, 1
+        if isinstance(task, DistShift):
+            return self._goal_on_board()
+        if isinstance(task, LavaGap):
+            return np.array(self._goal_on_board())
+        if isinstance(task, MultiRoom):
+            return tuple(np.array(self._goal_on_board()))
+        return self._parameter("goal_pos")
+
+    @property
+    def goal_position(self) -> Any:
+        """The goal's (x, y) in the Crossing tasks, or None before the first reset."""
+        if not isinstance(self._original_task(), Crossing):
+            return self._parameter("goal_position")
+        return self._goal_on_board() if self._env.sim.started else None
 
     @property
     def step_count(self) -> int:
@@ -234,6 +260,20 @@ class Row:
         if not isinstance(self._env.sim.game, MiniGridTask):
             raise AttributeError(f"{self._env.id} is not a MiniGrid task, so it has no such member")
         return self._env.sim.game
+
+    def _original_task(self) -> Game:
+        """The game, or for a batch from `from_minigrid` the task whose rules it plays."""
+        game = self._env.sim.game
+        return game.task if isinstance(game, Altered) else game
+
+    def _goal_on_board(self) -> tuple[int, int]:
+        sim = self._env.sim
+        is_goal = cells.kind_of(sim.world["board"][self._row]) == cells.GOAL
+        if not sim.started or not is_goal.any():
+            why = "this level has no goal" if sim.started else "call reset() first"
+            raise AttributeError(f"{self._env.id} has no goal position: {why}")
+        y, x = divmod(int(is_goal.nonzero()[0]), sim.shape[1])
+        return x, y
 
     def _twin(self) -> Any:
         base = import_extra("minigrid.minigrid_env", "minigrid").MiniGridEnv
