@@ -100,6 +100,16 @@ class Vision:
         """
         return {}
 
+    def derived_sizes(self) -> dict[str, int]:
+        """The number of values of each field that `derived_fields` gives."""
+        return {}
+
+    def derived_fields(self, state: State) -> Fields:
+        """New int64 tensors `[N, ...]` that are observed beside the picture, and that are computed
+        from the state and not kept in it.
+        """
+        return {}
+
     def agents(self, state: State) -> Tensor:
         """The positions `[N, agents]` of all who can be controlled."""
         return state.agent if state.agent.dim() == 2 else state.agent[:, None]

@@ -50,7 +50,7 @@ class Observer:
     @property
     def shown(self) -> dict[str, int]:
         """The fields beside the picture, each with its number of values."""
-        own = schema_of(self.game).shown
+        own = schema_of(self.game).shown | parts_of(self.game).vision.derived_sizes()
         return own | {"mission": own.get("mission", 1)} if self.mission_length else own
 
     @property
@@ -71,6 +71,7 @@ class Observer:
             vision, size = parts_of(self.game).vision, None if self.full else self.window
             observation = vision.observe(state, size, self.encoding == "one_hot")
         shown = {name: getattr(state, name).clone() for name in schema.shown}
+        shown |= parts_of(self.game).vision.derived_fields(state)
         if self.mission_length:
             rows = observation.shape[0]
             own = shown.get("mission", observation.new_zeros(rows, 0, dtype=torch.int64))

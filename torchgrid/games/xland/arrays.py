@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, Shape
+from torchgrid.game.tables import lookup
 from torchgrid.games.xland import tiles
 from torchgrid.games.xland.conditions import (
     AGENT_AT,
@@ -102,24 +103,51 @@ def faults(ruleset: Fields) -> dict[str, Tensor]:
 
 def to_arrays(ruleset: Fields) -> Fields:
     """Drawn rulesets as a benchmark's file has them, with the padding last."""
-    kind, first, second, product = (ruleset[name] for name in RULE_FIELDS)
-    two, condition = takes_two(kind), torch.tensor(OF_GOAL)[ruleset["goal_kind"].long()]
-    operands = torch.stack([first, torch.where(two, second, product), product * two], 2)
-    rules = (
-        torch.cat([kind[..., None], tiles.codes(operands).flatten(2)], 2) * (kind > 0)[..., None]
-    )
-    targets = torch.stack([ruleset["goal_first"], ruleset["goal_second"] * takes_two(condition)], 1)
     placed = ruleset["tiles"] * (ruleset["tiles"] != GROUND)
     return {
-        "goals": torch.cat([ruleset["goal_kind"][:, None], tiles.codes(targets).flatten(1)], 1),
-        "rules": _padding_last(rules),
+        "goals": goal_encoding(ruleset, width=1).to(torch.uint8),  # No drawn goal has a position.
+        "rules": rule_encoding(ruleset),
         "init_tiles": _padding_last(tiles.codes(placed)),
-        "num_rules": (kind > 0).sum(1, dtype=torch.uint8),
+        "num_rules": (ruleset["rule_kind"] > 0).sum(1, dtype=torch.uint8),
     }
 
 
+def goal_encoding(ruleset: Fields, width: int) -> Tensor:
+    """Return XLand's int64 `[N, 5]` for each goal, on a board of this width.
+
+    That is the goal's kind, the (type, colour) of each tile that it names, any (row, column) that
+    it names, and then zeros.
+    """
+    kind = ruleset["goal_kind"].long()
+    condition = lookup(OF_GOAL, kind)[:, None]
+    first_tile = tiles.codes(ruleset["goal_first"]).long()
+    second_tile = tiles.codes(ruleset["goal_second"]).long()
+    position = torch.stack([ruleset["goal_at"] // width, ruleset["goal_at"] % width], 1)
+
+    first_pair = torch.where(condition == NEVER, 0, first_tile)
+    first_pair = torch.where(condition == AGENT_AT, position, first_pair)
+    second_pair = torch.where(takes_two(condition), second_tile, 0)
+    second_pair = torch.where(condition == TILE_AT, position, second_pair)
+    return torch.cat([kind[:, None], first_pair, second_pair], 1)
+
+
+def rule_encoding(ruleset: Fields) -> Tensor:
+    """Return XLand's uint8 `[N, rules, 7]`, with the unused rules last, as zeros.
+
+    A rule is its kind, the (type, colour) of its one or two inputs, and those of its product.
+    """
+    kind, first, second, product = (ruleset[name] for name in RULE_FIELDS)
+    has_two_inputs = takes_two(kind)
+    second_operand = torch.where(has_two_inputs, second, product)
+    third_operand = torch.where(has_two_inputs, product, 0)
+    operands = tiles.codes(torch.stack([first, second_operand, third_operand], 2))
+    return _padding_last(torch.cat([kind[..., None], operands.flatten(2)], 2))
+
+
 def _padding_last(rows: Tensor) -> Tensor:
+    """Move the rows of `[N, k, size]` that start with 0 to the end, and make them all zeros."""
     used = rows[..., 0] > 0
+    rows = torch.where(used[..., None], rows, 0)
     places = torch.where(used, used.cumsum(1), 0)[..., None].expand_as(rows)
     return functional.pad(torch.zeros_like(rows), (0, 0, 1, 0)).scatter_(1, places, rows)[:, 1:]
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgrid.game import Board, Fields, Shape, Sight, State, Thing
+from torchgrid.game.board import MAX_SIDE
 from torchgrid.game.parts import YOU, Looks, Missions, Notation, Row, Vision
 from torchgrid.games.minigrid import view
 from torchgrid.games.xland import arrays, conditions, tiles
@@ -19,6 +20,7 @@ _PHRASES = (
     *("stand on the {a}", "have the {a} at {at}", "stand at {at}"),
 )
 _WORDS_A_RULE = 15
+_GOAL_FIELDS = ("goal_kind", "goal_first", "goal_second", "goal_at")
 
 
 class TileVision(Vision):
@@ -71,6 +73,22 @@ class TileVision(Vision):
         positions, inside = window(state.board, pose, *view.axes(size[0], self.headings)[::-1])
         seen = torch.where(inside, state.board[positions], NOTHING)
         return Sight(seen, torch.where(inside, positions, -1), inside)
+
+
+class RulesetVision(TileVision):
+    """Also shows the goal and the rules, as XLand's `RulesAndGoalsObservationWrapper` does."""
+
+    def derived_sizes(self) -> dict[str, int]:
+        # A goal may name any row or column. With one limit for all grids, a network fits them all.
+        rule_values = max(conditions.RULE_KINDS, *self.cell_classes)
+        return {"goal_encoding": MAX_SIDE, "rule_encoding": rule_values}
+
+    def derived_fields(self, state: State) -> Fields:
+        ruleset = {name: getattr(state, name) for name in (*_GOAL_FIELDS, *RULE_FIELDS)}
+        return {
+            "goal_encoding": arrays.goal_encoding(ruleset, state.board.width),
+            "rule_encoding": arrays.rule_encoding(ruleset).long(),
+        }
 
 
 class TileLooks(Looks):

@@ -1,7 +1,7 @@
 """The game: XLand's parameters, levels and step."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 
@@ -30,7 +30,13 @@ from torchgrid.game.tables import table
 from torchgrid.games.minigrid.cells import is_any
 from torchgrid.games.xland import arrays, conditions, rooms, rulesets, tiles
 from torchgrid.games.xland.conditions import DROP, FORWARD, LEFT, PICK_UP, RIGHT, TOGGLE
-from torchgrid.games.xland.parts import HiddenRuleset, TileLooks, TileNotation, TileVision
+from torchgrid.games.xland.parts import (
+    HiddenRuleset,
+    RulesetVision,
+    TileLooks,
+    TileNotation,
+    TileVision,
+)
 from torchgrid.games.xland.rulesets import BENCHMARKS, RULE_FIELDS, Distribution
 from torchgrid.games.xland.tiles import CLOSED, GROUND, KEY, LOCKED, NOTHING, OPEN, tile
 
@@ -41,7 +47,10 @@ _MOST = {"chain_depth": 4, "num_distractor_rules": 16, "num_distractor_objects":
 
 @dataclass(frozen=True)
 class XLand(Game):
-    """Meet a hidden goal. Hidden rules turn tiles into others, which the goal may need."""
+    """Meet a hidden goal. Hidden rules turn tiles into others, which the goal may need.
+
+    With `observe_ruleset`, the agent also observes `goal_encoding` and `rule_encoding`.
+    """
 
     grid_type: str = "R1"
     height: int = 9
@@ -56,6 +65,7 @@ class XLand(Game):
     sample_depth: bool | None = None
     sample_distractor_rules: bool | None = None
     max_rules: int = 1
+    observe_ruleset: bool = field(default=False, metadata={"same_states": True})
 
     reward_decay = 0.9
     splits_itself = True
@@ -95,7 +105,8 @@ class XLand(Game):
 
     def family_parts(self) -> Parts:
         words = HiddenRuleset(_sizes(self)[0], self.width)
-        return Parts(TileVision(), TileLooks(), TileNotation(), words)
+        vision = RulesetVision() if self.observe_ruleset else TileVision()
+        return Parts(vision, TileLooks(), TileNotation(), words)
 
     def rulesets(self, rng: Rng) -> tuple[Fields, Tensor]:
         """Return a ruleset for each row, and whether to keep it."""
