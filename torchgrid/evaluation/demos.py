@@ -29,7 +29,7 @@ from torchgrid.game import Fields, Game
 from torchgrid.game.meaning import policy_meaning
 from torchgrid.games import registry
 from torchgrid.games.babyai.task import BabyTask
-from torchgrid.solver.demo_files import LEVELS, options_of, save_demos
+from torchgrid.solver.demo_files import EVENT_KEYS, LEVELS, options_of, save_demos
 from torchgrid.solver.expert import expert
 from torchgrid.solver.solution import solve
 
@@ -100,6 +100,8 @@ def write_demos(
         for task_id, part in zip(few.id.split(","), parts, strict=True)
     }
 
+    has_own_levels = not mixed and any(options.get(name) is not None for name in ("levels", "file"))
+
     def batches() -> Iterator[Fields]:
         for index, (task, part) in enumerate(zip(tasks, parts, strict=True)):
             rows = _SOLVER_ROWS if _solves(policy, part.game) else _EXPERT_ROWS
@@ -115,7 +117,7 @@ def write_demos(
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with stopping_on_signals(), writing(out):
-            save_demos(batches(), partial, notes)
+            save_demos(batches(), partial, notes, few.levels if has_own_levels else None)
             partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -143,6 +145,7 @@ def episode_batches(
             data = actor.start()
             first_states = {name: sim.world[name] for name in sim.source.fields}
             levels = row_hashes(trials.of_the_game(first_states))
+            event_keys = sim.state["event_key"].clone()
             steps = _recorded(_solved(env, solver, levels) if solver else _acted(actor, data, sim))
             played, won = (
                 torch.zeros_like(levels, dtype=torch.bool),
@@ -166,7 +169,8 @@ def episode_batches(
             order = order[kept[rows[order]]]
             steps["traj_ids"] = done + kept.cumsum(0)[rows] - 1
             if len(order):
-                yield {k: v[order].cpu() for k, v in steps.items()} | {LEVELS: levels[kept].cpu()}
+                per_episode = {LEVELS: levels[kept].cpu(), EVENT_KEYS: event_keys[kept].cpu()}
+                yield {k: v[order].cpu() for k, v in steps.items()} | per_episode
             passed_over += int((~suits & (suits.cumsum(0) < episodes - done)).sum())
             done += int(kept.sum())
             bar.set_postfix_str(f"{passed_over:,} levels left out", refresh=False)

@@ -22,10 +22,15 @@ from torchgrid.game import Fields, Game
 from torchgrid.game.meaning import Meaning, policy_meaning, require_same_meaning
 from torchgrid.games import registry
 from torchgrid.games.action_options import ACTION_OPTIONS, actions_under
+from torchgrid.levels.bank import Levels
 
 NOTES, VERSION = "demos.json", 2
 LEVELS = "level_hashes"
 """A file beside the TensorDict, with a hash of each episode's level."""
+EVENT_KEYS = "event_keys"
+"""Another, with the key of each episode's random events."""
+LEVEL_BANK = "levels.pt"
+"""A copy of the stored levels, if `write_demos` was given any. Level ids are places in it."""
 _MEANINGS = pydantic.TypeAdapter(dict[str, Meaning])
 
 
@@ -40,6 +45,10 @@ class Demos:
     """The `repr` of some further options of `make`."""
     meanings: dict[str, Meaning] = field(default_factory=dict)
     """The `policy_meaning` of each task, by its id. Version 1 has none."""
+    event_keys: Tensor | None = None
+    """`[episodes]`. Version 1 has none."""
+    level_bank: Path | None = None
+    """The file of the stored levels that were played. Version 1 has none."""
 
     def parameters(self, names: Iterable[str]) -> dict[str, Any]:
         """Return the values that the game had for those of `names` that were recorded."""
@@ -67,11 +76,15 @@ def options_of(sim: Sim) -> dict[str, str]:
     return options | {name: repr(value) for name, value in own.items()}
 
 
-def save_demos(batches: Iterator[Fields], folder: Path, notes: dict[str, Any]) -> None:
+def save_demos(
+    batches: Iterator[Fields], folder: Path, notes: dict[str, Any], levels: Levels | None = None
+) -> None:
     """Appending, since the number of steps is not known before, and a full disk is then an error
     where a memory map would crash.
     """
     (folder / "next").mkdir(parents=True)
+    if levels is not None:
+        levels.save(folder / LEVEL_BANK)
     count = 0
     for batch in batches:
         count += len(batch["action"])
@@ -83,7 +96,7 @@ def save_demos(batches: Iterator[Fields], folder: Path, notes: dict[str, Any]) -
             folder / f"{name}.memmap", value.dtype, torch.Size([count, *value.shape[1:]])
         )
         for name, value in batch.items()
-        if name != LEVELS
+        if name not in (LEVELS, EVENT_KEYS)
     }
     TensorDict(mapped, [count]).memmap_(folder, existsok=True)
     own = {"format": "torchgrid demos", "version": VERSION, "steps": count}
@@ -100,15 +113,22 @@ def load_demos(folder: Path) -> Demos:
         meanings = _MEANINGS.validate_python(notes["meanings"]) if notes["version"] > 1 else {}
     except (KeyError, pydantic.ValidationError):
         raise _damaged(folder) from None
-    hashes = folder / f"{LEVELS}.memmap"
     return Demos(
         TensorDict.load_memmap(folder, allow_pickle=False),
         notes["id"],
         notes.get("options"),
-        torch.from_numpy(np.fromfile(hashes, np.int64)) if hashes.exists() else None,
+        _per_episode(folder, LEVELS),
         notes.get("made_with", {}),
         meanings,
+        _per_episode(folder, EVENT_KEYS),
+        folder / LEVEL_BANK if (folder / LEVEL_BANK).exists() else None,
     )
+
+
+def _per_episode(folder: Path, name: str) -> Tensor | None:
+    """Read a file that has one int64 for each episode, if the folder has it."""
+    path = folder / f"{name}.memmap"
+    return torch.from_numpy(np.fromfile(path, np.int64)) if path.exists() else None
 
 
 def is_plain_rollout(folder: Path) -> bool:
@@ -168,7 +188,8 @@ def _damaged(folder: Path) -> InputError:
 
 def _checksums(folder: Path) -> dict[str, int]:
     sums = {}
-    for path in sorted([*folder.rglob("*.memmap"), *folder.rglob("meta.json")]):
+    patterns = "*.memmap", "meta.json", LEVEL_BANK
+    for path in sorted(path for pattern in patterns for path in folder.rglob(pattern)):
         with path.open("rb") as file:
             name = path.relative_to(folder).as_posix()
             sums[name] = 0
