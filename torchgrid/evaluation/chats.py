@@ -90,6 +90,7 @@ def _chats(env: GridEnv, prompts: Prompts, steps: Fields) -> Iterator[dict[str, 
         if did[n] not in offered:
             continue
         past = [(seen[m], did[m]) for m in range(n - min(step, prompts.history), n)]
-        prompt = prompts.prompt(observer, Situation(mission, [*offered], past, seen[n]))
+        situation = Situation(mission, [*offered], past, seen[n], [False] * len(past))
+        prompt = prompts.prompt(observer, situation)
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": did[n]}]
         yield {"messages": messages, "task": env.id, "level_id": levels[n], "step": step}

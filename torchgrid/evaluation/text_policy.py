@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from torchgrid.language.spellings import action_words, words_by_action
 
 _PAST = "past_"
 _NEEDS_ENV = "give text_policy the environment: text_policy(ask, env)"
+Reader = Callable[[str], str | None]
 
 
 def text_policy(
@@ -35,6 +36,7 @@ def text_policy(
     template: Template | None = None,
     history: int = 2,
     form: str | None = None,
+    read: Reader | None = None,
     default: str | None = None,
     share: bool = False,
     batch_size: int | None = None,
@@ -55,6 +57,8 @@ def text_policy(
         history: How many earlier steps the prompt has.
         form: "sentences" as `describe` gives, or "map" as `text_map` does. None is the first where
             the game has them.
+        read: A function from an answer to the name of its action, or to None if it is unreadable.
+            None uses the built-in rules.
         default: The action for an unreadable answer. None is "go forward", or in a game
             without that the first action.
         share: Ask once for the equal prompts of a step, which then all get the same answer.
@@ -72,6 +76,8 @@ def text_policy(
     """
     if not callable(ask):
         raise InputError(f"ask must be a function of a list of prompts, not {ask!r:.60}")
+    if read is not None and not callable(read):
+        raise InputError(f"read must be a function of an answer, not {read!r:.60}")
     check_choice("share", share, (True, False))
     most = 2**31 if batch_size is None else check_int("batch_size", batch_size, 1, 2**31)
     prompts = Prompts(template, history, form)
@@ -80,7 +86,7 @@ def text_policy(
     if model is not None and transcript is None:
         raise InputError("model is a name for the transcript: give transcript too, or leave it out")
     record = None if transcript is None else Transcript(transcript, model, prompts.history)
-    policy = TextPolicy(ask, prompts, default, share, most, record)
+    policy = TextPolicy(ask, prompts, default, share, most, record, read)
     if env is not None:
         policy.play_in(env)
     return policy
@@ -104,7 +110,9 @@ class TextPolicy:
         share: bool,
         batch_size: int,
         transcript: Transcript | None,
+        read: Reader | None = None,
     ) -> None:
+        self._read = read
         self._ask, self._prompts, self._default = ask, prompts, default
         self._share, self._batch_size, self._transcript = share, batch_size, transcript
         self._env: GridEnv | None = None
@@ -211,6 +219,7 @@ class TextPolicy:
         names = [name for name in ("observation", "direction") if name in data]
         now = {name: data[name] for name in names} | {"action": data["step_count"][:, 0]}
         now["step_count"] = data["step_count"][:, 0]
+        now["unreadable"] = torch.zeros_like(now["step_count"], dtype=torch.bool)
         shape = len(data), self._prompts.history + 1
         if _PAST + "action" in data and data[_PAST + "action"].shape == shape:
             return {name: data[_PAST + name] for name in now}
@@ -232,14 +241,16 @@ class TextPolicy:
         past = {name: value[rows] for name, value in past.items()}
         earlier = self._prompts.lines(observer, past["observation"], past.get("direction"))
         stamps, taken = past["step_count"].tolist(), past["action"].tolist()
+        was_unreadable = past["unreadable"].tolist()
         which = own["task"].tolist() if len(tasks) > 1 else [0] * len(rows)
         steps, levels = own["step_count"].view(-1).tolist(), own["level_id"].tolist()
         missions, lines = env.mission_text(own) if len(rows) else [], []
         for n, row in enumerate(rows.tolist()):
             before = range(max(0, steps[n] - size + 1), steps[n])
-            slots = (step % size for step in before if stamps[n][step % size] == step)
+            slots = [step % size for step in before if stamps[n][step % size] == step]
             history = [(earlier[n * size + slot], self._words[taken[n][slot]]) for slot in slots]
-            situation = Situation(missions[n], [*self._actions], history, seen[n])
+            unreadable = [was_unreadable[n][slot] for slot in slots]
+            situation = Situation(missions[n], [*self._actions], history, seen[n], unreadable)
             place = {"task": tasks[which[n]], "row": row, "level_id": levels[n], "step": steps[n]}
             lines.append(place | {"prompt": self._prompts.prompt(observer, situation)})
         return lines
@@ -289,8 +300,16 @@ class TextPolicy:
         return unanswered
 
     def _take(self, line: Line, answer: str | None) -> None:
-        action = read_answer(answer or "", [*self._actions], line["prompt"])
+        action = None if answer is None else self._action_in(answer, line["prompt"])
         line.update(answer=answer, action=action or self._fallback, readable=action is not None)
+
+    def _action_in(self, answer: str, prompt: str) -> str | None:
+        """Return the name of the action that an answer chooses, or None if it is unreadable."""
+        if self._read is None:
+            return read_answer(answer, [*self._actions], prompt)
+        action = self._read(answer)
+        check_choice("what `read` returns", action, (None, *self._actions))
+        return action
 
 
 def _check_turns(data: TensorDictBase, past: Fields, rows: Tensor) -> None:

@@ -22,6 +22,7 @@ Possible actions: {actions}
 Goal: {mission}
 {history}Observation: {observation}
 Action:"""
+_TEMPLATE_FIELDS = ("mission", "actions", "history", "observation")
 MAX_HISTORY = 256
 
 
@@ -33,12 +34,15 @@ class Situation(NamedTuple):
         actions: The words of each.
         history: The earlier steps, oldest first, each as its observation and its action.
         observation: The present one's sentences, or the lines of its map.
+        unreadable: For each step of `history`, whether its answer was unreadable, so that its
+            action was the default.
     """
 
     mission: str
     actions: list[str]
     history: list[tuple[list[str], str]]
     observation: list[str]
+    unreadable: Sequence[bool] = ()
 
 
 Template = str | Callable[[Situation], str]
@@ -83,12 +87,12 @@ class Prompts:
 
 
 def _check_fields(template: str) -> None:
-    known = ", ".join(f"{{{name}}}" for name in Situation._fields)
+    known = ", ".join(f"{{{name}}}" for name in _TEMPLATE_FIELDS)
     try:
         names = {part[1] for part in string.Formatter().parse(template)} - {None}
     except (TypeError, ValueError):
         names = {"?"}
-    if not names or not names <= {*Situation._fields}:
+    if not names or not names <= {*_TEMPLATE_FIELDS}:
         raise InputError(
             f"the template must be a function, or text with any of {known}. Write any other brace "
             "twice"
