@@ -97,8 +97,15 @@ def _saving_before_requeue() -> Iterator[None]:
         yield
         return
 
+    was_terminated = False
+
+    def terminate(number: int, frame: object) -> None:
+        nonlocal was_terminated
+        was_terminated = True
+        raise_stopped(number, frame)
+
     with contextlib.ExitStack() as undo:
-        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, raise_stopped))
+        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
         if sys.platform != "win32" and callable(requeue := signal.getsignal(signal.SIGUSR2)):
 
             def announce(number: int, frame: object) -> None:
@@ -108,3 +115,5 @@ def _saving_before_requeue() -> Iterator[None]:
 
             undo.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, announce))
         yield
+        if was_terminated:  # an import can turn `Stopped` into an error, which is not the job's
+            raise_stopped(signal.SIGTERM, None)

@@ -72,6 +72,26 @@ def test_a_pre_empted_job_waits_to_be_killed_and_goes_on(
     assert not [*site.logs.glob(".*.journal")]
 
 
+def test_an_error_that_the_signal_caused_is_not_the_runs_result(site, started):
+    def import_slowly():
+        try:
+            started.touch()
+            time.sleep(120)
+        except BaseException as error:
+            raise ImportError("initialization failed") from error
+
+    def scenario():
+        site.start("1")
+        site.wait_until(started.exists)
+        site.begin_grace_time()
+        site.kill()
+        site.set_state("1", "FAILED")  # as Slurm 22.05 calls an exit during the grace time
+        yield SETTLE_S
+        site.write_result("2", "resumed")
+
+    assert site.run(scenario(), [import_slowly]) == ["resumed"]
+
+
 def run_out_of_time(site, job_id, started):
     site.start(job_id)
     site.wait_until(started.exists)

@@ -62,7 +62,7 @@ class SlurmTask:
         """Leave it to Slurm to end the job, which it does with another SIGTERM or with SIGKILL.
 
         A job that exits within its grace time counts towards `MaxBatchRequeue`, and is held at that
-        limit. One that Slurm kills does not count.
+        limit. Older releases of Slurm do not requeue it at all.
         """
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # The grace time moves the job's end forward, so Slurm may warn of that end too.
