@@ -45,7 +45,7 @@ def size_lazy_layers(network: nn.Module, loss: ExtraLoss | None, sim: Sim, seed:
     modules = nn.ModuleDict({"network": network})
     if isinstance(loss, nn.Module):
         modules["loss"] = loss
-    lazy_layers: dict[str, nn.Module] = {
+    lazy_layers: dict[str, Any] = {
         name: layer for name, layer in modules.named_modules() if isinstance(layer, LazyModuleMixin)
     }
     if not lazy_layers:
