@@ -14,6 +14,7 @@ from torchgrid.engine.step import RESULTS
 from torchgrid.errors import InputError
 from torchgrid.files import read_level_id
 from torchgrid.game import Fields, Game
+from torchgrid.game.overrides import parts_of
 from torchgrid.game.schema import schema_of
 
 MAX_BYTES = 2**34
@@ -21,7 +22,8 @@ _KEYS = {*RESULTS, "observation", "action", "is_init", "next"}
 
 
 def check_names(game: Game) -> None:
-    for name in schema_of(game).shown.keys() & _KEYS:
+    shown = schema_of(game).shown | parts_of(game).vision.derived_sizes()
+    for name in shown.keys() & _KEYS:
         raise InputError(
             f"{type(game).__name__} shows a field named {name!r}, which is a key of every "
             "environment: give the field another name"
