@@ -32,6 +32,7 @@ _FURTHER_EPISODES = 32
 _LATE_START_EVERY = 7
 """One in so many exploring episodes starts just before its time limit."""
 _LATE_STEPS = 4
+_CHANGED_BY_A_STEP = ("grid", "carrying", "instrs")
 _REWARD_TOLERANCE = 1e-6  # torchgrid's rewards are float32
 
 
@@ -101,20 +102,20 @@ class _Template:
     """A private copy of a user's environment, of which further copies are cheap."""
 
     def __init__(self, original: Any) -> None:
-        self.env = copy.copy(original)
-        memo = {id(original): self.env}
+        self.env = object.__new__(type(original))  # `copy.copy` may run a user's constructor
         self._shared = [original.spec, original.action_space, original.observation_space]
-        memo |= {id(value): value for value in self._shared}
+        memo = {id(value): value for value in self._shared} | {id(original): self.env}
         for name, value in vars(original).items():
             try:
                 vars(self.env)[name] = copy.deepcopy(value, memo)
-            except Exception:  # a window, a file or a lock, none of which a step changes
+            except Exception as error:
+                if name in _CHANGED_BY_A_STEP:
+                    raise InputError(
+                        f"from_minigrid steps copies of a {type(original).__name__}, but "
+                        f"copy.deepcopy fails on its {name}: keep files and locks out of it"
+                    ) from error
+                vars(self.env)[name] = value  # such as a window, which no step changes
                 self._shared.append(value)
-        if self.env.grid is original.grid:
-            raise InputError(
-                f"from_minigrid steps copies of a {type(original).__name__}, but copy.deepcopy "
-                "fails on its grid: keep files and locks out of its objects"
-            )
         self.env.render_mode = None
         # Walls and the random generator are most of a copy's cost.
         self._shared += [thing for thing in self.env.grid.grid if thing and thing.type == "wall"]
@@ -122,7 +123,7 @@ class _Template:
 
     def copy(self) -> Any:
         """Return a new environment in the same state."""
-        env = copy.copy(self.env)
+        env = object.__new__(type(self.env))
         memo = {id(value): value for value in self._shared} | {id(self.env): env}
         vars(env).update(copy.deepcopy(vars(self.env), memo))
         return env
