@@ -16,7 +16,8 @@ def compile_for(job: Job, rows: int) -> Function:
     print(f"torchgrid: compiling {job.name} with torch.compile", file=sys.stderr)
     graph, example = traced(job, rows)
     options = options_for(example[0].device) | {"assert_indirect_indexing": job.checks_indices}
-    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options)
+    # Calling the module itself would bury any error of a kernel under one about its own handler.
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
     shapes = [value.shape for value in example]
     del example  # the check makes its own, and they may take gigabytes
 
