@@ -12,6 +12,7 @@ import inspect
 import itertools
 import linecache
 import re
+import traceback
 import types
 from unittest import mock
 
@@ -26,6 +27,7 @@ from triton.runtime import interpreter
 from benchmarks.kernels import as_if_on_an_h100
 from tests.gpu import stand_in
 
+aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 _LARGEST_BLOCK = 1024  # Inductor leaves out the mask of a length that its own limit divides.
 _CUDA_LINES = {
@@ -37,11 +39,6 @@ _CUDA_LINES = {
     r"device\(type='cuda', index=0\)": "device('cpu')",
 }
 """What the wrapper asks of CUDA, and what takes the place of each."""
-_WITHOUT_DEVICE_GUARD = {
-    "copy_": lambda target, source: torch.ops.aten.copy_.default(target, source),
-    "contiguous": lambda tensor, **layout: torch.ops.aten.contiguous.default(tensor, **layout),
-}
-"""Methods that make the tensor's device current, which a CPU build of torch can't do for CUDA."""
 _NUMPY_NAMES = {"pow": "power", "nearbyint": "rint"}
 _file_numbers = itertools.count()
 _torch_compile = torch.compile
@@ -62,7 +59,13 @@ class Interpreter:
         self.edit = lambda source: source
 
     def compile(self, graph, options, **settings):
-        backend = functools.partial(self._backend, options)
+        def backend(traced, inputs):
+            try:
+                return self._backend(options, traced, inputs)
+            except Exception:
+                traceback.print_exc()  # The warning about a failed build has only one line.
+                raise
+
         return _torch_compile(graph, backend=backend, **settings)
 
     def _backend(self, options, traced, inputs):
@@ -77,7 +80,7 @@ class Interpreter:
         with (
             torch._guards.tracing(None),
             as_if_on_an_h100(),
-            mock.patch.multiple(torch.Tensor, **_WITHOUT_DEVICE_GUARD),
+            _without_device_guards(),
             mock.patch.object(GraphLowering, "compile_to_module", lambda each: self._load(each)),
         ):
             with FakeTensorMode():
@@ -108,6 +111,7 @@ class Interpreter:
                 node.decorator_list = []
         module = _executed(ast.unparse(tree), {})
         module["libdevice"] = _Libdevice()
+        module["core"] = triton.language.core  # A launch then prepares it for Triton's helpers.
         return types.SimpleNamespace(run=functools.partial(self._launch, module[name]))
 
     def _launch(self, kernel, *arguments, stream):
@@ -152,7 +156,7 @@ def _interpreting():
     """Do what TRITON_INTERPRET does, which would have to be set before Triton is imported."""
 
     def call(helper, *arguments, **keywords):
-        return _interpreted(helper.fn)(*arguments, **keywords)
+        return _interpreted(helper.fn).rewrite()(*arguments, **keywords)
 
     # As in Inductor, index checks are on, and integers may wrap.
     options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
@@ -162,6 +166,39 @@ def _interpreting():
         np.errstate(all="ignore"),
     ):
         yield
+
+
+def _without_device_guards():
+    """Replace the methods that make CUDA the current device, which a CPU build of torch can't."""
+    return mock.patch.multiple(
+        torch.Tensor,
+        copy_=lambda target, source: aten.copy_.default(target, source),
+        contiguous=lambda tensor, **layout: aten.contiguous.default(tensor, **layout),
+        __getitem__=_indexed,
+    )
+
+
+def _indexed(tensor, key):
+    """Return `tensor[key]`, for the keys that Inductor's decompositions use."""
+    if not tensor.is_cuda:
+        return torch._C.TensorBase.__getitem__(tensor, key)
+    indices = []  # one for each dimension that is kept
+    for part in key if isinstance(key, tuple) else [key]:
+        dim = len(indices)
+        if isinstance(part, int):
+            tensor = tensor.select(dim, part)
+        elif isinstance(part, slice):
+            tensor = aten.slice(tensor, dim, part.start, part.stop, part.step or 1)
+            indices.append(None)
+        elif part is None:
+            tensor = tensor.unsqueeze(dim)
+            indices.append(None)
+        else:
+            assert isinstance(part, torch.Tensor), part
+            indices.append(part)
+    if all(index is None for index in indices):
+        return tensor
+    return aten.index(tensor, indices)
 
 
 def _executed(source, scope):

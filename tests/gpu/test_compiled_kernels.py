@@ -131,26 +131,21 @@ def test_a_wrong_kernel_is_refused(interpreter):
         sim._programs.counters.compile(strict=True)
 
 
-@dataclass(frozen=True)
-class PaysFromATable(SingleRoom):
-    """Its table of rewards has no entry for the cells beyond the board."""
-
-    def step(self, state, action, rng):
-        _, terminated, success = super().step(state, action, rng)
-        rewards = state.board.cells[0].float()
-        return rewards[state.agent + OFFSET[0]], terminated, success
-
-
-OFFSET = []
-
-
-@pytest.mark.every_id
 def test_a_users_game_keeps_its_index_checks(interpreter):
-    OFFSET[:] = [torch.zeros((), dtype=torch.int64, device="standin")]
+    offset = torch.zeros((), dtype=torch.int64, device="standin")
+
+    @dataclass(frozen=True)
+    class PaysFromATable(SingleRoom):
+        def step(self, state, action, rng):
+            _, terminated, success = super().step(state, action, rng)
+            rewards = state.board.cells[0].float()
+            return rewards[state.agent + offset], terminated, success
+
     sim = eager(PaysFromATable(), ROWS, device="standin", compile=None).sim
     sim._programs.advance.compile(strict=True)
     actions = torch.zeros(ROWS, dtype=torch.int64)
     sim.advance(actions)
-    OFFSET[0].fill_(sim.shape[0] * sim.shape[1])
+    offset.fill_(sim.shape[0] * sim.shape[1])
     with pytest.raises(Exception, match="index out of bounds"):
         sim.advance(actions)
+    assert "device_assert" in interpreter.sources[0]
