@@ -43,6 +43,8 @@ def minigrid(env_id: str, batch: int) -> Work:
 def envpool(env_id: str, batch: int) -> Work:
     import envpool
 
+    if env_id not in envpool.list_all_envs():
+        env_id = _first_version(env_id)
     env = envpool.make(env_id, env_type="gymnasium", num_envs=batch, num_threads=1, seed=0)
     env.reset()
     pool = np.random.default_rng(0).integers(env.action_space.n, size=(1021, batch), dtype=np.int32)
@@ -104,8 +106,8 @@ def xland_rulesets(path: str, batch: int) -> Work:
 def navix(env_id: str, batch: int) -> Work:
     import navix
 
-    # Its DoorKey has one fixed layout unless the id says Random, and its SimpleCrossing has walls.
-    name = env_id.replace("MiniGrid", "Navix").replace("DoorKey", "DoorKey-Random")
+    # Its DoorKey has one fixed layout unless the id says Random.
+    name = _first_version(env_id).replace("MiniGrid", "Navix").replace("DoorKey", "DoorKey-Random")
     if name not in navix.registry():
         raise LookupError(name)
     env = navix.make(name, observation_fn=navix.observations.symbolic_first_person)
@@ -115,6 +117,11 @@ def navix(env_id: str, batch: int) -> Work:
         return timestep.replace(state=timestep.state.replace(cache=None))
 
     return _scanned(reset, env._step, len(env.action_set), batch)  # its `step` also resets
+
+
+def _first_version(env_id: str) -> str:
+    """Return the id of a task's first version, which stands in where a peer has no later one."""
+    return env_id.rpartition("-v")[0] + "-v0"
 
 
 def _scanned(reset: Any, step: Any, actions: int, batch: int, scan: int = _SCAN) -> Work:

@@ -28,8 +28,8 @@ from torchgrid.cli.bench import rate
 
 FAMILIES = (
     "Empty-8x8-v0 DoorKey-8x8-v0 LavaCrossingS9N1-v0 LavaGapS7-v0 DistShift1-v0 "
-    "Dynamic-Obstacles-8x8-v0 Fetch-8x8-N3-v0 GoToDoor-8x8-v0 GoToObject-8x8-N2-v0 "
-    "PutNear-8x8-N3-v0 MemoryS17Random-v0 MultiRoom-N6-v0 FourRooms-v0 LockedRoom-v0 "
+    "Dynamic-Obstacles-8x8-v0 Fetch-8x8-N3-v0 GoToDoor-8x8-v0 GoToObject-8x8-N2-v1 "
+    "PutNear-8x8-N3-v1 MemoryS17Random-v0 MultiRoom-N6-v0 FourRooms-v0 LockedRoom-v0 "
     "KeyCorridorS6R3-v0 Unlock-v0 UnlockPickup-v0 BlockedUnlockPickup-v0 RedBlueDoors-8x8-v0 "
     "ObstructedMaze-Full-v1 Playground-v0"
 )
