@@ -94,7 +94,7 @@ class Interpreter:
             source = re.sub(pattern, replacement, source)
         kernels = types.SimpleNamespace(triton=self._kernel, wait=lambda scope: None)
         scope = {"kernels": kernels, "uninitialised": _uninitialised}
-        module = _executed(source, scope | {"no_context": contextlib.nullcontext})
+        module = self._module(source, scope | {"no_context": contextlib.nullcontext})
         lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", "", []
 
         def call(arguments):
@@ -104,15 +104,23 @@ class Interpreter:
         return types.SimpleNamespace(call=call)
 
     def _kernel(self, name, source, device_str):
-        """Load a kernel without the decorators that would tune and compile it."""
+        """Load a kernel that the wrapper holds as text. Newer versions of torch define it there."""
+        return self._module(source, {})[name]
+
+    def _module(self, source, scope):
+        """Run a module, without the decorators that would tune and compile its kernels."""
         tree = ast.parse(source)
+        kernel_names = []
         for node in tree.body:
-            if isinstance(node, ast.FunctionDef) and node.name == name:
-                node.decorator_list = []
-        module = _executed(ast.unparse(tree), {})
+            if isinstance(node, ast.FunctionDef) and len(node.decorator_list) > 1:
+                node.decorator_list = []  # A helper has `triton.jit` alone.
+                kernel_names.append(node.name)
+        module = _executed(ast.unparse(tree), scope)
         module["libdevice"] = _Libdevice()
         module["core"] = triton.language.core  # A launch then prepares it for Triton's helpers.
-        return types.SimpleNamespace(run=functools.partial(self._launch, module[name]))
+        for name in kernel_names:
+            module[name] = types.SimpleNamespace(run=functools.partial(self._launch, module[name]))
+        return module
 
     def _launch(self, kernel, *arguments, stream):
         self.launches += 1
