@@ -417,10 +417,12 @@ class Sim:
         return program
 
     def row_view(self, row: int) -> RowView:
+        self._follow_game()
         return self._row_view(row)
 
     def step_states(self, states: Fields, actions: Tensor) -> None:
         # Any number of other states, named as in `state`, in place and under this batch's rules.
+        self._follow_game()
         world = {name: states[flat_name(name)] for name in self.world}
         self._programs.advance.run(*self._programs.step_arguments(world, states), actions)
 
