@@ -72,8 +72,9 @@ class TrainedOn:
     def of_run(cls, config: Config, sim: Sim) -> "TrainedOn":
         """Describe the levels of a run's training environments."""
         found = cls()
-        tasks = map(str, registry.tasks_of(config.env.id) or [config.env.id])
-        for task, part in zip(tasks, getattr(sim, "parts", [sim]), strict=True):
+        tasks = [str(task) for task in registry.tasks_of(config.env.id) or [config.env.id]]
+        parts = getattr(sim, "parts", [sim])[: len(tasks)]  # ES has all the tasks a second time.
+        for task, part in zip(tasks, parts, strict=True):
             if part.source.count is not None:
                 found |= cls(keys=_keys(part, _level_ids(part)))
             elif part.game.splits_itself:
