@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,8 @@ class SlurmTask:
         limit. Older releases of Slurm do not requeue it at all.
         """
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # The grace time moves the job's end forward, so Slurm may warn of that end too.
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        if sys.platform != "win32":
+            # The grace time moves the job's end forward, so Slurm may warn of that end too.
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         self.journal.note(Event.STOPPED)
         time.sleep(_WAIT_FOR_KILL_S)
