@@ -14,7 +14,13 @@ _MESSAGE = re.compile(r'"index out of bounds: [^"]*"')
 _ADVICE = '"index out of bounds in compiled code: use compile=False to see the place"'
 _SHARED_WORK = re.compile(r"#pragma omp (for|single)(?: collapse\((\d+)\))?")
 _CATCH = " catch (...) { keep_error(); }"
-_REFUSE_NEGATIVE = {torch.index_select: 2, Tensor.index_select: 2, functional.embedding: 0}
+_REFUSE_NEGATIVE = {
+    functional.embedding: 0,
+    torch.index_select: 2,
+    Tensor.index_select: 2,
+    torch.gather: 2,
+    Tensor.gather: 2,
+}
 """For each function that refuses a negative index when it is eager, the place of that argument."""
 
 
