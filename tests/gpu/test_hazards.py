@@ -36,13 +36,18 @@ def test_a_gpu_needs_no_cpp_compiler(gpu, monkeypatch):
     assert eager(DOOR_KEY, device=gpu, compile=None).sim.setup.compile
 
 
+def live_graphs():
+    return [each for each in gc.get_objects() if type(each) is stand_in.CUDAGraph]
+
+
 def test_a_generator_with_loops_is_never_captured(standing_in, monkeypatch):
     monkeypatch.setattr("torchgrid.engine.level_queue._GPU_DEPTH", 4)
     monkeypatch.setattr("torchgrid.engine.level_queue.FEWEST_AT_ONCE", 32)
+    of_earlier_tests = {id(graph): graph for graph in live_graphs()}
     ours, theirs = pair(standing_in, "MiniGrid-WFC-MazeSimple-v0", rows=2, size=9, max_steps=2)
     for action in random_actions(theirs, 8):
         same(ours.sim.step(action), theirs.sim.step(action))
-    graphs = [each for each in gc.get_objects() if type(each) is stand_in.CUDAGraph]
+    graphs = [graph for graph in live_graphs() if id(graph) not in of_earlier_tests]
     assert 0 < max(len(graph.calls) for graph in graphs) < 2000
 
 
