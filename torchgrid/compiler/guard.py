@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from torchgrid.compiler.job import same_draws
 from torchgrid.compiler.program import Program, collecting, wait_for
 from torchgrid.compiler.recording import Recording
 from torchgrid.compiler.reporting import compiling, warn_of_failed_build, warn_once
@@ -101,7 +100,7 @@ class Guarded(Generic[T]):
         """Note what the code does now, to see later whether it has stopped changing."""
         outdated, self._recordings = self._recordings, []
         self._eager_checks = 0
-        with contextlib.suppress(Untraceable), self._leaving_no_trace():
+        with contextlib.suppress(Untraceable), compiling(self._device):
             for recording in outdated:
                 self._try(recording.function, recording.learns)
 
@@ -112,7 +111,7 @@ class Guarded(Generic[T]):
         self._eager_checks = 0
         self._builds += 1
         try:
-            with self._leaving_no_trace(), collecting() as planned:
+            with compiling(self._device), collecting() as planned:
                 self.built = self._build(self._try)
             self._awaited = [program for program in planned if program.must_wait]
         except Untraceable as cause:
@@ -139,12 +138,6 @@ class Guarded(Generic[T]):
         trial = Trial(self._roots, function, learns)
         self._recordings.append(Recording(function, trial, learns, self._device))
         return trial
-
-    @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        """Within this context, time counts as compiling, and draws are taken back afterwards."""
-        with compiling(), same_draws(self._device):
-            yield
 
     def _warn(self, cause: str) -> None:
         warn_once(self._outcome, cause)

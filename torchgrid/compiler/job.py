@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from torchgrid import global_generators
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -51,7 +52,7 @@ class Job:
         """Refuse code whose results, or whose changes to its arguments, differ from eager's."""
         for example in self.examples(rows):
             ours, theirs = (self._copied(example) for _ in range(2))
-            with same_draws(example[0].device):
+            with global_generators.preserved(example[0].device):
                 actual = [*compiled(*ours), *ours]
             expected = [*self.function(*theirs), *theirs]
             before: list[Tensor | int] = [*[0] * (len(actual) - len(example)), *example]
@@ -74,8 +75,3 @@ class Job:
         if self.deep and (ours - theirs).norm() <= 1e-2 * (theirs - before).norm():
             return True
         return torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)  # sums may differ
-
-
-def same_draws(device: torch.device) -> AbstractContextManager[None]:
-    """After this context, torch's global generators give the numbers that they gave within it."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])

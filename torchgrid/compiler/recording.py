@@ -25,8 +25,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchgrid import global_generators
 from torchgrid.compiler.gc_pause import gc_paused
-from torchgrid.compiler.job import same_draws
 from torchgrid.compiler.python_state import layout_of
 from torchgrid.compiler.tensor_calls import as_plain_ops, backward_within, tensors_in
 from torchgrid.compiler.trial import Trial
@@ -143,7 +143,7 @@ class Recording:
         return checker.difference()
 
     def _compute(self, observer: "_Observer") -> None:
-        with self.trial.undone(), same_draws(self._device):
+        with self.trial.undone(), global_generators.preserved(self._device):
             self._call(observer)
 
     def _call(self, observer: "_Observer") -> None:

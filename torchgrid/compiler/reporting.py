@@ -12,6 +12,7 @@ import torch
 from torchgrid import global_generators
 
 NEWEST_TESTED_TORCH = (2, 16)
+_CPU = torch.device("cpu")
 _UNTESTED = "an untested torch"
 _warned: set[str] = set()
 
@@ -53,9 +54,12 @@ def warn_of_failed_build(outcome: str, cause: str) -> None:
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """The context of all tracing, building and checking. It leaves the random numbers alone."""
-    same_draws = global_generators.preserved(torch.device("cpu"))
+def compiling(device: torch.device = _CPU) -> Iterator[None]:
+    """Trace, build or check within this context, whose time counts as compiling.
+
+    Afterwards the global random generators, with that of `device`, are as they were.
+    """
+    same_draws = global_generators.preserved(device)
     with _Compiling.lock, torch.inference_mode(False), torch.no_grad(), same_draws:
         start, outer, _Compiling.thread = running_time(), _Compiling.thread, threading.get_ident()
         try:

@@ -25,6 +25,14 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Return whether a tensor is a wrapper that `torch.vmap` or the like has made.
+
+    It then has no memory of its own, and needs operations of fixed shapes.
+    """
+    return torch.func.debug_unwrap(tensor) is not tensor
+
+
 def wants_plain_ops() -> bool:
     """Return whether a layer must leave out any shortcut that reads values on the host."""
     return getattr(_thread, "wants_plain_ops", False)

@@ -21,7 +21,12 @@ from torch.overrides import TorchFunctionMode
 
 from torchgrid.compiler.gc_pause import gc_paused
 from torchgrid.compiler.python_state import Executed, PythonState, has_hooks, names_in
-from torchgrid.compiler.tensor_calls import as_plain_ops, backward_within, tensors_in
+from torchgrid.compiler.tensor_calls import (
+    as_plain_ops,
+    backward_within,
+    is_transformed,
+    tensors_in,
+)
 from torchgrid.compiler.user_code import (
     Untraceable,
     at_line,
@@ -76,7 +81,8 @@ class Trial:
         self.executed = Executed()
         self.has_custom_backward = False
         at_start = PythonState(roots)
-        for path in at_start.lazy:
+        if at_start.lazy:
+            path = at_start.lazy[0]
             raise Untraceable(f"{path} has no shape yet: call the network once before training")
         self._stateful = at_start.stateful
         torch_random = torch.get_rng_state()
@@ -93,7 +99,8 @@ class Trial:
         self.draws = not torch.equal(torch_random, torch.get_rng_state())
 
         self.state = PythonState(roots, self.executed)
-        for path in self.state.stateful:
+        if self.state.stateful:
+            path = self.state.stateful[0]
             raise Untraceable(f"{path} {_STATEFUL}{self._place_of(path)}")
         input_ids = set(map(id, self.inputs))
         self.tensors = [tensor for key, tensor in self.state.tensors.items() if key in input_ids]
@@ -203,7 +210,7 @@ class _TensorWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         self._check(func, kwargs)
         for tensor in tensors_in([args, list(kwargs.values())]):
-            if id(tensor) not in self._known and _has_own_memory(tensor):
+            if id(tensor) not in self._known and not is_transformed(tensor):
                 self._known[id(tensor)] = tensor
                 self.inputs.append(tensor)
                 self._backups.append((tensor.detach().clone(), tensor._version))
@@ -250,11 +257,6 @@ def _has_custom_backward(loss: Tensor) -> bool:
             visited.add(node)
             pending += [following for following, _ in node.next_functions]
     return False
-
-
-def _has_own_memory(tensor: Tensor) -> bool:
-    """It has none if it is a wrapper that `torch.vmap` or the like has made."""
-    return torch.func.debug_unwrap(tensor) is tensor
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:

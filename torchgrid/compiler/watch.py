@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgrid.compiler.job import same_draws
 from torchgrid.compiler.program import Program
 from torchgrid.compiler.python_state import Executed, PythonState
 from torchgrid.compiler.recording import Recording
@@ -110,17 +109,19 @@ class Watch:
         self._changes = 0
 
     def _record(self, program: Program) -> Recording:
-        with compiling(), same_draws(self._device):
+        with compiling(self._device):
             example = program.job.example(_EXAMPLE_ROWS)
 
             def call() -> Sequence[Tensor]:
                 return program.job.function(*(value.clone() for value in example))
 
             trial = Trial(self._roots, call, learns=False, warms_up=True)
-            for path in trial.state.unreadable:
+            if trial.state.unreadable:
+                path = trial.state.unreadable[0]
                 raise Untraceable(f"it reads {path}, which could change unnoticed")
-            for tensor in trial.changed:
-                raise Untraceable(f"it changes {trial.name_of(tensor)}, which is not in its state")
+            if trial.changed:
+                name = trial.name_of(trial.changed[0])
+                raise Untraceable(f"it changes {name}, which is not in its state")
             if not all(tensor.is_contiguous() for tensor in trial.inputs):
                 raise Untraceable(
                     "it reads a tensor that is not contiguous: call contiguous() on it"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchgrid.compiler.tensor_calls import is_transformed
 from torchgrid.trainers.networks.fast.bags import traced_bag
 from torchgrid.trainers.networks.fast.tracing import current_trace
 from torchgrid.trainers.networks.inputs import Inputs
@@ -83,11 +84,6 @@ class BitLinear(nn.Sequential):
 def one_hot(values: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
     """Unlike torch's own, this reads no value on the host, and gives zeros for -1."""
     return (values[..., None] == torch.arange(classes, device=values.device)).to(dtype)
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is within `vmap` or the like, as in TorchRL's losses, which need fixed shapes."""
-    return torch.func.debug_unwrap(tensor) is not tensor
 
 
 def layout_of(*parts: nn.Module | None) -> list[object]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchgrid.compiler.tensor_calls import wants_plain_ops
+from torchgrid.compiler.tensor_calls import is_transformed, wants_plain_ops
 from torchgrid.engine.sim import Sim
 from torchgrid.errors import InputError, check_choice, check_int, warn_no_effect
 from torchgrid.game import Fields
@@ -16,7 +16,6 @@ from torchgrid.trainers.networks.centring import centred, places_in_window, wind
 from torchgrid.trainers.networks.encoders import (
     CellLinear,
     convolves,
-    is_transformed,
     layout_of,
     linear,
     new_encoder,
