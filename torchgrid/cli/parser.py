@@ -42,13 +42,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     Raises:
         InputError: A flag such as `--train.seed` names a section that the command does not take,
-            or `--device` and `--env.device` differ.
+            or a short flag such as `--device` differs from its long form, `--env.device`.
     """
     settings, other_words = _extract_settings(argv)
-    defaults = argparse.Namespace(settings=settings, id=None, env_device=None, sections=())
+    defaults = argparse.Namespace(
+        settings=settings, id=None, env_device=None, recipe=None, sections=()
+    )
     arguments = _make_parser().parse_args(other_words, defaults)
     if arguments.env_device is not None:
-        _set_device(settings, arguments.env_device)
+        _set_by_short_flag(settings, "env.device", arguments.env_device)
+    if arguments.recipe is not None:
+        _set_by_short_flag(settings, "train.recipe", arguments.recipe)
     if arguments.sections is not _ANY_SECTION:
         for name in settings:
             section = name.partition(".")[0].lower()
@@ -78,12 +82,15 @@ def _extract_settings(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     return settings, other_words
 
 
-def _set_device(settings: dict[str, str], device: str) -> None:
-    """Store `--device` as the setting `env.device`, which it is short for."""
-    for name, value in settings.items():
-        if name.lower() == "env.device" and value != device:
-            raise InputError(f"--device {device} and --{name} {value} differ: give only one")
-    settings["env.device"] = device
+def _set_by_short_flag(settings: dict[str, str], key: str, value: str) -> None:
+    """Store a flag such as `--device` as the setting that it is short for, such as `env.device`."""
+    short_name = key.partition(".")[2]
+    for name, other_value in settings.items():
+        if name.lower() == key and other_value != value:
+            raise InputError(
+                f"--{short_name} {value} and --{name} {other_value} differ: give only one"
+            )
+    settings[key] = value
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -98,7 +105,9 @@ def _make_parser() -> argparse.ArgumentParser:
     _add_train(commands)
     _add_eval(commands)
     _add_film(commands)
+    _add_view(commands)
     _add_report(commands)
+    _add_export(commands)
     _add_sweep(commands)
     _add_demos(commands)
     _add_play(commands)
@@ -127,7 +136,7 @@ def _add_train(commands: "Subcommands") -> None:
         help="show this help; put --algo NAME before it to see that algorithm's settings",
     )
     parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
-    _add_user_code_flags(parser)
+    _add_training_flags(parser)
     parser.add_argument("--config", metavar="F.ini", help="settings; flags override them")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seed", metavar="N")
@@ -181,6 +190,7 @@ def _add_eval(commands: "Subcommands") -> None:
         metavar="DIR",
         help="a run; or several multi-agent runs, to score each with each other as its partner",
     )
+    _add_step_flag(parser)
     parser.add_argument("--episodes", metavar="N")
     # A level's id is its seed, or its index if the run's levels are a saved list.
     parser.add_argument(
@@ -212,11 +222,48 @@ def _add_film(commands: "Subcommands") -> None:
     parser.set_defaults(run="training:run_film", sections=("env", "eval"))
 
 
+def _add_view(commands: "Subcommands") -> None:
+    parser = commands.add_parser("view", help="write a web page of runs' curves and episodes")
+    parser.add_argument("folders", nargs="+", metavar="RUN")
+    parser.set_defaults(run="viewing:run_view")
+
+
 def _add_report(commands: "Subcommands") -> None:
     parser = commands.add_parser("report", help="compare runs, with curves and a table")
     parser.add_argument("folders", nargs="+", metavar="DIR")
     parser.add_argument("--out", default="report", metavar="DIR", help="(default: report)")
+    parser.add_argument(
+        "--metric", metavar="NAME", help="what to plot, such as success_rate or any logged metric"
+    )
+    parser.add_argument("--axis", metavar="NAME", help="what to plot it against: steps or seconds")
+    parser.add_argument(
+        "--band",
+        metavar="NAME",
+        help="the spread of the seeds to draw: interval, stderr, std, range, seeds or none",
+    )
+    parser.add_argument(
+        "--group",
+        action="append",
+        default=[],
+        metavar="[NAME=]GROUP",
+        help="put a group first, and name it; GROUP is its label or a folder of its runs; repeat "
+        "the flag in the order that you want",
+    )
+    parser.add_argument("--format", metavar="LIST", help="of the figure: any of png,pdf,svg")
     parser.set_defaults(run="experiments:run_report")
+
+
+def _add_export(commands: "Subcommands") -> None:
+    parser = commands.add_parser("export", help="write a run's policy for use without torchgrid")
+    parser.add_argument("folder", metavar="RUN")
+    parser.add_argument(
+        "--out", required=True, metavar="PATH", help="an .onnx file, or .pt2 for torch.export"
+    )
+    _add_step_flag(parser)
+    _add_user_code_flags(parser)
+    # The run names the game. This flag is for importing the module that registers it.
+    parser.add_argument("--env", dest="id", metavar="module:ID", help="for a game of your own")
+    parser.set_defaults(run="exporting:run_export")
 
 
 def _add_sweep(commands: "Subcommands") -> None:
@@ -228,7 +275,7 @@ def _add_sweep(commands: "Subcommands") -> None:
         metavar="F.ini",
         help="settings, with the ranges to search under [sweep]",
     )
-    _add_user_code_flags(parser)
+    _add_training_flags(parser)
     parser.add_argument("--init", metavar="DIR", help="start each trial from that run's weights")
     parser.add_argument("--seed", metavar="N", help="the first trial's seed")
     _add_device_flag(parser)
@@ -349,7 +396,7 @@ def _add_cache(commands: "Subcommands") -> None:
     fill = actions.add_parser("fill", help="compile all that `train` would, and train nothing")
     fill.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
     fill.add_argument("--config", metavar="F.ini", help="settings; flags override them")
-    _add_user_code_flags(fill)
+    _add_training_flags(fill)
     _add_device_flag(fill)
     fill.epilog = "It takes the settings of `train` too, such as --train.hidden 128."
     fill.set_defaults(run="caching:run_fill", sections=_ANY_SECTION)
@@ -374,6 +421,30 @@ def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KEY=VALUE",
         help="for each job, such as partition=long, timeout_min=60, mem_gb=4 or gpus_per_node=1",
+    )
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe",
+        metavar="NAME",
+        help="tuned (the default), general (no knowledge of any game) or plain (textbook PPO)",
+    )
+    _add_user_code_flags(parser)
+    parser.add_argument(
+        "--bonus",
+        action="append",
+        metavar="module:Name",
+        help="an exploration bonus of your own; repeat the flag for several",
+    )
+
+
+def _add_step_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--step",
+        type=parse_literal,
+        metavar="N",
+        help="use the checkpoint that was kept at this step (default: the last)",
     )
 
 

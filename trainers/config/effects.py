@@ -29,6 +29,7 @@ VIDEO_KEYS = (
     "eval.agent",
     "eval.frame_size",
     "eval.fps",
+    "eval.overlay",
     "eval.maps",
     "env.render_mode",
 )
@@ -195,9 +196,12 @@ def _unused_network_keys(config: Config, own_network: bool) -> Iterator[UnusedKe
         yield UnusedKeys(tuple(f"train.{key}" for key in NETWORK_KEYS), "the network is your own")
     if train.encoder == "maze":  # This selects a network for BabyAI's mazes, with a fixed design.
         fixed = ("train.recurrent", "train.grounding", "train.object_prior", "train.previous")
-        yield UnusedKeys(fixed, "[train] encoder is maze")
+        yield UnusedKeys((*fixed, "train.emphasise_rare"), "[train] encoder is maze")
     elif not train.recurrent:
-        yield UnusedKeys(("train.memory",), "[train] recurrent is off")
+        yield UnusedKeys(("train.memory", "train.memory_layers"), "[train] recurrent is off")
+    is_recurrent = train.recurrent or train.encoder == "maze"
+    if train.memory != "attention" or not is_recurrent:
+        yield UnusedKeys(("train.memory_steps",), "the network has no attention")
 
 
 def _unused_run_keys(config: Config) -> Iterator[UnusedKeys]:

@@ -41,8 +41,11 @@ NETWORK_KEYS = (
     "encoder",
     "recurrent",
     "memory",
+    "memory_layers",
+    "memory_steps",
     "grounding",
     "object_prior",
+    "emphasise_rare",
     "layer_norm",
     "previous",
 )
@@ -174,6 +177,11 @@ class Train(Section):
         "the algorithm: ppo, pqn (Q-learning), es (evolution strategies), bc (behaviour cloning), "
         "or the name of your own",
     )
+    recipe: Annotated[Literal["tuned", "general", "plain"], CaseInsensitive] = config_key(
+        "tuned",
+        "where the defaults come from; tuned: the best for each family of games, with prior "
+        "knowledge of it; general: the best with no knowledge of any game; plain: textbook PPO",
+    )
     seed: Integer = config_key(
         0, "the seed of the initial weights, the levels and the sampled actions", ge=0, lt=2**62
     )
@@ -195,22 +203,26 @@ class Train(Section):
     threads: PositiveInteger = config_key(
         1, "the CPU threads that a run uses; a single run defaults to as many as pay", le=1024
     )
-    encoder: Annotated[Literal["auto", "mlp", "conv", "centred", "maze"], CaseInsensitive] = (
-        config_key(
-            "auto",
-            "the network's first layer: mlp, conv, centred (an mlp on a crop around the agent) or "
-            "maze (a whole network for BabyAI's mazes); auto: conv for pixels and for views of "
-            "over 256 cells, and otherwise mlp",
-        )
+    encoder: Annotated[
+        Literal["auto", "mlp", "conv", "centred", "film", "maze"], CaseInsensitive
+    ] = config_key(
+        "auto",
+        "the network's first layer: mlp, conv, centred (an mlp on a crop around the agent), film "
+        "(layers that the mission modulates) or maze (a whole network for BabyAI's mazes); auto: "
+        "conv for pixels and for views of over 256 cells, and otherwise mlp",
     )
     hidden: Annotated[tuple[LayerWidth, ...], BeforeValidator(parse_list)] = config_key(
         (64, 64), "the width of each hidden layer", min_length=1, max_length=32
     )
     recurrent: bool = config_key(False, "put a recurrent cell after the first hidden layer")
-    memory: Annotated[Literal["min_gru", "gru", "lstm"], CaseInsensitive] = config_key(
+    memory: Annotated[Literal["min_gru", "gru", "lstm", "attention"], CaseInsensitive] = config_key(
         "min_gru",
-        "the recurrent cell: gru, lstm, or min_gru (a faster GRU whose gate reads only the input); "
-        "with `format` 1 the default is gru",
+        "the recurrent cell: gru, lstm, min_gru (a faster GRU whose gate reads only the input) or "
+        "attention (a gated Transformer-XL); with `format` 1 the default is gru",
+    )
+    memory_layers: PositiveInteger = config_key(1, "how many such cells are stacked", le=16)
+    memory_steps: PositiveInteger = config_key(
+        16, "how many earlier steps each layer of attention reads", le=4096
     )
     grounding: bool = config_key(
         False,
@@ -221,6 +233,11 @@ class Train(Section):
         None,
         "initialise the first layer with larger weights for objects, such as keys and doors, than "
         "for walls and floor; none: yes for a `recurrent` mlp on MiniGrid's symbolic cells",
+    )
+    emphasise_rare: bool = config_key(
+        False,
+        "initialise the first layer with larger weights for the symbols that are rare in random "
+        "play; it needs an mlp on symbolic cells",
     )
     layer_norm: bool = config_key(False, "normalise each hidden layer before its activation")
     previous: bool = config_key(False, "let the network read the last action and reward too")
@@ -235,6 +252,9 @@ class Train(Section):
     )
     checkpoint_seconds: float = config_key(
         30.0, "seconds between checkpoints; 0: after every update", ge=0
+    )
+    keep_checkpoints: Integer = config_key(
+        0, "how many earlier checkpoints to keep, spread over the run", ge=0, le=1000
     )
 
     @model_validator(mode="before")
@@ -296,6 +316,9 @@ class Eval(Section):
         512, "the approximate longer side of a video, in pixels", ge=64, le=2048
     )
     fps: Integer = config_key(8, "a video's frames a second", ge=1, le=100)
+    overlay: bool = config_key(
+        False, "show the policy's action probabilities and its value in the videos"
+    )
     maps: bool = config_key(
         False,
         "for each level with a video, also draw where the agent went, and the policy's value and "

@@ -92,7 +92,15 @@ class RolloutSettings(Settings):
     )
     epochs: PositiveInteger = config_key(2, "passes over each rollout", le=1000)
     minibatches: PositiveInteger = config_key(4, "gradient steps in each pass")
-    learning_rate: float = config_key(5e-3, "Adam's learning rate", gt=0)
+    learning_rate: float = config_key(5e-3, "the optimiser's learning rate", gt=0)
+    weight_decay: float = config_key(
+        0.0,
+        "at each gradient step, weight matrices shrink by this times the learning rate (AdamW)",
+        ge=0,
+    )
+    warmup_updates: Integer = config_key(
+        0, "the gradient steps over which the learning rate first rises from 0", ge=0
+    )
     max_grad_norm: float = config_key(0.5, "gradients are clipped to this norm", gt=0)
 
     # The schedule.

@@ -22,6 +22,8 @@ def make_built_in_network(
     encoder: str,
     recurrent: bool,
     memory: str,
+    memory_layers: int,
+    memory_steps: int,
     grounding: bool,
     object_prior: bool | None,
     layer_norm: bool,

@@ -106,6 +106,7 @@ def make_algorithm(
 def make_builtin_network(config: Config, inputs: Inputs) -> nn.Module:
     """Make the network that a config describes. Its weights depend on the config's seed alone."""
     options = {key: getattr(config.train, key) for key in NETWORK_KEYS}
+    del options["emphasise_rare"]  # That needs environments to play in.
     # This restores the CPU's global generator afterwards, and involves no GPU's.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
