@@ -1,6 +1,7 @@
-"""The default settings of PPO and PQN for multi-agent games: one set for each family.
+"""The default settings of PPO and PQN for multi-agent games: the recipes `tuned` and `general`.
 
-They were tuned with PPO, and docs/multi-agent.md shows what they learn. The learning rate falls to
+`tuned` has one set for each family, and docs/multi-agent.md shows what PPO learns with it.
+`general` has the values that the families share, and no shaped reward. The learning rate falls to
 0 once, over the whole run, and there is no exploration bonus. A key with no section is in the
 algorithm's own section, such as `[ppo]`.
 """
@@ -9,8 +10,10 @@ from typing import Any
 
 from torchgrid.game import MultiAgentGame
 
+_TOTAL_STEPS = 5_000_000
+_TOTAL_STEPS_BY_FAMILY = {"foraging": 20_000_000, "rware": 20_000_000, "overcooked": 12_000_000}
+
 _FOR_EVERY_GAME: dict[str, Any] = {
-    "train.total_steps": 5_000_000,
     "epochs": 1,
     "minibatches": 8,
     "gamma": 0.98,
@@ -19,9 +22,8 @@ _FOR_EVERY_GAME: dict[str, Any] = {
 
 _BY_FAMILY: dict[str, dict[str, Any]] = {
     # An agent's own reward gets learning started, and the team's keeps agents from racing for food.
-    "foraging": {"train.total_steps": 20_000_000, "train.hidden": (64, 64, 64), "team_spirit": 0.6},
-    "rware": {"train.total_steps": 20_000_000, "gamma": 0.99, "team_spirit": 0.0},
-    "overcooked": {"train.total_steps": 12_000_000},
+    "foraging": {"train.hidden": (64, 64, 64), "team_spirit": 0.6},
+    "rware": {"gamma": 0.99, "team_spirit": 0.0},
 }
 
 # The log barrier keeps rare actions tried. With an entropy bonus in its place, cooks often learn to
@@ -39,11 +41,21 @@ _PPO_BY_FAMILY: dict[str, dict[str, Any]] = {
 }
 
 
-def multi_agent_recipe(game: MultiAgentGame) -> dict[str, Any]:
+def multi_agent_run_length(game: MultiAgentGame) -> int:
+    """Return the default number of steps, which is the same in every recipe."""
+    return _TOTAL_STEPS_BY_FAMILY.get(game.family_name, _TOTAL_STEPS)
+
+
+def multi_agent_recipe(game: MultiAgentGame, recipe_name: str) -> dict[str, Any]:
     """Return the defaults that PPO and PQN share for a game."""
-    return _FOR_EVERY_GAME | _BY_FAMILY.get(game.family_name, {})
+    settings = _FOR_EVERY_GAME | {"train.total_steps": multi_agent_run_length(game)}
+    if recipe_name == "general":
+        return settings | {"shaped_weight": 0.0}  # A shaped reward is knowledge of the game.
+    return settings | _BY_FAMILY.get(game.family_name, {})
 
 
-def multi_agent_ppo_defaults(game: MultiAgentGame) -> dict[str, Any]:
+def multi_agent_ppo_defaults(game: MultiAgentGame, recipe_name: str) -> dict[str, Any]:
     """Return the defaults that PPO adds to `multi_agent_recipe`."""
+    if recipe_name == "general":
+        return dict(_PPO_FOR_EVERY_GAME)
     return _PPO_FOR_EVERY_GAME | _PPO_BY_FAMILY.get(game.family_name, {})

@@ -1,12 +1,16 @@
-"""The recipe: the default settings that PPO and PQN use for a task.
+"""The recipes: the default settings that PPO and PQN use for a task. `[train] recipe` names one.
 
-PQN is Q-learning without a replay buffer. The recipe depends on the task's family, such as MiniGrid
-or GridWorlds, and on the kind of observation. It is never tuned for a single task.
-docs/training.md explains the values, and docs/results.md shows what they learn.
+- `tuned` depends on the task's family, such as MiniGrid or GridWorlds, and uses prior knowledge of
+  it. It is never tuned for a single task.
+- `general` depends only on the form of the observation, such as integer codes or pixels.
+- `plain` is textbook PPO, and the same for every task.
 
-The learning rate falls to 0 over one *annealing cycle*. It then restarts, and each cycle is twice
-as long as the last. `parts_of(game)` has the objects that define a game's observations (`vision`)
-and the goals that it tells the agent (`missions`).
+PQN is Q-learning without a replay buffer. docs/training.md explains the values, and
+docs/baselines.md compares what they learn.
+
+Except in `plain`, the learning rate falls to 0 over one *annealing cycle*. It then restarts, and
+each cycle is twice as long as the last. `parts_of(game)` has the objects that define a game's
+observations (`vision`) and the goals that it tells the agent (`missions`).
 """
 
 from typing import Any
@@ -16,8 +20,13 @@ from torchgrid.game.overrides import parts_of
 from torchgrid.games import registry
 from torchgrid.trainers.config import algorithms, layers
 from torchgrid.trainers.config.level_choice import default_split
-from torchgrid.trainers.config.multi_agent_recipe import multi_agent_recipe
+from torchgrid.trainers.config.multi_agent_recipe import (
+    multi_agent_ppo_defaults,
+    multi_agent_recipe,
+    multi_agent_run_length,
+)
 from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.migrations.config import format_rules
 
 # A key with no section is in the algorithm's own section, such as `[ppo]`.
 _FOR_EVERY_TASK = {
@@ -30,6 +39,22 @@ _FOR_EVERY_TASK = {
     "explore": ("first_visit",),  # a bonus for each observation that is new in its episode
     "replay_temperature": 1.0,  # It matters only if Prioritized Level Replay is switched on.
 }
+_PPO_FOR_EVERY_TASK = {"entropy": 0.0, "barrier": 0.04, "learning_rate": 4e-3}
+
+# These are the defaults of rl-starter-files, the PPO that MiniGrid's documentation points to. They
+# were not tuned here. Keys that `Settings` switches off anyway are listed for the reader.
+_PLAIN = {
+    "train.recurrent": False,
+    "train.grounding": False,
+    "epochs": 4,
+    "learning_rate": 1e-3,
+    "anneal": False,
+    "gamma": 0.99,
+    "scale_rewards": False,
+    "explore": (),
+    "shaped_weight": 0.0,
+}
+_PLAIN_PPO = {"gae_lambda": 0.95, "clip": 0.2, "entropy": 0.01, "barrier": 0.0}
 
 # Each `total_steps` is a whole number of annealing cycles: 0.5 M + 1 M + 2 M + ... steps.
 # A run stops early at the success rate `stop_at`, but not before `min_steps`.
@@ -55,6 +80,8 @@ def resolve_with_defaults(user_settings: layers.Layer) -> Config:
     config = layers.resolve(user_settings)
     algorithm = algorithms.find(config.train.algo)
     defaults = default_split(config)
+    if config.train.recipe != "tuned":
+        defaults["train.object_prior"] = False
     for key, value in algorithm.defaults(config).items():
         name = key if "." in key else f"{config.train.algo}.{key}"
         defaults[name] = value
@@ -73,19 +100,40 @@ def recipe(config: Config) -> dict[str, Any]:
         Values by key, which `Algorithm.defaults` can return or add to.
     """
     game = registry.first_game(config.env.id)
+    if config.train.recipe == "plain":
+        return _run_length(game, config) | _PLAIN
     if isinstance(game, MultiAgentGame):
-        return multi_agent_recipe(game)
-    settings: dict[str, Any] = dict(_FOR_EVERY_TASK)
-    if _observes_minigrid_cells(game, config):
-        settings["explore"] = ("first_visit", "new_objects")  # also a bonus for new object types
-    if _observes_full_board(game, config):
-        settings["train.encoder"] = "centred"  # It crops the board around the agent.
+        return multi_agent_recipe(game, config.train.recipe)
 
+    settings: dict[str, Any] = dict(_FOR_EVERY_TASK)
+    if config.train.recipe == "tuned":
+        settings |= _with_priors(game, config)
     # A recurrent network needs at least one environment's whole sequence in each minibatch.
     minibatches = config.algorithm.model_dump().get("minibatches", 1)
     if config.env.num_envs < minibatches:
         settings["train.recurrent"] = False
     return _run_length(game, config) | settings
+
+
+def ppo_defaults(config: Config) -> dict[str, Any]:
+    """Return all of PPO's defaults: those of `recipe`, and its own."""
+    if not format_rules(config.train.format).uses_recipe:
+        return {}  # A config file that is older than the recipe keeps its meaning.
+    if config.train.recipe == "plain":
+        return recipe(config) | _PLAIN_PPO
+    game = registry.first_game(config.env.id)
+    if isinstance(game, MultiAgentGame):
+        return recipe(config) | multi_agent_ppo_defaults(game, config.train.recipe)
+    return recipe(config) | _PPO_FOR_EVERY_TASK | late_training_defaults(config)
+
+
+def _with_priors(game: Game, config: Config) -> dict[str, Any]:
+    """Return the settings of `tuned` that rest on knowledge of the game's family."""
+    if _observes_minigrid_cells(game, config):
+        return {"explore": ("first_visit", "new_objects")}  # also a bonus for new object types
+    if _observes_full_board(game, config):
+        return {"train.encoder": "centred"}  # It crops the board around the agent.
+    return {}
 
 
 def late_training_defaults(config: Config) -> dict[str, Any]:
@@ -112,7 +160,9 @@ def _run_length(game: Game, config: Config) -> dict[str, Any]:
     if "total_steps" in user_keys:
         return {}
     length: dict[str, Any]
-    if game.trains_until_solved:
+    if isinstance(game, MultiAgentGame):
+        length = {"train.total_steps": multi_agent_run_length(game)}
+    elif game.trains_until_solved:
         length = dict(_UNTIL_SOLVED_LENGTH)
     elif _observes_full_board(game, config):
         length = dict(_FULL_BOARD_LENGTH)
