@@ -9,6 +9,8 @@ change and a report can tell which runs are comparable. *User code* is what the 
 """
 
 import json
+import os
+import re
 from collections import deque
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -16,6 +18,7 @@ from typing import Any, NotRequired, TypedDict
 CHECKPOINT_FILE = "checkpoint.pt"
 CONFIG_FILE = "config.ini"
 CURVE_FILE = "curve.png"
+KEPT_FOLDER = "checkpoints"  # It holds the earlier checkpoints that a run keeps.
 METRICS_FILE = "metrics.jsonl"
 RECORD_FILE = "record.json"
 VIDEO_FOLDER = "videos"
@@ -84,6 +87,32 @@ def get_series_id(sources: Sources) -> str:
         if "series" in source:
             return source["series"]
     return OLDER_SERIES + " ".join(code[role]["digest"] for role in sorted(code))
+
+
+def kept_checkpoint_path(folder: Path, step: int) -> Path:
+    """Return the path of the checkpoint that the run in a folder keeps for a step."""
+    return folder / KEPT_FOLDER / f"step-{step}.pt"
+
+
+def kept_steps(folder: str | os.PathLike[str]) -> list[int]:
+    """Return the steps of the earlier checkpoints that a run has kept, in ascending order.
+
+    A run keeps some if `[train] keep_checkpoints` is set. Its final checkpoint is not among them.
+    """
+    paths = Path(folder, KEPT_FOLDER).expanduser().glob("step-*.pt")
+    matches = [re.fullmatch(r"step-([1-9][0-9]*)\.pt", path.name) for path in paths]
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def find_run_folder(run: str | os.PathLike[str]) -> Path:
+    """Return a run's folder, given that folder or one of the checkpoint files in it."""
+    path = Path(run).expanduser()
+    if not path.is_file():
+        return path
+    folder = path.parent
+    if folder.absolute().name == KEPT_FOLDER and (folder / ".." / CHECKPOINT_FILE).exists():
+        return folder.absolute().parent
+    return folder
 
 
 def parse_metrics_line(line: bytes) -> MetricsRow | None:

@@ -2,6 +2,7 @@
 
 A checkpoint is a dict of tensors and plain values, so loading one runs no code. `load` upgrades
 earlier versions, and the entries marked * may then be None, as those versions did not record them.
+The earlier checkpoints that a run keeps, in its folder `checkpoints`, have the same format.
 
 | key | holds |
 |---|---|
@@ -39,7 +40,8 @@ from torchgrid.trainers.config import layers
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.migrations.checkpoint import VERSION, meanings_from_config, upgrade
 from torchgrid.trainers.networks.inputs import Inputs
-from torchgrid.trainers.run_files import CHECKPOINT_FILE
+from torchgrid.trainers.run_files import CHECKPOINT_FILE, kept_checkpoint_path, kept_steps
+from torchgrid.validation import check_int
 
 Checkpoint = dict[str, Any]
 """The contents of a checkpoint, with the keys that this module's docstring lists."""
@@ -53,19 +55,55 @@ def save(folder: Path, contents: Checkpoint) -> None:
     save_versioned(folder / CHECKPOINT_FILE, _FILE_KIND, VERSION, contents)
 
 
-def load(run: str | os.PathLike[str]) -> Checkpoint:
+def save_kept(folder: Path, contents: Checkpoint) -> None:
+    """Write a checkpoint among those that a run keeps, whole or not at all."""
+    path = kept_checkpoint_path(folder, contents["progress"]["steps"])
+    path.parent.mkdir(exist_ok=True)
+    save_versioned(path, _FILE_KIND, VERSION, contents)
+
+
+def load(run: str | os.PathLike[str], step: int | None = None) -> Checkpoint:
     """Load a checkpoint of any version, from a run's folder or from the path of the file itself.
+
+    `step` selects one of the checkpoints that the run has kept. None selects its last checkpoint,
+    and so does that checkpoint's own step.
 
     Raises:
         InputError: There is no such file, it is damaged, or a newer torchgrid wrote it.
     """
     run = Path(run).expanduser()
+    if step is not None:
+        return _load_at_step(run, check_int("step", step, 0, 2**63 - 1))
     path = run if run.is_file() else run / CHECKPOINT_FILE
     if not path.exists():
         raise InputError(
             f"there is no {CHECKPOINT_FILE} in {run}: name a folder that `torchgrid train` wrote"
         )
     return upgrade(load_versioned(path, _FILE_KIND, VERSION, _KEYS_OF_EVERY_VERSION))
+
+
+def _load_at_step(run: Path, step: int) -> Checkpoint:
+    steps = kept_steps(run)
+    if step in steps:
+        return load(kept_checkpoint_path(run, step))
+    contents = load(run)
+    last_step = contents["progress"]["steps"]
+    if step == last_step:
+        return contents
+    if run.is_file():
+        raise InputError(
+            f"{run} is the checkpoint of step {last_step}, not {step}: name the run's folder to "
+            "choose a step"
+        )
+    if not steps:
+        raise InputError(
+            f"{run} has only its last checkpoint, of step {last_step}, and none of step {step}: "
+            "train with --train.keep-checkpoints N to keep earlier ones"
+        )
+    listed = ", ".join(str(kept_step) for kept_step in steps)
+    raise InputError(
+        f"{run} kept no checkpoint of step {step}: choose one of {listed}, or its last, {last_step}"
+    )
 
 
 def read_config(contents: Checkpoint) -> Config:

@@ -67,7 +67,7 @@ from torchgrid.trainers.run.user_code import (
     resolve_algorithm,
     resolve_network,
 )
-from torchgrid.trainers.run_files import VIDEO_FOLDER, Sources
+from torchgrid.trainers.run_files import VIDEO_FOLDER, Sources, find_run_folder, kept_steps
 
 # The settings that choose among one task's levels, and so make no sense for another task.
 _LEVEL_KEYS = (
@@ -88,6 +88,7 @@ def evaluate(
     network: UserNetwork | None = None,
     algo: type[Algorithm] | str | None = None,
     transform: Any = None,
+    step: int | None = None,
 ) -> dict[str, Report]:
     """Evaluate a run's policy and record videos. The scores are saved in the run's `evals/N`.
 
@@ -104,6 +105,9 @@ def evaluate(
         algo: The run's algorithm. It is needed only if it is yours and selects actions in its own
             way.
         transform: If the run had a TorchRL transform, a new one like it.
+        step: The step of one of the earlier checkpoints that `[train] keep_checkpoints` has kept.
+            Its scores are saved in `evals/step-STEP/N`, and the names of its videos start with
+            `eval-step-STEP`. None evaluates the last checkpoint.
 
     Returns:
         The reports by name. "eval" is the main one. "eval_train" is on the training levels, if
@@ -118,9 +122,17 @@ def evaluate(
     if env_id:
         env_id = registry.import_id_modules(env_id)
     user_code = UserCode.from_arguments(network, algo)
-    contents = checkpoint.load(run)
-    run_path = Path(run).expanduser()
-    folder = run_path.parent if run_path.is_file() else run_path
+    contents = checkpoint.load(run, step)
+    steps = contents["progress"]["steps"]
+    folder = find_run_folder(run)
+    # An earlier checkpoint's results get other names, so that they can't pass for the final ones.
+    name = "eval"
+    scores_folder = Path("evals")
+    is_kept = steps in kept_steps(folder)
+    if is_kept:
+        name = f"eval-step-{steps}"
+        scores_folder /= f"step-{steps}"
+
     trained_config = checkpoint.read_config(contents)
     config = make_evaluation_config(trained_config, env_id, settings, command="eval")
     given_layer = layers.read_flags(settings or {})
@@ -147,9 +159,7 @@ def evaluate(
     policy.to(config.env.device)
     require_other_tasks_fit(evaluators, policy.module.network)
 
-    reports = {
-        prefix: evaluator.run(policy, name="eval") for prefix, evaluator in evaluators.items()
-    }
+    reports = {prefix: evaluator.run(policy, name=name) for prefix, evaluator in evaluators.items()}
     has_levels_of_run = names_same_levels(config, trained_config)
     # Each report says how many of its episodes were on levels that the network may have trained on.
     shared_counts = count_shared_levels(
@@ -160,17 +170,20 @@ def evaluate(
     main_report = reports["eval"]
     level_table = make_level_table(main_evaluator, main_report)
     if config.eval.maps:  # These are pictures of the policy's actions and values on the board.
-        stem = folder / VIDEO_FOLDER / "eval"
+        stem = folder / VIDEO_FOLDER / name
         main_report.videos.extend(
             draw_policy_maps(levels, main_evaluator, main_report, policy, stem)
         )
 
-    steps = contents["progress"]["steps"]
-    _save_scores(folder, reports, level_table, config, steps, contents["sources"] | level_sources)
+    sources = contents["sources"] | level_sources
+    _save_scores(folder, scores_folder, reports, level_table, config, steps, sources)
     if config.log.wandb:
         dashboard = Wandb(folder, config, contents["progress"]["run_id"])
-        row = report_to_metrics(main_report, "eval") | {"step": steps}
-        dashboard.log(row, main_report.videos, level_table)
+        row = report_to_metrics(main_report, name)
+        if is_kept:  # Its step, videos and table would replace the final ones in wandb's summary.
+            dashboard.log(row, media=())
+        else:
+            dashboard.log(row | {"step": steps}, main_report.videos, level_table)
         dashboard.finish()
     return reports
 
@@ -189,7 +202,7 @@ def film_runs(
     """Record one video of the policies of several runs, side by side on the same level.
 
     Args:
-        runs: The folders of the runs. Their names become the captions.
+        runs: The folders or the checkpoint files of the runs. Their names become the captions.
         path: The .mp4, .webm or .gif file to write.
         env_id: The task to play. None is the task of the first run.
         level_id: The level to play. None is the first level that `evaluate` plays.
@@ -275,17 +288,18 @@ def require_unchanged_level_files(
 
 def _save_scores(
     folder: Path,
+    scores_folder: Path,
     reports: dict[str, Report],
     level_table: list[list[Any]],
     config: Config,
     steps: int,
     sources: Sources,
 ) -> None:
-    """Write `levels.csv` and `scores.json` into a new folder `evals/N` of the run."""
+    """Write `levels.csv` and `scores.json` into a new folder `folder/scores_folder/N`."""
     if not os.access(folder, os.W_OK):
         print(f"torchgrid: the scores are not saved, as {folder} is read-only", file=sys.stderr)
         return
-    eval_folder = make_numbered_folder(lambda number: folder / "evals" / str(number))
+    eval_folder = make_numbered_folder(lambda number: folder / scores_folder / str(number))
     table_path = eval_folder / "levels.csv"
     write_csv(table_path, level_table)
     scores = {

@@ -45,6 +45,7 @@ def load_policy(
     *,
     algo: type[Algorithm] | str | None = None,
     transform: Any = None,
+    step: int | None = None,
 ) -> TensorDictModule:
     """Load the trained policy of a run.
 
@@ -58,6 +59,8 @@ def load_policy(
         transform: If the run had a TorchRL transform, a new one like it. It receives the saved
             state, such as normalisation statistics. The policy does not apply it: give it to the
             environment, or to the `torchgrid.Evaluator` that scores the policy.
+        step: The step of one of the earlier checkpoints that `[train] keep_checkpoints` has kept.
+            None loads the last checkpoint.
 
     Returns:
         A TorchRL policy. It selects actions as its algorithm's `Choice` does without exploration,
@@ -68,11 +71,11 @@ def load_policy(
         `train()` to train it further.
 
     Raises:
-        InputError: There is no checkpoint, it is damaged, it does not fit the network, or the run's
-            game now numbers its actions or objects in another way.
+        InputError: There is no such checkpoint, it is damaged, it does not fit the network, or the
+            run's game now numbers its actions or objects in another way.
     """
     user_code = UserCode.from_arguments(network, algo)
-    contents = checkpoint.load(run)
+    contents = checkpoint.load(run, step)
     checkpoint.require_unchanged_games(
         contents, "the weights don't fit the run's game as it is now"
     )

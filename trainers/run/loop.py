@@ -47,6 +47,7 @@ from torchgrid.trainers.run.early_stopping import EarlyStopping
 from torchgrid.trainers.run.evaluation_curve import next_curve_step
 from torchgrid.trainers.run.factory import make_algorithm
 from torchgrid.trainers.run.held_out import TrainingLevels, read_training_levels, require_held_out
+from torchgrid.trainers.run.kept_checkpoints import CheckpointKeeper
 from torchgrid.trainers.run.log import Log
 from torchgrid.trainers.run.monitor import Monitor
 from torchgrid.trainers.run.run_state import RunState
@@ -140,6 +141,12 @@ class Run:
             self._curriculum = TaskCurriculum(config, self.algorithm.sim, seed)
         self._state = RunState(self.algorithm, self._user_code, self._curriculum)
 
+        self._keeper = None
+        if config.train.keep_checkpoints and ranks.rank() == 0:
+            self._keeper = CheckpointKeeper(
+                run_folder, config.train.keep_checkpoints, config.train.total_steps
+            )
+
         # Only rank 0 has a monitor, which evaluates the policy, and a log, which `logging` opens.
         self._log: Log | None = None
         self._monitor = None
@@ -197,8 +204,9 @@ class Run:
 
             # All ranks must take the same branches below, so each flag is summed over them.
             seconds_unsaved = time.monotonic() - last_save_time
+            is_save_overdue = seconds_unsaved >= self._config.train.checkpoint_seconds
             local_flags = [
-                seconds_unsaved >= self._config.train.checkpoint_seconds,
+                is_save_overdue or self._should_keep_checkpoint(),
                 len(received_signals),
                 ranks.rank() == 0 and self.is_finished(),
             ]
@@ -474,6 +482,12 @@ class Run:
         current = record.fingerprint_user_code(self._user_code, self._config, self._folder)
         record.note_changes_by_run(self._sources, current)
 
+    def _should_keep_checkpoint(self) -> bool:
+        """Return whether to keep a checkpoint of the present step. Only rank 0's answer counts."""
+        if self._keeper is None or self.is_finished():
+            return False
+        return self._keeper.wants(self._progress.steps)
+
     def _save_checkpoint(self) -> None:
         """Gather the state of every rank, and on rank 0 write the checkpoint."""
         parameters = list(self.algorithm.network.parameters())
@@ -506,6 +520,13 @@ class Run:
             "learnt_levels": self._demonstrated_levels,
         }
         checkpoint.save(self._folder, contents)
+
+        # A run that is killed between these writes resumes at this step, and then completes them.
+        if self._keeper is not None:
+            self._keeper.delete_later_than(self._progress.steps)
+            if self._should_keep_checkpoint():
+                self._keeper.keep(contents)
+            self._keeper.delete_surplus()
 
 
 def _join_demonstrated_levels(

@@ -59,6 +59,7 @@ def cross_play(
     level_ids: Any = None,
     network: UserNetwork | Sequence[UserNetwork] | None = None,
     algo: type[Algorithm] | str | Sequence[type[Algorithm] | str] | None = None,
+    step: int | None = None,
 ) -> CrossPlay:
     """Score each ordered pair of multi-agent runs: agent 0 from one, and the rest from the other.
 
@@ -75,6 +76,8 @@ def cross_play(
         network: Your network, for the runs that trained one. From a list of networks, each run
             takes the one with the same name as the network class that it trained.
         algo: Your algorithm, or a list of them, which is matched to the runs as `network` is.
+        step: The step of an earlier checkpoint, which every run must have kept. None takes each
+            run's last checkpoint.
 
     Returns:
         The matrix, with the means of self-play and of cross-play.
@@ -86,7 +89,7 @@ def cross_play(
     if env_id:
         env_id = registry.import_id_modules(env_id)
     _require_different_runs(runs)
-    checkpoints = {str(run): checkpoint.load(run) for run in runs}
+    checkpoints = {str(run): checkpoint.load(run, step) for run in runs}
     trained_configs = {run: checkpoint.read_config(checkpoints[run]) for run in checkpoints}
     for run, trained_config in trained_configs.items():
         _require_multi_agent(run, trained_config.env.id)
@@ -122,7 +125,7 @@ def cross_play(
         evaluator = make_evaluators(config, folder / VIDEO_FOLDER, levels, level_ids)["eval"]
         names = name_runs(list(checkpoints))
         matrix = CrossPlay(evaluator.env.id, names, _play_all_pairs(evaluator, policies), folder)
-        _save(matrix, list(checkpoints), config)
+        _save(matrix, checkpoints, config)
     return matrix
 
 
@@ -231,10 +234,11 @@ def _play_all_pairs(evaluator: Evaluator, policies: list[nn.Module]) -> list[lis
     return reports
 
 
-def _save(matrix: CrossPlay, run_paths: list[str], config: Config) -> None:
+def _save(matrix: CrossPlay, checkpoints: dict[str, Checkpoint], config: Config) -> None:
     scores = {
         **matrix.summary(),
-        "folders": run_paths,
+        "folders": list(checkpoints),
+        "checkpoint_steps": [contents["progress"]["steps"] for contents in checkpoints.values()],
         "settings": layers.non_default_values(config),
         **record.describe_games(config),
     }
