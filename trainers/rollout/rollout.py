@@ -45,9 +45,17 @@ class Rollout:
             `episode_reward`.
         next_observed: The observation after each step, `[T, N, ...]`. Where `done`, it is the first
             of the next episode.
-        bonuses: Each exploration bonus that `reward` includes, by name.
+        bonuses: Each exploration bonus, by name. `reward` includes all but those that have a value
+            head of their own.
         agents_per_env: In a multi-agent game each agent counts as one of the `N`, and this many
             consecutive ones share an environment. Otherwise it is 1.
+        all_observed: `observed`, and the observation after the last step: `[T + 1, N, ...]`.
+            `observed` and `next_observed` are views of it.
+        true_next_observed: Like `next_observed`, but where `done` it is the last observation of the
+            episode that ended. It is empty unless a bonus asks for it with `reads_true_next`.
+        lr_scale: The fraction of the learning rate that annealing has left, from 1 to 0.
+        late_share: The factor that applies late in a run, which `lr_scale` includes already.
+        bonus_metrics: The numbers that the bonuses have returned to log, as `NAME/KEY`.
     """
 
     observed: Fields
@@ -64,6 +72,11 @@ class Rollout:
     next_observed: Fields = field(default_factory=dict)
     bonuses: Fields = field(default_factory=dict)
     agents_per_env: int = 1
+    all_observed: Fields = field(default_factory=dict)
+    true_next_observed: Fields = field(default_factory=dict)
+    lr_scale: float = 1.0
+    late_share: float = 1.0
+    bonus_metrics: dict[str, Tensor | float] = field(default_factory=dict)
 
     not_saved = ("_totals",)  # A checkpoint leaves this cache out, if an algorithm keeps a rollout.
 
@@ -75,13 +88,18 @@ class Rollout:
         """
         return self.done.numel() // self.agents_per_env * ranks.size()
 
+    @property
+    def all_starts(self) -> Tensor:
+        """Whether each of `all_observed` is the first observation of an episode, `[T + 1, N]`."""
+        return torch.cat([self.start[:1], self.done])
+
     def metrics(self) -> dict[str, float]:
         """Summarise the rollout for a run's log.
 
         Returns:
             The number of `episodes` that ended, and their `mean_return`, `success_rate` and
             `mean_length` if any did. With exploration bonuses, `bonus/NAME` is each one's mean per
-            step, and `bonus` is the sum of those.
+            step, `bonus` is the sum of those, and `bonus/NAME/KEY` is a number that it returned.
         """
         num_episodes, *totals = self._totals.read()
         episode_totals = totals[: len(_EPISODE_METRICS)]
@@ -96,6 +114,8 @@ class Rollout:
             metrics["bonus"] = sum(bonus_means)
             for name, mean in zip(self.bonuses, bonus_means, strict=True):
                 metrics[f"bonus/{name}"] = mean
+        for name, number in self.bonus_metrics.items():
+            metrics[f"bonus/{name}"] = float(number)
         return metrics
 
     def prefetch_metrics(self) -> AsyncRead:
@@ -119,7 +139,7 @@ class Rollout:
             value = getattr(self, declared.name)
             if declared.name == "memory":
                 sliced[declared.name] = value[:count]
-            elif isinstance(value, dict):
+            elif isinstance(value, dict) and declared.name != "bonus_metrics":
                 sliced[declared.name] = {name: item[:, :count] for name, item in value.items()}
             elif isinstance(value, Tensor):
                 sliced[declared.name] = value[:, :count]
