@@ -89,7 +89,7 @@ class RecurrentLoop:
     """The compiled forward and backward steps for one call of a recurrent cell in a network.
 
     Args:
-        cell: A `Memory`, which is a module whose `step(*inputs, state)` returns the next state.
+        cell: A `Memory`: a module whose `flat_step(*inputs, state)` returns the next state.
         inputs: An example of each input of its `step`, `[N, ...]`.
         memory: An example of its hidden state, `[N, size]`.
 
@@ -102,7 +102,7 @@ class RecurrentLoop:
     """
 
     def __init__(self, cell: nn.Module, inputs: Sequence[Tensor], memory: Tensor) -> None:
-        self._step: Callable[..., Tensor] = cell.step  # type: ignore[assignment]
+        self._step: Callable[..., Tensor] = cell.flat_step  # type: ignore[assignment]
         self._example_inputs = [tensor.detach() for tensor in inputs]
         self._example_state = memory.detach()
         self._dry_run = DryRun(

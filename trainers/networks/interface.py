@@ -8,7 +8,9 @@ with `B` samples along its first dimension.
 - A recurrent network has `forward(observed, memory, starts)`, where `memory` is the hidden state.
   It returns the logits, the values and the next hidden state.
 
-The trainers call every network through `run_network`, which hides that difference.
+The trainers call every network through `run_network`, which hides that difference. It takes and
+returns the hidden state as one flat tensor, even if the network declares several (see
+`hidden_state.py`).
 """
 
 import functools
@@ -22,6 +24,7 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.game import Fields
 from torchgrid.trainers.fast.deduplication import select_samples
+from torchgrid.trainers.networks.hidden_state import pack, unpack
 from torchgrid.trainers.networks.previous_step import previous_step_fields
 from torchgrid.trainers.networks.traits import memory_size, reads_previous
 
@@ -37,7 +40,7 @@ def run_network(
     Args:
         network: A feed-forward or a recurrent network.
         observed: The observation's fields, each `[B, ...]`.
-        memory: The hidden state before the first step, `[N, memory_size]`.
+        memory: The flat hidden state before the first step, `[N, memory_size]`.
         starts: Whether each step is the first of an episode, `[T, N]`.
 
     Returns:
@@ -50,16 +53,17 @@ def run_network(
     batch_size = observed["observation"].shape[0]
     next_memory = memory
     if memory_size(network):
-        outputs = network(observed, memory, starts)
-        _require_tensors(outputs, ("logits", "value", "memory"))
-        logits, value, next_memory = outputs
+        outputs = network(observed, unpack(network, memory), starts)
+        _require_outputs(outputs, ("logits", "value", "memory"))
+        logits, value, next_state = outputs
+        next_memory = pack(network, next_state)
         if next_memory.shape != memory.shape:
             raise _shape_error("a memory", next_memory, "[N, memory_size]", list(memory.shape))
     else:
         outputs = network(observed)
         if isinstance(outputs, Tensor):
             outputs = outputs, outputs.new_zeros(batch_size)
-        _require_tensors(outputs, ("logits", "value"))
+        _require_outputs(outputs, ("logits", "value"))
         logits, value = outputs
     if logits.shape[:-1] != (batch_size,):
         raise _shape_error("logits", logits, "[B, actions]", f"B = {batch_size}")
@@ -123,10 +127,10 @@ def example_observations(sim: Simulator, network: nn.Module, batch_size: int) ->
     return observed
 
 
-def _require_tensors(outputs: object, names: tuple[str, ...]) -> None:
-    """Raise an error unless `outputs` holds exactly one tensor for each name."""
+def _require_outputs(outputs: object, names: tuple[str, ...]) -> None:
+    """Raise an error unless `outputs` has one item for each name, and the first two are tensors."""
     if isinstance(outputs, tuple | list):
-        if len(outputs) == len(names) and all(isinstance(item, Tensor) for item in outputs):
+        if len(outputs) == len(names) and all(isinstance(item, Tensor) for item in outputs[:2]):
             return
         found = f"({', '.join(type(item).__name__ for item in outputs)})"
     else:

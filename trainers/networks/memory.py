@@ -4,11 +4,14 @@ In the public names of this package, a *memory* is a recurrent cell or its hidde
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchgrid.errors import InputError
 from torchgrid.trainers.fast.tracing import try_compiled_loop
+from torchgrid.trainers.networks.hidden_state import StateSize, join_state, split_state
 
 
 class Memory(nn.Module):
@@ -24,10 +27,12 @@ class Memory(nn.Module):
     for a larger `T`.
 
     Attributes:
-        size: The length of one environment's hidden state.
+        size: The length of one environment's hidden state. It may instead be a dict of shapes, such
+            as `{"map": (9, 9), "count": 1}`. Every method then takes and returns the hidden state
+            as a dict of float tensors, here `[N, 9, 9]` and `[N, 1]`.
     """
 
-    size: int
+    size: StateSize
 
     def read(self, inputs: Tensor) -> Sequence[Tensor]:
         """Do the work that needs no hidden state, such as projecting the inputs.
@@ -42,7 +47,7 @@ class Memory(nn.Module):
         """
         return [inputs]
 
-    def step(self, *tensors: Tensor) -> Tensor:
+    def step(self, *tensors: Any) -> Any:
         """Advance the hidden state by one step.
 
         Args:
@@ -54,32 +59,45 @@ class Memory(nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method step(inputs, memory)")
 
-    def output(self, memory: Tensor) -> Tensor:
+    def output(self, memory: Any) -> Tensor:
         """Compute what the next layer receives.
 
         Args:
             memory: The hidden state after each step, `[T * N, size]`.
 
         Returns:
-            The cell's outputs. By default they are the whole hidden state.
+            The cell's outputs. By default they are the whole hidden state. A cell whose hidden
+            state is a dict must override this method.
         """
+        if not isinstance(memory, Tensor):
+            raise InputError(
+                f"the hidden state of {type(self).__name__} is a dict, so it needs a method "
+                "output(memory) that returns the tensor for the next layer"
+            )
         return memory
 
-    def forward(self, inputs: Tensor, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, memory: Any, starts: Tensor) -> tuple[Tensor, Any]:
+        memory = join_state(self.size, memory)
         step_inputs = self.read(inputs)
         continues = (~starts[:, :, None]).to(memory.dtype)  # [T, N, 1], 0 where an episode starts
         # This gives None unless a trainer is tracing the network in order to compile it.
         states = try_compiled_loop(self, step_inputs, memory, continues)
         if states is None:
             states = self._unroll(step_inputs, memory, continues)
-        return self.output(states.flatten(0, 1)), states[-1]
+        outputs = self.output(split_state(self.size, states.flatten(0, 1)))
+        return outputs, split_state(self.size, states[-1])
+
+    def flat_step(self, *tensors: Tensor) -> Tensor:
+        """Call `step`, but take and return the hidden state as one flat tensor `[N, H]`."""
+        *step_inputs, memory = tensors
+        return join_state(self.size, self.step(*step_inputs, split_state(self.size, memory)))
 
     def _unroll(self, step_inputs: Sequence[Tensor], memory: Tensor, continues: Tensor) -> Tensor:
         """Return the hidden state after each step, `[T, N, size]`, from a plain Python loop."""
         by_step = [tensor.unflatten(0, continues.shape[:2]).unbind() for tensor in step_inputs]
         states = []
         for *inputs_now, continues_now in zip(*by_step, continues.unbind(), strict=True):
-            memory = self.step(*inputs_now, memory * continues_now)
+            memory = self.flat_step(*inputs_now, memory * continues_now)
             states.append(memory)
         if len(states) == 1:
             return memory[None]  # A view saves the copy that `stack` makes.
@@ -170,7 +188,7 @@ class LSTM(Memory):
         return torch.cat([output, cell_state], 1)
 
     def output(self, memory: Tensor) -> Tensor:
-        return memory[:, : self.size // 2]
+        return memory[:, : memory.shape[1] // 2]
 
 
 RECURRENT_CELLS: dict[str, type[GRU | MinGRU | LSTM]] = {

@@ -1,23 +1,23 @@
 """What a network declares about itself, for the trainers to act on.
 
 A network is any `nn.Module`, so there is no base class to declare these things in. Each trait is an
-optional attribute of the module, and this file is the only place that reads those attributes.
+optional attribute of the module, and the trainers read those attributes only through this file.
+The exception is the form of the hidden state, which `hidden_state.py` reads.
 """
 
-import operator
 from typing import NamedTuple
 
 from torch import nn
 
-from torchgrid.errors import InputError
+from torchgrid.trainers.networks.hidden_state import declared_size, flat_size
 
 
 class NetworkTraits(NamedTuple):
     """The traits of one network. The defaults hold for a network that declares nothing.
 
     Attributes:
-        memory_size: The length of one environment's hidden state. It is 0 if the network is not
-            recurrent.
+        memory_size: The length of one environment's hidden state, as one flat tensor. It is 0 if
+            the network is not recurrent.
         reads_previous: Whether the network, or any layer in it, also reads the fields
             `previous_action` and `previous_reward`.
         object_prior: Whether its first layer starts with larger weights for objects, such as keys
@@ -49,7 +49,7 @@ def network_traits(network: nn.Module) -> NetworkTraits:
     This visits every layer, so call it once, outside any loop over steps.
 
     Raises:
-        InputError: The network's `memory_size` is not a whole number of at least 0.
+        InputError: The network's `memory_size` is neither a length nor a dict of shapes.
     """
     return NetworkTraits(
         memory_size=memory_size(network),
@@ -66,19 +66,9 @@ def memory_size(network: nn.Module) -> int:
     """Read the trait `memory_size` alone, which is cheap enough to do at every step.
 
     Raises:
-        InputError: It is not a whole number of at least 0.
+        InputError: It is neither a length nor a dict of shapes.
     """
-    declared = getattr(network, "memory_size", 0)
-    try:
-        size = operator.index(declared)
-    except TypeError:
-        size = None
-    if size is None or size < 0:
-        raise InputError(
-            f"the network's memory_size must be one whole number, not {declared!r}: keep the whole "
-            "memory in one tensor [N, memory_size], and split or reshape it inside forward"
-        )
-    return size
+    return flat_size(declared_size(network))
 
 
 def reads_previous(network: nn.Module) -> bool:
