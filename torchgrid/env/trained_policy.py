@@ -52,13 +52,14 @@ def require_policy_fits(policy: Any, env: Any) -> None:
     if not isinstance(policy, TrainedPolicy):
         return
     while isinstance(env, TransformedEnv):
-        if _rewrites_actions(env):
+        if rewrites_actions(env):
             return
         env = env.base_env
     require_transferable(policy.meanings, meanings_of(env.sim), f"the policy doesn't fit {env.id}")
 
 
-def _rewrites_actions(env: TransformedEnv) -> bool:
+def rewrites_actions(env: TransformedEnv) -> bool:
+    """Return whether an environment's transform changes the actions before they reach the game."""
     # `in_keys_inv` lists the inputs that a transform changes. A submodule that is not a transform
     # lacks that attribute.
     return any(getattr(module, "in_keys_inv", None) for module in env.transform.modules())

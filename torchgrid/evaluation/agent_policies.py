@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.env.multi_agent_env import GROUP
 from torchgrid.errors import InputError
+from torchgrid.evaluation.output_recorder import OUTPUT_KEYS
 from torchgrid.game.multi_agent import agent_shape
 
 ACTION_KEY = (GROUP, "action")
@@ -40,6 +41,9 @@ class AgentPolicies:
             its agent's action is used. Any other is given its agent's, and sets `action` `[N]`.
         env: The environment, without any transforms.
 
+    Attributes:
+        written: For each agent, the tensordict `[N]` that its policy wrote at the latest step.
+
     Raises:
         InputError: The policies are not one for each agent of a multi-agent game.
     """
@@ -50,6 +54,7 @@ class AgentPolicies:
         self._env = env
         # What each policy's previous step left behind, by its agent's index.
         self._carried: dict[int, TensorDictBase] = {}
+        self.written: list[TensorDictBase] = []
 
     def reset(self) -> None:
         """Forget what the policies have written, since new episodes start."""
@@ -57,35 +62,44 @@ class AgentPolicies:
 
     def __call__(self, team_input: TensorDictBase) -> TensorDictBase:
         """Set `("agents", "action")` `[N, A]` in the team's tensordict, and return that."""
-        actions = []
-        # A team's policy that plays several agents runs once. These are its actions, by its `id`.
-        team_actions: dict[int, Tensor] = {}
+        self.written = []
+        # A team's policy that plays several agents runs once. This is what it wrote, by its `id`.
+        team_outputs: dict[int, TensorDictBase] = {}
         for index, policy in enumerate(self._policies):
             if policy is None:
-                actions.append(self._act_randomly(index, team_input))
+                self.written.append(self._act_randomly(index, team_input))
             elif _is_team_policy(policy):
-                if id(policy) not in team_actions:
-                    team_actions[id(policy)] = self._act_as_team(index, team_input)
-                actions.append(team_actions[id(policy)][:, index])
+                if id(policy) not in team_outputs:
+                    team_outputs[id(policy)] = self._act_as_team(index, team_input)
+                self.written.append(team_outputs[id(policy)][:, index])
             else:
-                actions.append(self._act_as_agent(index, team_input))
+                self.written.append(self._act_as_agent(index, team_input))
+        actions = [output["action"].long() for output in self.written]
         return team_input.set(ACTION_KEY, torch.stack(actions, 1))
 
-    def _act_randomly(self, index: int, team_input: TensorDictBase) -> Tensor:
+    def _act_randomly(self, index: int, team_input: TensorDictBase) -> TensorDictBase:
+        """Return a tensordict `[N]` with a random `action`, and the `probs` of all actions."""
         sim = self._env.sim
+        action_count = len(sim.game.actions)
         action_mask = team_input.get((GROUP, "action_mask"), None)
         if action_mask is None:
-            return torch.randint(len(sim.game.actions), (sim.num_envs,), device=sim.device)
-        return torch.multinomial(action_mask[:, index].float(), 1).squeeze(1)
+            weights = torch.ones(sim.num_envs, action_count, device=sim.device)
+            action = torch.randint(action_count, (sim.num_envs,), device=sim.device)
+        else:
+            weights = action_mask[:, index].float()
+            action = torch.multinomial(weights, 1).squeeze(1)
+        probabilities = weights / weights.sum(1, keepdim=True)
+        return TensorDict({"action": action, "probs": probabilities}, [sim.num_envs])
 
-    def _act_as_team(self, index: int, team_input: TensorDictBase) -> Tensor:
-        """Run an agent's policy on the whole team, and return the actions `[N, A]`."""
+    def _act_as_team(self, index: int, team_input: TensorDictBase) -> TensorDictBase:
+        """Run an agent's policy on the whole team, and return what it wrote, `[N, A]`."""
         output = self._run_policy(index, team_input.copy())
         shape = (self._env.sim.num_envs, len(self._policies))
-        return _checked_actions(output, ACTION_KEY, shape, index)
+        _check_actions(output, ACTION_KEY, shape, index)
+        return output[GROUP].select("action", "action_log_prob", *OUTPUT_KEYS, strict=False)
 
-    def _act_as_agent(self, index: int, team_input: TensorDictBase) -> Tensor:
-        """Run an agent's policy on that agent's own tensordict, and return the actions `[N]`."""
+    def _act_as_agent(self, index: int, team_input: TensorDictBase) -> TensorDictBase:
+        """Run an agent's policy on that agent's own tensordict, and return that, `[N]`."""
         sim = self._env.sim
         agent_input = TensorDict({}, [sim.num_envs], device=sim.device)
         agent_input.update(team_input[GROUP].exclude("action")[:, index])
@@ -93,7 +107,8 @@ class AgentPolicies:
         agent_input["agent_index"] = torch.full((sim.num_envs,), index, device=sim.device)
         agent_input["episode_reward"] = sim.world["agent_returns"][:, index, None].clone()
         output = self._run_policy(index, agent_input)
-        return _checked_actions(output, "action", (sim.num_envs,), index)
+        _check_actions(output, "action", (sim.num_envs,), index)
+        return output
 
     def _run_policy(self, index: int, policy_input: TensorDictBase) -> TensorDictBase:
         """Call an agent's policy with a new input, and with what it wrote at its earlier steps."""
@@ -140,14 +155,13 @@ def _is_team_policy(policy: Any) -> bool:
     return any(key == GROUP or (isinstance(key, tuple) and key[0] == GROUP) for key in keys)
 
 
-def _checked_actions(
+def _check_actions(
     output: TensorDictBase, key: str | tuple[str, str], shape: tuple[int, ...], index: int
-) -> Tensor:
-    """Return the actions that the policy of agent `index` wrote under `key`, as int64."""
+) -> None:
+    """Check the actions that the policy of agent `index` wrote under `key`."""
     actions = output.get(key, None)
     requirement = f"the policy of agent {index} must set {key!r} to integers of shape {list(shape)}"
     if not isinstance(actions, Tensor):
         raise InputError(f"{requirement}, but it set no such tensor")
     if actions.shape != shape or actions.is_floating_point() or actions.dtype == torch.bool:
         raise InputError(f"{requirement}, not {actions.dtype} {list(actions.shape)}")
-    return actions.long()

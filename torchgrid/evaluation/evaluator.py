@@ -98,7 +98,12 @@ class Evaluator:
             (the highest), or a function from `Report.per_episode` to their indices.
         views: The cameras, as `RenderView`s. Each episode gets one video from each.
         agent_id: The agent that the videos' views follow, in a multi-agent game. None is the first.
-        caption: Add the step, return and mission to each frame.
+        caption: Add the mission, step and return to each frame.
+        overlay: Add the policy's action probabilities, or its Q-values, and its value to each
+            frame. This implies `keep_outputs`.
+        keep_outputs: Record those numbers while the policy plays, as the `policy_outputs` of each
+            `episode`. A policy from `load_policy` reports them. Any other does so by writing
+            `logits`, `probs` or `action_value`, and `state_value`, beside its `action`.
         render_mode: "window" also shows each recorded episode on the screen, and "headless" does
             not. The number 0 stands for "window", and 1 for "headless".
         transform: The TorchRL transform that the policy was trained behind, such as `CatFrames`.
@@ -131,6 +136,8 @@ class Evaluator:
         views: Sequence[RenderView | int | str] = (RenderView.FULL_SIM_STATE,),
         agent_id: int | None = None,
         caption: bool = True,
+        overlay: bool = False,
+        keep_outputs: bool = False,
         render_mode: int | str = "headless",
         transform: Any = None,
         level_ids: Any = None,
@@ -153,6 +160,8 @@ class Evaluator:
             views = [views]
         self._views = [parse_view(view) for view in views]
         self._caption = caption
+        self._overlay = overlay
+        self._keeps_outputs = keep_outputs or overlay
         self._video_count = check_int("videos", videos, 0, _MAX_VIDEOS)
         self._video_dir = None if video_dir is None else Path(video_dir).expanduser()
         self._viewer_options: dict[str, Any] = {"render_mode": render_mode}
@@ -213,8 +222,9 @@ class Evaluator:
 
         A policy that torchgrid has trained runs as compiled code, which is several times as fast.
         If the cache lacks that code, this prints a note and waits for the compiler. The policy runs
-        uncompiled, through TorchRL, with any one of `metrics`, a `transform` or `compile=False`. It
-        also runs uncompiled for fewer than 64 episodes, unless `compile` is True.
+        uncompiled, through TorchRL, with any one of `metrics`, a `transform`, `overlay`,
+        `keep_outputs` or `compile=False`. It also runs uncompiled for fewer than 64 episodes,
+        unless `compile` is True.
 
         A multi-agent game also takes a list with one policy for each agent, which runs uncompiled.
         Each is called with its own agent's tensordict `[N]`, and sets `action` `[N]`. None is a
@@ -334,6 +344,9 @@ class Evaluator:
         batch_of_one = merge_fields(sim.source(level_id), engine_fields)
         first_state = {name: value[0] for name, value in batch_of_one.items()}
         episode = Episode.at(self.env.id, sim, first_state, actions[was_played].tolist())
+        if batch.outputs is not None:
+            outputs = batch.outputs.episode_outputs(env_index, len(episode.actions))
+            episode = replace(episode, policy_outputs=outputs)
         return replace(episode, answers=batch.answers.get(env_index))
 
     def missions(self) -> list[str]:
@@ -367,7 +380,7 @@ class Evaluator:
         arguments, and never on what the compiler's cache holds.
         """
         sim = self.env.sim
-        needs_tensordicts = bool(self._metrics) or self._transform is not None
+        needs_tensordicts = self._metrics or self._transform is not None or self._keeps_outputs
         if needs_tensordicts or not isinstance(policy, SimulatorPolicy):
             return None
         is_worth_compiling = sim.num_envs >= _MIN_COMPILED_EPISODES or sim.compile_context.strict
@@ -406,7 +419,12 @@ class Evaluator:
         with (
             self._as_one_evaluation(policy),
             PolicyRunner(
-                policy, self.env, greedy=self._greedy, seed=self._seed, transform=self._transform
+                policy,
+                self.env,
+                greedy=self._greedy,
+                seed=self._seed,
+                transform=self._transform,
+                keep_outputs=self._keeps_outputs,
             ) as runner,
         ):
             for level_ids in self.level_ids.split(_BATCH_SIZE):

@@ -20,8 +20,10 @@ from torchrl.modules.utils import get_primers_from_module
 
 from torchgrid import global_generators
 from torchgrid.env.grid_env import GridEnv
-from torchgrid.env.trained_policy import require_policy_fits
+from torchgrid.env.multi_agent_env import GROUP
+from torchgrid.env.trained_policy import require_policy_fits, rewrites_actions
 from torchgrid.evaluation.agent_policies import AgentPolicies, is_policy_list
+from torchgrid.evaluation.output_recorder import StepOutputs, read_outputs, wanting_outputs
 from torchgrid.evaluation.transforms import ActionRecorder, frozen_copy
 from torchgrid.game.multi_agent import MultiAgentGame, require_one_agent
 
@@ -96,9 +98,13 @@ class PolicyRunner:
         greedy: Take the likeliest action instead of a sampled one.
         seed: For the policy's random draws, or None for a random seed.
         transform: The TorchRL transform that the policy was trained behind. A copy is used.
+        keep_outputs: Ask the policy for its action probabilities and value at each step.
 
     Attributes:
         language_policy: The policy if it is a `LanguagePolicy`, and otherwise None.
+        keeps_outputs: The argument `keep_outputs`.
+        outputs: With `keep_outputs`, what each agent's policy reported when it last acted.
+        plays_policy_actions: Whether the policy's actions reach the game unchanged.
     """
 
     def __init__(
@@ -109,6 +115,7 @@ class PolicyRunner:
         greedy: bool = False,
         seed: int | None = None,
         transform: Transform | None = None,
+        keep_outputs: bool = False,
     ) -> None:
         game = env.sim.game
         if policy is RANDOM_POLICY and isinstance(game, MultiAgentGame):
@@ -122,6 +129,11 @@ class PolicyRunner:
         self._seed = seed
         self._skips_ended = isinstance(policy, SkipsEnded) and policy.skips_ended
         self._contexts = contextlib.ExitStack()
+        self._is_multi_agent = isinstance(game, MultiAgentGame)
+        self._action_count = len(game.actions)
+        self.keeps_outputs = keep_outputs
+        self.outputs: list[StepOutputs] = []
+        self.plays_policy_actions = True
 
         self._env = env
         self._action_recorder: ActionRecorder | None = None
@@ -130,6 +142,7 @@ class PolicyRunner:
             # A transform may change the policy's actions, so those that reach the game are noted.
             self._action_recorder = ActionRecorder(self._action_key)
             self._env = TransformedEnv(env, Compose(self._action_recorder, *transforms))
+            self.plays_policy_actions = not rewrites_actions(self._env)
         for entry in _list_policies(policy):
             # A policy that torchgrid trained is refused if it learnt other observations or actions.
             require_policy_fits(entry, self._env)
@@ -155,6 +168,8 @@ class PolicyRunner:
         self._contexts.enter_context(
             evaluation_mode(self._original_policy, self._device, self._seed)
         )
+        if self.keeps_outputs:
+            self._contexts.enter_context(wanting_outputs())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -173,7 +188,17 @@ class PolicyRunner:
 
     def step(self, policy_input: TensorDictBase) -> TensorDictBase:
         """Act once, and return the transition: the input with its `action` and `next` added."""
+        self.act(policy_input)
+        return self.take_action(policy_input)
+
+    def act(self, policy_input: TensorDictBase) -> None:
+        """Do the first half of `step`: add the policy's `action` to its input."""
         policy_input.update(self._act(policy_input))
+        if self.keeps_outputs:
+            self.outputs = self._read_outputs(policy_input)
+
+    def take_action(self, policy_input: TensorDictBase) -> TensorDictBase:
+        """Do the second half of `step`: step the environment, and return the transition."""
         transition = self._env.step(policy_input)
         if self.language_policy is not None:
             self.language_policy.record_outcome(transition["next"])
@@ -196,6 +221,17 @@ class PolicyRunner:
         if self._skips_ended:
             policy_input.set(ENDED_KEY, policy_input["done"])
         return policy_input
+
+    def _read_outputs(self, written: TensorDictBase) -> list[StepOutputs]:
+        """Return each agent's outputs, given the tensordict in which the policy has just acted."""
+        if self._agent_policies is not None:
+            return [read_outputs(by_agent) for by_agent in self._agent_policies.written]
+        if self._is_multi_agent:
+            return [read_outputs(by_agent) for by_agent in written[GROUP].unbind(1)]
+        if self._original_policy is RANDOM_POLICY and self.plays_policy_actions:
+            uniform = torch.full((len(written), self._action_count), 1 / self._action_count)
+            return [StepOutputs("probability", uniform, value=None)]
+        return [read_outputs(written)]
 
 
 def _list_policies(policy: Any) -> list[Any]:

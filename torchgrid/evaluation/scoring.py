@@ -18,6 +18,7 @@ from torchgrid.engine import trials
 from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.evaluation.episodes import play_episodes
+from torchgrid.evaluation.output_recorder import OutputRecorder
 from torchgrid.evaluation.policy_runner import PolicyRunner
 from torchgrid.evaluation.report import name_agent_returns, name_trial_scores
 from torchgrid.evaluation.simulator_policy import EpisodePlayer
@@ -45,11 +46,13 @@ class PlayedBatch(NamedTuple):
             A agents it is `[N, steps, A]`.
         answers: By env index, a language model's answer at each step. It is empty for any other
             policy.
+        outputs: The policy's action probabilities and values, if the runner kept them.
     """
 
     scores: TensorDict
     actions: Tensor
     answers: dict[int, list[str]]
+    outputs: OutputRecorder | None = None
 
 
 def play_batch(
@@ -119,6 +122,9 @@ class _BatchInProgress:
         self._ended = torch.zeros(sim.num_envs, dtype=torch.bool, device=sim.device)
         self._actions: list[Tensor] = []
         self._answers: dict[int, list[str]] = {}
+        self._outputs = None
+        if runner.keeps_outputs:
+            self._outputs = OutputRecorder(are_game_actions=runner.plays_policy_actions)
         self._extra_scores = {
             name: torch.zeros(sim.num_envs, device=sim.device) for name in metrics
         }
@@ -138,6 +144,8 @@ class _BatchInProgress:
         actions = runner.played_actions(transition)
         actions = torch.where(unsqueeze_like(self._ended, actions), NO_ACTION, actions)
         self._actions.append(actions.short())
+        if self._outputs is not None:
+            self._outputs.add(runner.outputs)
         if runner.language_policy is not None:
             self._extra_scores["unreadable"] += transition["unreadable"]
             for env_index, answer in runner.language_policy.answers.items():
@@ -157,6 +165,7 @@ class _BatchInProgress:
             scores=_final_scores(self._sim, self._extra_scores, self._episode_count),
             actions=torch.stack(self._actions, 1).cpu(),
             answers=self._answers,
+            outputs=self._outputs,
         )
 
     def _add_metrics(self, transition: TensorDictBase, state_before: TensorDict) -> None:

@@ -1,7 +1,8 @@
 """Draws the two views from above: the whole board, and only what one agent observes.
 
-Each public function takes a `Scene`, which is one environment's state, and the frame's (height,
-width) in pixels. It returns uint8 `[height, width, 3]`.
+Each `draw` function takes a `Scene`, which is one environment's state, and the frame's (height,
+width) in pixels. It returns uint8 `[height, width, 3]`. The `lay_out` functions only choose what
+each cell shows.
 
 A position is a cell's index in the flattened board. An overlay is what is drawn on top of a cell:
 agents, the lines that trace their paths, and a badge for what an agent carries or a box contains.
@@ -14,6 +15,7 @@ view, and `looks` for what to draw.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,26 +33,50 @@ from torchgrid.render.scene import (
 from torchgrid.render.tiles import HIGHLIGHT_OFFSET, cached_atlas
 
 
+class Layout(NamedTuple):
+    """What each cell of a picture shows.
+
+    Attributes:
+        cells: `[rows, columns]`, the value that selects each cell's tile.
+        overlays: What is drawn on top, by (row, column).
+    """
+
+    cells: np.ndarray
+    overlays: dict[tuple[int, int], Overlay]
+
+
 def draw_full_state(scene: Scene, frame_shape: Shape) -> np.ndarray:
     """Draw the whole level (the episode's layout). If the agent sees only a part, highlight it."""
-    cells = scene.cells.copy()
-    if not scene.observer.full:
-        # Each cell's value selects its tile, and the values from this offset up are highlighted.
-        cells.ravel()[scene.visible_positions()] += HIGHLIGHT_OFFSET
-    return _draw_level(scene, cells, scene.overlays(), frame_shape)
+    return _draw_centred(scene.game, lay_out_full_state(scene), frame_shape, sprites.WHITE)
 
 
 def draw_without_highlight(scene: Scene, frame_shape: Shape) -> np.ndarray:
     """Draw the whole level, without showing what the agent sees."""
-    return _draw_level(scene, scene.cells, scene.overlays(), frame_shape)
+    layout = _crop_to_level(scene, scene.cells, scene.overlays())
+    return _draw_centred(scene.game, layout, frame_shape, sprites.WHITE)
 
 
 def draw_observation(scene: Scene, frame_shape: Shape) -> np.ndarray:
     """Draw only what the agent observes, with its own trace on the cells that it sees."""
+    background = sprites.WHITE if scene.observer.full else sprites.UNSEEN
+    return _draw_centred(scene.game, lay_out_observation(scene), frame_shape, background)
+
+
+def lay_out_full_state(scene: Scene) -> Layout:
+    """Choose the tiles of `draw_full_state`."""
+    cells = scene.cells.copy()
+    if not scene.observer.full:
+        # Each cell's value selects its tile, and the values from this offset up are highlighted.
+        cells.ravel()[scene.visible_positions()] += HIGHLIGHT_OFFSET
+    return _crop_to_level(scene, cells, scene.overlays())
+
+
+def lay_out_observation(scene: Scene) -> Layout:
+    """Choose the tiles of `draw_observation`."""
     if scene.observer.full:
         picture_indices = {position: position for position in range(scene.cells.size)}
         overlays = _visible_overlays(scene, picture_indices, quarter_turns=0)
-        return _draw_level(scene, scene.cells, overlays, frame_shape)
+        return _crop_to_level(scene, scene.cells, overlays)
 
     cells, positions = scene.window()
     quarter_turns = 0
@@ -73,7 +99,7 @@ def draw_observation(scene: Scene, frame_shape: Shape) -> np.ndarray:
         overlays[agent_index] = overlays[agent_index]._replace(badge=carried[0])
 
     by_cell = {divmod(index, cells.shape[1]): overlay for index, overlay in overlays.items()}
-    return _draw_centred(scene.game, cells, by_cell, frame_shape, sprites.UNSEEN)
+    return Layout(cells, by_cell)
 
 
 def _visible_overlays(
@@ -113,27 +139,20 @@ def _visible_overlays(
     return overlays
 
 
-def _draw_level(
-    scene: Scene, cells: np.ndarray, overlays: dict[int, Overlay], frame_shape: Shape
-) -> np.ndarray:
-    """Crop any padding from a board's `cells`, and draw them. `overlays` is keyed by position."""
+def _crop_to_level(scene: Scene, cells: np.ndarray, overlays: dict[int, Overlay]) -> Layout:
+    """Crop any padding from a board's `cells`. `overlays` is keyed by position."""
     rows, columns = scene.bounds()
     board_width = scene.shape[1]
     by_cell = {
         (position // board_width - rows.start, position % board_width - columns.start): overlay
         for position, overlay in overlays.items()
     }
-    return _draw_centred(scene.game, cells[rows, columns], by_cell, frame_shape, sprites.WHITE)
+    return Layout(cells[rows, columns], by_cell)
 
 
-def _draw_centred(
-    game: Game,
-    cells: np.ndarray,
-    overlays: dict[tuple[int, int], Overlay],
-    frame_shape: Shape,
-    background: Rgb,
-) -> np.ndarray:
-    """Draw cells as large as they fit in the frame, with the `overlays` by (row, column)."""
+def _draw_centred(game: Game, layout: Layout, frame_shape: Shape, background: Rgb) -> np.ndarray:
+    """Draw the cells as large as they fit in the frame."""
+    cells, overlays = layout
     frame_height, frame_width = frame_shape
     rows, columns = cells.shape
     tile_size = max(1, min(frame_height // rows, frame_width // columns))

@@ -19,6 +19,7 @@ from typing import Any, Literal
 import pydantic
 import torch
 
+from torchgrid.engine.recording.policy_outputs import PolicyOutputs
 from torchgrid.engine.simulator import Simulator
 from torchgrid.engine.state import state_key
 from torchgrid.errors import InputError
@@ -58,6 +59,9 @@ class Episode:
         answers: If a language model played, what it said at each step. A video's caption shows it.
         meaning: What each number of an action, a cell or a word of the mission (the agent's
             instruction) stood for. The episode is only replayed in a game with the same numbering.
+        policy_outputs: The action probabilities and values that the policy acted on, with one entry
+            for each agent. Only an `Evaluator` with `keep_outputs` or `overlay` sets them. They are
+            not saved.
     """
 
     env_id: str
@@ -71,6 +75,7 @@ class Episode:
     game: Game | None = field(default=None, compare=False, repr=False)
     answers: list[str] | None = field(default=None, repr=False)
     meaning: Meaning = field(default_factory=dict, compare=False, repr=False)
+    policy_outputs: list[PolicyOutputs] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, env_id: str, sim: Simulator, row: Fields, actions: Sequence[Any] = ()) -> "Episode":
