@@ -1,4 +1,4 @@
-"""Adam with gradient clipping, as one compiled function over flat buffers.
+"""Adam with gradient clipping, weight decay and warm-up, as one compiled function.
 
 For a small network, launching a few operations for each parameter would cost more than their
 arithmetic. So the parameters, their gradients and Adam's moments are all views of a few flat
@@ -23,6 +23,7 @@ from torchgrid.trainers import ranks
 BETA_1 = 0.9
 BETA_2 = 0.999
 EPSILON = 1e-5
+_CONSTANTS_PER_GROUP = 3
 
 
 @dataclass
@@ -46,8 +47,8 @@ class _Buffers(NamedTuple):
 class _StepInputs(NamedTuple):
     """The arguments of the compiled step."""
 
-    # `[2 * groups + 1]`: each group's learning rate and epsilon in turn, then the gradient's
-    # maximum norm. As one tensor, they take only one copy per step.
+    # `[3 * groups + 1]`: each group's learning rate, epsilon and decay factor in turn, then the
+    # gradient's maximum norm. As one tensor, they take only one copy per step.
     constants: Tensor
     groups: list[_Buffers]
 
@@ -95,12 +96,26 @@ class FlatAdam:
         for buffers in self._buffers:
             buffers.gradient.zero_()
 
-    def plan_steps(self, num_steps: int, learning_rate: float, max_norm: float) -> Tensor:
+    def plan_steps(
+        self,
+        num_steps: int,
+        learning_rate: float,
+        max_norm: float,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+    ) -> Tensor:
         """Return the constants of the next steps, with one row to pass to each call of `step`.
 
         Adam's bias corrections are folded into the learning rate and epsilon. The constants are a
         tensor, so that a CUDA graph can take new ones at each replay. This call already adds
         `num_steps` to each parameter's step count, so all of those steps must be taken.
+
+        Args:
+            num_steps: How many steps to plan.
+            learning_rate: Their learning rate, before any warm-up.
+            max_norm: The norm to which the gradient is clipped.
+            weight_decay: As in `torch.optim.AdamW`.
+            warmup_steps: A parameter's learning rate rises linearly over its first so many steps.
         """
         columns = []
         for group in self._groups:
@@ -110,8 +125,11 @@ class FlatAdam:
             )
             bias_correction_1 = 1 - (steps * math.log(BETA_1)).exp()
             bias_correction_2 = 1 - (steps * math.log(BETA_2)).exp()
-            columns.append(learning_rate * bias_correction_2.sqrt() / bias_correction_1)
+            warmup_scale = (steps / max(warmup_steps, 1)).clamp(max=1)
+            learning_rates = learning_rate * warmup_scale
+            columns.append(learning_rates * bias_correction_2.sqrt() / bias_correction_1)
             columns.append(EPSILON * bias_correction_2.sqrt())
+            columns.append(1 - learning_rates * weight_decay)
             for parameter in group:
                 self._state[parameter].step += num_steps
         columns.append(torch.full_like(columns[0], max_norm))
@@ -170,7 +188,8 @@ class FlatAdam:
         self._groups = self._group_parameters(trainable)
         self._views = {}
         self._buffers = [self._flatten_group(group) for group in self._groups]
-        self._constants = torch.zeros(2 * len(self._groups) + 1, device=self._context.device)
+        num_constants = _CONSTANTS_PER_GROUP * len(self._groups) + 1
+        self._constants = torch.zeros(num_constants, device=self._context.device)
         self.layout_version += 1
 
         inputs = _StepInputs(self._constants, self._buffers)
@@ -227,8 +246,6 @@ def _matches(tensor: Tensor, parameter: nn.Parameter) -> bool:
 def _adam_step(inputs: _StepInputs) -> list[Tensor]:
     """Clip the gradients, take one step of Adam, clear the gradients, and return their norm."""
     *group_constants, max_norm = inputs.constants.unbind()
-    learning_rates = group_constants[0::2]
-    epsilons = group_constants[1::2]
 
     squared_norm = torch.zeros_like(max_norm)
     for group in inputs.groups:
@@ -237,10 +254,13 @@ def _adam_step(inputs: _StepInputs) -> list[Tensor]:
     # This is the formula of `torch.nn.utils.clip_grad_norm_`.
     clip_factor = (max_norm / (norm + 1e-6)).clamp(max=1)
 
-    for group, learning_rate, epsilon in zip(inputs.groups, learning_rates, epsilons, strict=True):
+    for index, group in enumerate(inputs.groups):
+        first = _CONSTANTS_PER_GROUP * index
+        learning_rate, epsilon, decay_factor = group_constants[first : first + _CONSTANTS_PER_GROUP]
         gradient = group.gradient * clip_factor
         group.exp_avg.mul_(BETA_1).add_(gradient, alpha=1 - BETA_1)
         group.exp_avg_sq.mul_(BETA_2).addcmul_(gradient, gradient, value=1 - BETA_2)
+        group.weights.mul_(decay_factor)
         group.weights.sub_(learning_rate * group.exp_avg / (group.exp_avg_sq.sqrt() + epsilon))
         group.gradient.zero_()
     return [norm]
@@ -252,9 +272,9 @@ def _example_inputs(real: _StepInputs, length: int) -> Iterator[_StepInputs]:
     They have the dtypes of `real`. The first one's gradient is clipped, and the second's is not.
     """
     random = torch.Generator().manual_seed(0)
-    learning_rate_and_epsilon = [0.1, 1e-3]
+    group_constants = [0.1, 1e-3, 0.9]  # the learning rate, epsilon and the decay factor
     for max_norm in (0.01, 1e3):
-        constants = [*learning_rate_and_epsilon * len(real.groups), max_norm]
+        constants = [*group_constants * len(real.groups), max_norm]
         groups = []
         for index, real_group in enumerate(real.groups):
             # The compiler would assume that lengths which are equal here are always equal. So each

@@ -72,8 +72,8 @@ class Updater:
         sim: The `env.sim` that the rollouts come from.
         network: A `Network`, or your own module with the same interface. It is trained in place.
             Its layers may be replaced, frozen or unfrozen between updates.
-        settings: It reads `rollout_steps`, `epochs`, `minibatches`, `learning_rate` and
-            `max_grad_norm`.
+        settings: It reads `rollout_steps`, `epochs`, `minibatches`, `learning_rate`,
+            `weight_decay`, `warmup_updates` and `max_grad_norm`.
         random: The generator that shuffles the minibatches. None is torch's global generator.
         loss: A function of the logits `[actions, B]`, the values `[B]`, a `Minibatch` and the
             coefficients. It returns the loss, and a dict of the scalar metrics to log.
@@ -257,6 +257,8 @@ class Updater:
             settings.epochs * settings.minibatches,
             settings.learning_rate * lr_scale,
             settings.max_grad_norm,
+            settings.weight_decay,
+            settings.warmup_updates,
         )
         return _UpdateInputs(
             adam_constants=adam_constants,

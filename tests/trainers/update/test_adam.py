@@ -48,6 +48,25 @@ def test_it_equals_torchs_adam_after_clipping(context):
         torch.testing.assert_close(weights(ours), weights(theirs))
 
 
+def test_weight_decay_and_warm_up_equal_torchs_adamw_with_a_linear_schedule(context):
+    ours = make_network()
+    theirs = copy.deepcopy(ours)
+    flat_adam = FlatAdam(ours, context)
+    torch_adam = torch.optim.AdamW(theirs.parameters(), LEARNING_RATE, eps=1e-5, weight_decay=0.3)
+    warm_up = torch.optim.lr_scheduler.LinearLR(torch_adam, start_factor=1 / 5, total_iters=4)
+    for _ in range(3):
+        plan = flat_adam.plan_steps(3, LEARNING_RATE, 1e9, weight_decay=0.3, warmup_steps=5)
+        for constants in plan:
+            inputs = torch.randn(7, 3)
+            for network in (ours, theirs):
+                network(inputs).square().mean().backward()
+            flat_adam.step(constants)
+            torch_adam.step()
+            torch_adam.zero_grad()
+            warm_up.step()
+            torch.testing.assert_close(weights(ours), weights(theirs))
+
+
 def test_it_follows_frozen_and_replaced_layers_as_torchs_adam_does(context):
     ours = make_network()
     theirs = copy.deepcopy(ours)
