@@ -55,7 +55,7 @@ def one_hot_linear(indices: Tensor, weight: Tensor) -> Tensor:
     # The backward pass of `embedding_bag` is slow, so the remaining cases multiply a one-hot matrix
     # by the weights. On a GPU that matrix has a column for every input, because finding the unused
     # inputs would synchronise with the host.
-    batch_size = len(indices)
+    batch_size = indices.shape[0]  # `len` would fix the batch size of an exported network.
     if needs_static_shapes or not indices.is_cpu:
         zeros = torch.zeros(batch_size, len(weight), dtype=weight.dtype, device=indices.device)
         return zeros.scatter(1, indices.long(), 1.0) @ weight

@@ -118,6 +118,7 @@ def make_encoder(inputs: Inputs, choice: str, width: int) -> nn.Module:
     Args:
         inputs: What it will read.
         choice: "mlp", "conv", "auto", or "centred", which is "mlp" on a window around the agent.
+            "film" reads the grid as "mlp" does.
         width: The number of features.
     """
     if uses_convolutions(inputs, choice):
@@ -137,7 +138,7 @@ def uses_convolutions(inputs: Inputs, choice: str) -> bool:
     """Return whether this `choice` of `make_encoder` means convolutions for these inputs."""
     if choice == "auto":
         return inputs.kind == "pixels" or inputs.rows * inputs.columns > _MAX_MLP_CELLS
-    return choice not in ("mlp", "centred")
+    return choice not in ("mlp", "centred", "film")
 
 
 def plan_convolutions(rows: int, columns: int) -> ConvolutionPlan:

@@ -27,6 +27,7 @@ from torchgrid.trainers.networks.encoders import (
     orthogonal_linear,
     uses_convolutions,
 )
+from torchgrid.trainers.networks.film import Film
 from torchgrid.trainers.networks.grounding import Grounding
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.networks.previous_step import PREVIOUS_FIELDS
@@ -50,10 +51,12 @@ class ObservationEncoder(nn.Module):
         encoder: How to read the grid or image. "mlp" is one linear layer, and "conv" is a small
             convolutional network. "auto" is "conv" for pixels and for views of over 256 cells, and
             "mlp" otherwise. "centred" is "mlp" on a window around the agent, which it cuts from a
-            whole board of binary planes, as the GridWorlds games show.
+            whole board of binary planes, as the GridWorlds games show. "film" is "mlp" plus a layer
+            in which each cell attends to the words of the mission, which then scale and shift the
+            cell's features. It needs symbolic cells, and a mission that is a sentence.
         grounding: Read a mission (the agent's instruction) of several integers, such as a colour
             and a type, with a `Grounding` layer, which finds the cells in view that match it. A
-            mission that is a sentence, as in BabyAI, is always read with one.
+            mission that is a sentence, as in BabyAI, is always read with one, except by "film".
         object_prior: Initialise the first layer with larger weights for doors, keys, balls, boxes,
             goals and lava. It needs the "mlp" encoder on MiniGrid's usual observation, which is a
             type, a colour and a state for each cell.
@@ -61,7 +64,8 @@ class ObservationEncoder(nn.Module):
             `previous_reward`. The trainers and `load_policy` then supply both.
 
     Raises:
-        InputError: There is no such encoder, or an observation does not have three dimensions.
+        InputError: There is no such encoder, it can't read this game, or an observation does not
+            have three dimensions.
     """
 
     def __init__(
@@ -75,7 +79,7 @@ class ObservationEncoder(nn.Module):
     ) -> None:
         super().__init__()
         inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
-        check_choice("encoder", encoder, ("auto", "mlp", "conv", "centred"))
+        check_choice("encoder", encoder, ("auto", "mlp", "conv", "centred", "film"))
         if inputs.agents:
             name = type(self).__name__
             raise InputError(f"{name} takes only single-agent games: use AgentNetwork, or your own")
@@ -94,7 +98,12 @@ class ObservationEncoder(nn.Module):
 
         # The layer for a mission that says what to look for in the grid.
         is_grounded = inputs.sentence or (grounding and inputs.mission_length > 1)
-        self.grounding = Grounding(inputs, width) if is_grounded else None
+        self.grounding: Film | Grounding | None = None
+        if encoder == "film":
+            self.grounding = Film(inputs, width)
+        elif is_grounded:
+            self.grounding = Grounding(inputs, width)
+        self.reads_any_mission_length = encoder == "film"
 
         # The layer `context` reads all other fields, in one-hot form.
         # `shown` gives each such field's number of entries, and how many values an entry takes.
