@@ -119,7 +119,7 @@ def _train(checkout: Path, scratch: Path, task: str, total_steps: float) -> _Tim
 
 def _describe_shares(run: _TimedRun) -> str:
     """Put the times that a run has printed into a sentence, with the share of its evaluations."""
-    activities = re.findall(r"by the clock: (.*)", run.stderr)[-1]
+    activities = re.findall(r"by the clock:\s+(.*)", run.stderr)[-1]
     seconds = {name: float(value) for name, value in map(str.split, activities.split(", "))}
     share = (seconds["evaluation"] + seconds["videos"]) / run.seconds
     return f"Seconds now: {activities}. Evaluation and videos are {share:.0%} of the run."

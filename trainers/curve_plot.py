@@ -38,8 +38,8 @@ class PlotRequest(NamedTuple):
     """The tasks of a run that trains on several. Each gets its own curve. Otherwise it is empty."""
     other_tasks: list[str]
     """The tasks that the run is evaluated on but does not train on."""
-    is_multi_agent: bool = False
-    """Whether the game has several agents. A success rate that is always 0 then gets no panel."""
+    shows_success: bool = True
+    """Whether an episode of the game can succeed. If not, the success rate gets no panel."""
 
 
 @contextlib.contextmanager
@@ -115,10 +115,7 @@ def _make_figure(request: PlotRequest, rows: list[MetricsRow]) -> Any:
         labels_and_styles[f"eval/{task}/"] = (task, "^:")
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    # Some multi-agent games, such as Overcooked, have no notion of success.
-    has_success = any(row[key] for row in rows for key in row if key.endswith("success_rate"))
-    shows_success = has_success or not request.is_multi_agent
-    score_names = SCORE_NAMES if shows_success else ("mean_return",)
+    score_names = SCORE_NAMES if request.shows_success else ("mean_return",)
     panels = figure.subplots(1, len(score_names), squeeze=False)[0]
     for axes, score_name in zip(panels, score_names, strict=True):
         if curve_rows:

@@ -13,7 +13,6 @@ from torchgrid import InputError
 from torchgrid.errors import NoEffect
 from torchgrid.trainers import AgentBatch, curve_plot, evaluate, load_policy, sweep, train
 from torchgrid.trainers.run import checkpoint
-from torchgrid.trainers.run_files import read_metrics
 
 FORAGING = "Foraging-8x8-2p-2f-v3"
 RWARE = "rware-tiny-2ag-v2"
@@ -139,11 +138,15 @@ def test_ppo_says_that_its_critic_overrides_global_state(tmp_path):
         train(FORAGING, tmp_path / "run", settings=SHORT | {"env.global_state": True})
 
 
-@pytest.mark.parametrize(("env_id", "is_multi_agent"), [(DOOR_KEY, False), (RWARE, True)])
-def test_only_a_multi_agent_run_hides_a_success_rate_of_0(tmp_path, capsys, env_id, is_multi_agent):
-    run = train(env_id, tmp_path / "run", settings=SHORT | {"log.progress": True})
-    assert ("success 0%" in capsys.readouterr().err) != is_multi_agent
-
-    request = curve_plot.PlotRequest(str(run), env_id, 16, [], [], is_multi_agent)
-    figure = curve_plot._make_figure(request, read_metrics(run))
-    assert len(figure.axes) == (1 if is_multi_agent else 2)
+@pytest.mark.parametrize(
+    ("env_id", "has_success"), [(DOOR_KEY, True), (FORAGING, True), (RWARE, False)]
+)
+def test_only_a_game_without_success_hides_a_success_rate_of_0(
+    tmp_path, capsys, monkeypatch, env_id, has_success
+):
+    figures = []
+    monkeypatch.setattr(curve_plot, "save_figure", lambda figure, path: figures.append(figure))
+    settings = SHORT | {"log.progress": True, "env.max_steps": 1}  # too few steps to succeed
+    train(env_id, tmp_path / "run", settings=settings)
+    assert ("success 0%" in capsys.readouterr().err) == has_success
+    assert len(figures[0].axes) == (2 if has_success else 1)

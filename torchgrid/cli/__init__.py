@@ -56,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_command(argv: Sequence[str], start_time: float) -> None:
     arguments = parse(argv)
     arguments.start_time = start_time  # A training run reports its start-up from this time on.
+    arguments.id_as_given = arguments.id  # A command that `train` suggests needs the module too.
     if arguments.id:
         # An id such as `my_games:MyGame-v0` names the module that registers the game.
         arguments.id = registry.import_id_modules(arguments.id)

@@ -5,7 +5,7 @@ The times are of the current process, so they start again when a run is resumed.
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from torchgrid.compiler.scope import wall_seconds_compiling
@@ -30,9 +30,13 @@ class RunClock:
 
     Args:
         start_time: The `time.perf_counter()` at which the run began, or None for now.
+
+    Attributes:
+        on_switch: If it is set, it is called with each activity that begins.
     """
 
     def __init__(self, start_time: float | None = None) -> None:
+        self.on_switch: Callable[[Activity], None] | None = None
         self._seconds = dict.fromkeys(_LABELS, 0.0)
         self._activity: Activity = "start_up"
         self._counted_until = time.perf_counter() if start_time is None else start_time
@@ -42,6 +46,8 @@ class RunClock:
         """Count the time from now on as this activity."""
         self._count_until_now()
         self._activity = activity
+        if self.on_switch is not None:
+            self.on_switch(activity)
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
@@ -59,10 +65,10 @@ class RunClock:
         return {f"clock/{name}": round(seconds, 3) for name, seconds in self._seconds.items()}
 
     def describe(self) -> str:
-        """Return one line with the total seconds so far, and those of each activity."""
+        """Return a line with the total seconds so far, and one with those of each activity."""
         self._count_until_now()
         parts = [f"{_LABELS[name]} {seconds:.1f}" for name, seconds in self._seconds.items()]
-        return f"{sum(self._seconds.values()):.1f} s by the clock: {', '.join(parts)}"
+        return f"{sum(self._seconds.values()):.1f} s by the clock:\n  {', '.join(parts)}"
 
     def _count_until_now(self) -> None:
         now = time.perf_counter()

@@ -24,14 +24,11 @@ from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.curve_plot import PendingPlot, PlotRequest
 from torchgrid.trainers.networks.agent_network import SeparateNetworks
 from torchgrid.trainers.networks.traits import network_traits
+from torchgrid.trainers.run.clock import Activity
 from torchgrid.trainers.run.dashboards import TensorBoard, Wandb
+from torchgrid.trainers.run.progress_bar import ProgressBar
 from torchgrid.trainers.run.user_code import UserCode
-from torchgrid.trainers.run_files import CURVE_FILE, METRICS_FILE, MetricsRow, RecentMeans
-
-# For a run that may stop early, tqdm's percentage and remaining time would mislead.
-_BAR_WITHOUT_FORECAST = "{n_fmt} steps, of at most {total_fmt} [{elapsed}, {rate_fmt}{postfix}]"
-_TERMINAL_REFRESH_SECONDS = 0.2
-_FILE_REFRESH_SECONDS = 5
+from torchgrid.trainers.run_files import CURVE_FILE, METRICS_FILE, MetricsRow
 
 
 @contextlib.contextmanager
@@ -72,6 +69,12 @@ def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode) -> N
     sys.stderr.write("".join(f"torchgrid: {line}\n" for line in lines))
 
 
+def has_success_rate(config: Config) -> bool:
+    """Return whether an episode of a run's game can succeed. In Overcooked, for one, none can."""
+    game = registry.first_game(config.env.id)
+    return not isinstance(game, MultiAgentGame) or game.has_success
+
+
 class Log:
     """Writes a run's metrics to its file, shows its progress, and plots its curve at the end.
 
@@ -89,7 +92,6 @@ class Log:
     ) -> None:
         self._folder = folder
         self._config = config
-        self._is_multi_agent = isinstance(registry.first_game(config.env.id), MultiAgentGame)
         self._path = folder / METRICS_FILE
         self._file = self._path.open("ab", buffering=0)
         # Keep the whole lines that the checkpoint covers, and no more.
@@ -106,24 +108,17 @@ class Log:
             with reporting_failure("starting TensorBoard"):
                 self._dashboards["TensorBoard"] = TensorBoard(folder, steps)
 
-        self._recent_means = RecentMeans(episodes=config.env.num_envs)
         self._pending_plot: PendingPlot | None = None
-        # `stop_at` is a success rate at which the run ends.
-        may_stop_early = config.train.stop_at or config.train.max_seconds
-        self._bar = tqdm(
-            total=config.train.total_steps,
-            initial=min(steps, config.train.total_steps),
-            bar_format=_BAR_WITHOUT_FORECAST if may_stop_early else None,
-            unit=" steps",
-            unit_scale=True,
-            disable=not config.log.progress,
-            mininterval=_TERMINAL_REFRESH_SECONDS if sys.stderr.isatty() else _FILE_REFRESH_SECONDS,
-        )
+        self._bar = ProgressBar(config, steps, has_success_rate(config))
 
     @property
     def has_dashboards(self) -> bool:
         """Whether wandb or TensorBoard has started."""
         return bool(self._dashboards)
+
+    def show_activity(self, activity: Activity) -> None:
+        """Have the progress bar say what the run is doing."""
+        self._bar.show_activity(activity)
 
     def write(self, row: MetricsRow) -> None:
         """Append a row to the metrics file, and move the progress bar."""
@@ -132,7 +127,7 @@ class Log:
             while unwritten:  # A disk that is filling up may take only a part.
                 written_bytes = self._file.write(unwritten)
                 unwritten = unwritten[written_bytes:]
-        self._update_bar(row)
+        self._bar.update(row)
         if row.get("finished"):  # This marks the last row of a run.
             self._bar.close()
             # Another process may draw the plot while this one records the final videos.
@@ -163,23 +158,6 @@ class Log:
             with reporting_failure(f"finishing {name}"):
                 dashboard.finish()
 
-    def _update_bar(self, row: MetricsRow) -> None:
-        if "curve/step" in row:
-            self._show_scores(_describe_curve_return(row), row["curve/success_rate"])
-        elif not self._config.eval.curve_episodes:  # With no curve, show the training scores.
-            smoothed = self._recent_means.add(row)
-            if "mean_return" in smoothed:
-                return_text = f"training return {smoothed['mean_return']:.3f}"
-                self._show_scores(return_text, smoothed["success_rate"])
-        self._bar.update(min(row["step"], self._config.train.total_steps) - self._bar.n)
-
-    def _show_scores(self, return_text: str, success_rate: float) -> None:
-        text = return_text
-        # Some multi-agent games, such as Overcooked, have no notion of success.
-        if success_rate or not self._is_multi_agent:
-            text += f", success {success_rate:.0%}"
-        self._bar.set_postfix_str(text, refresh=False)
-
     def _request_plot(self) -> PendingPlot:
         """Ask for `curve.png`. A run on a mixture of several tasks also plots each task."""
         env = self._config.env
@@ -189,13 +167,6 @@ class Log:
             num_envs=env.num_envs,
             mixture_tasks=list(registry.task_ids(env.id)) if registry.is_mixture(env.id) else [],
             other_tasks=list(self._config.eval.tasks),
-            is_multi_agent=self._is_multi_agent,
+            shows_success=has_success_rate(self._config),
         )
         return PendingPlot(request)
-
-
-def _describe_curve_return(row: MetricsRow) -> str:
-    text = f"return {row['curve/mean_return']:.3f}"
-    if row["curve/mean_return_high"] is not None:
-        text += f" ({row['curve/mean_return_low']:.3f} to {row['curve/mean_return_high']:.3f})"
-    return text

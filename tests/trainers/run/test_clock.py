@@ -21,7 +21,7 @@ def test_each_second_counts_for_exactly_one_activity(monkeypatch):
                 now += 8
     now += 16
     assert clock.describe() == (
-        "31.0 s by the clock: start-up 1.0, compiling 8.0, updates 0.0, evaluation 2.0, "
+        "31.0 s by the clock:\n  start-up 1.0, compiling 8.0, updates 0.0, evaluation 2.0, "
         "videos 4.0, other 16.0"
     )
 
@@ -32,4 +32,4 @@ def test_a_run_prints_its_times_and_logs_them_in_its_last_row(tmp_path, capsys):
     for activity in ("start_up", "updates", "evaluation", "videos", "other"):
         assert last_row[f"clock/{activity}"] > 0
     assert not any("clock/updates" in row for row in earlier_rows)
-    assert "s by the clock: start-up" in capsys.readouterr().err
+    assert "s by the clock:\n  start-up" in capsys.readouterr().err

@@ -1,0 +1,89 @@
+"""The last lines of `torchgrid train`: how the result was reached, and the command to view it.
+
+A *recipe* is a named set of default settings. A *bonus* is a reward that is added in training only,
+and a *prior* is knowledge of the task that the network starts with.
+"""
+
+import argparse
+import shlex
+import statistics
+from pathlib import Path
+
+from torchgrid.trainers.run_files import CONFIG_FILE, read_metrics
+
+
+def print_for_run(folder: Path, arguments: argparse.Namespace) -> None:
+    """Print the lines that follow one run's scores."""
+    print(_describe_training(folder))
+    print(f"the run is in {folder}")
+    print(f"view it with: {_view_command(folder, arguments)}")
+
+
+def print_for_seeds(folder: Path, arguments: argparse.Namespace) -> None:
+    """Print the mean score of all the seeds in a folder, and the same lines once for them all."""
+    runs = sorted(path.parent for path in folder.glob(f"seed-*/{CONFIG_FILE}"))
+    for line in _describe_mean_scores(runs):
+        print(line)
+    print(_describe_training(runs[0]))
+    print(f"the runs are in {folder}")
+    print(f"view them with: {_view_command(folder, arguments)}")
+
+
+def _describe_mean_scores(runs: list[Path]) -> list[str]:
+    """Return a line for each final score, with its mean and its range over the finished runs."""
+    from torchgrid.trainers.config import ini, layers
+    from torchgrid.trainers.run.log import has_success_rate
+
+    final_rows = []
+    for run in runs:
+        rows = read_metrics(run)
+        if rows and rows[-1].get("finished") and "eval/episodes" in rows[-1]:
+            final_rows.append(rows[-1])
+    if not final_rows:
+        return []
+
+    scores = [("mean return", "eval/mean_return", ".3f")]
+    if has_success_rate(layers.resolve(ini.read_file(runs[0] / CONFIG_FILE))):
+        scores.insert(0, ("success", "eval/success_rate", ".1%"))
+    seeds = "1 seed" if len(final_rows) == 1 else f"{len(final_rows)} seeds"
+    lines = []
+    for label, metric, style in scores:
+        values = [row[metric] for row in final_rows]
+        lines.append(
+            f"{label} {statistics.mean(values):{style}} over {seeds}, "
+            f"from {min(values):{style}} to {max(values):{style}}"
+        )
+    return lines
+
+
+def _describe_training(run: Path) -> str:
+    """Return the algorithm, recipe, bonuses and priors of a run, from its files."""
+    # These load torch, which `train` must not do before it has started its plotting process.
+    from torchgrid.trainers.config import ini, layers
+    from torchgrid.trainers.experiments.reports.results import read_record
+    from torchgrid.trainers.run.announcement import describe_method, list_changes, wrap
+
+    config = layers.resolve(ini.read_file(run / CONFIG_FILE))
+    recipe = read_record(run, notes=[])["recipe"]
+    method = describe_method(config, recipe["name"])
+    if recipe["name"] is not None and list_changes(config, recipe["values"]):
+        method += " and your changes"
+    bonuses = ", ".join(config.bonus_names()) or "none"
+    priors = ", ".join(recipe["priors"]) or "none"
+    lines = [f"by {method}", f"bonuses: {bonuses}; priors in the network: {priors}"]
+    return "\n".join(wrap(line, indent="  ") for line in lines)
+
+
+def _view_command(folder: Path, arguments: argparse.Namespace) -> str:
+    """Return the shell command that views a folder, with the flags that import the user's code."""
+    path = str(folder)
+    if path.startswith("-"):  # It would be read as a flag.
+        path = f"./{path}"
+    words = ["torchgrid", "view", path]
+    if ":" in (arguments.id_as_given or ""):
+        words += ["--env", arguments.id_as_given]
+    if arguments.network is not None:
+        words += ["--network", arguments.network]
+    if ":" in (arguments.algo or ""):  # A built-in algorithm goes by its bare name.
+        words += ["--algo", arguments.algo]
+    return shlex.join(words)
