@@ -25,6 +25,7 @@ from torchgrid.errors import InputError
 from torchgrid.game.fusion import materialize
 from torchgrid.trainers.es.sign_noise import SignNoiseLayer, as_sign_noise_layer
 from torchgrid.trainers.fast.embedding_bags import embedding_sum
+from torchgrid.trainers.networks.attention import GatedTransformer
 
 MAX_NOISE_BYTES = 2**33
 _BYTES_PER_NUMBER = 4
@@ -116,7 +117,7 @@ class Population:
         sigma: float,
         example_observations: Tensor,
     ) -> None:
-        _refuse_batch_norm(network)
+        _refuse_unsupported_layers(network)
         self._rank = rank
         self._example_observations = example_observations
         self._sigmas = torch.tensor([sigma, -sigma], device=example_observations.device)
@@ -248,8 +249,13 @@ class Population:
             )
 
 
-def _refuse_batch_norm(network: nn.Module) -> None:
+def _refuse_unsupported_layers(network: nn.Module) -> None:
     for layer in network.modules():
+        if isinstance(layer, GatedTransformer):
+            raise InputError(
+                "ES can't perturb attention, whose position encodings all samples share: set "
+                "[train] memory to min_gru, gru or lstm"
+            )
         if isinstance(layer, _BATCH_NORMS) and layer.training:
             raise InputError(
                 "in ES each sample of a batch has other weights, so batch norm would mix the "

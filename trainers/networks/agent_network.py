@@ -14,16 +14,17 @@ from torchgrid.errors import InputError
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.encoders import one_hot, orthogonal_linear
 from torchgrid.trainers.networks.hidden_layers import (
+    check_cell,
+    make_cell,
     make_head,
     make_hidden_layers,
     make_layer_norms,
     run_hidden_layers,
 )
+from torchgrid.trainers.networks.hidden_state import flat_size
 from torchgrid.trainers.networks.inputs import EntryBounds, Inputs
 from torchgrid.trainers.networks.interface import run_network
-from torchgrid.trainers.networks.memory import RECURRENT_CELLS
 from torchgrid.trainers.networks.traits import memory_size, network_traits
-from torchgrid.validation import check_choice
 
 _MAX_NARROW_WIDTH = 3
 
@@ -77,8 +78,10 @@ class AgentNetwork(nn.Module):
         sim: The `AgentBatch` that the network must fit, or its `Inputs`.
         hidden: The width of each hidden layer.
         recurrent: Put a recurrent cell after the actor's first hidden layer.
-        memory: The recurrent cell: "gru", "lstm" or "min_gru".
+        memory: The recurrent cell: "gru", "lstm", "min_gru" or "attention".
         layer_norm: Normalise each hidden layer before its activation, as Q-learning needs.
+        memory_layers: How many layers the recurrent cell has.
+        memory_steps: How many earlier steps each layer of "attention" reads.
 
     Raises:
         InputError: There is no such recurrent cell, or the game is not a multi-agent one.
@@ -93,9 +96,11 @@ class AgentNetwork(nn.Module):
         recurrent: bool = False,
         memory: str = "gru",
         layer_norm: bool = False,
+        memory_layers: int = 1,
+        memory_steps: int = 16,
     ) -> None:
         super().__init__()
-        check_choice("memory", memory, tuple(RECURRENT_CELLS))
+        check_cell(memory, memory_layers, memory_steps)
         inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
         if not inputs.agents:
             raise InputError("AgentNetwork is for multi-agent games: use Network")
@@ -104,8 +109,8 @@ class AgentNetwork(nn.Module):
         input_size = self.observation_entries.size + inputs.agents
 
         self.encoder = orthogonal_linear(input_size, hidden[0])
-        self.cell = RECURRENT_CELLS[memory](hidden[0]) if recurrent else None
-        self.memory_size = 0 if self.cell is None else self.cell.size
+        self.cell = make_cell(memory, hidden[0], memory_layers, memory_steps) if recurrent else None
+        self.memory_size = 0 if self.cell is None else flat_size(self.cell.size)
         self.layers = make_hidden_layers(hidden)
         self.norms = make_layer_norms(hidden, layer_norm)
         self.head = make_head(hidden[-1], inputs.actions)
@@ -157,7 +162,8 @@ class SeparateNetworks(nn.Module):
     about A times as much as shared weights do.
 
     Args:
-        networks: The networks, in the order of the agents. All have the same `memory_size`.
+        networks: The networks, in the order of the agents. All have the same `memory_size`. This
+            module's own hidden state is always the flat form of theirs.
     """
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:

@@ -32,14 +32,16 @@ def make_built_in_network(
     """Make an `AgentNetwork`, a `MazeNetwork` if `encoder` is "maze", or else a `Network`.
 
     The weights are drawn from torch's global random generator. The maze network uses only
-    `inputs`, `hidden`, `memory` and `layer_norm`.
+    `inputs`, `hidden`, `layer_norm` and the three arguments about the recurrent cell.
 
     Args:
         inputs: A description of the environment's observations and actions.
         hidden: The width of each hidden layer.
         encoder: The kind of first layer: "auto", "mlp", "conv" or "centred". Or else "maze".
         recurrent: Whether the network has a recurrent cell.
-        memory: The kind of that cell: "gru", "min_gru" or "lstm".
+        memory: The kind of that cell: "gru", "min_gru", "lstm" or "attention".
+        memory_layers: How many layers the recurrent cell has.
+        memory_steps: How many earlier steps each layer of "attention" reads.
         grounding: Whether a mission (the agent's instruction) of several integers is read with a
             `Grounding` layer, which finds the cells in view that match it.
         object_prior: Whether objects start with larger weights than walls and floor. None turns
@@ -53,9 +55,21 @@ def make_built_in_network(
                 f"[train] encoder = {encoder} takes only single-agent games: use mlp, or a network "
                 "of your own"
             )
-        return AgentNetwork(inputs, hidden, recurrent, memory, layer_norm)
+        return AgentNetwork(
+            inputs, hidden, recurrent, memory, layer_norm, memory_layers, memory_steps
+        )
     if encoder == "maze":
-        return MazeNetwork(inputs, hidden, memory, layer_norm)
+        return MazeNetwork(inputs, hidden, memory, layer_norm, memory_layers, memory_steps)
     return Network(
-        inputs, hidden, encoder, recurrent, memory, grounding, object_prior, layer_norm, previous
+        inputs,
+        hidden,
+        encoder,
+        recurrent,
+        memory,
+        grounding,
+        object_prior,
+        layer_norm,
+        previous,
+        memory_layers,
+        memory_steps,
     )

@@ -1,4 +1,4 @@
-"""The part that both built-in networks end with: hidden layers, a recurrent cell, and a head.
+"""The part that the built-in networks end with: hidden layers, a recurrent cell, and a head.
 
 These are functions, and not a module, because each network keeps the layers as its own attributes.
 The attributes' names are the keys of stored weights.
@@ -11,8 +11,36 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from torchgrid.trainers.networks.attention import GatedTransformer
 from torchgrid.trainers.networks.encoders import orthogonal_linear
-from torchgrid.trainers.networks.memory import Memory
+from torchgrid.trainers.networks.memory import RECURRENT_CELLS, Memory, StackedCells
+from torchgrid.validation import check_choice, check_int
+
+Cell = Memory | StackedCells | GatedTransformer
+"""A recurrent cell. All three are called alike, and have the attribute `size`."""
+
+
+def check_cell(kind: str, layers: int, steps: int) -> None:
+    """Check a network's arguments `memory`, `memory_layers` and `memory_steps`."""
+    check_choice("memory", kind, (*RECURRENT_CELLS, "attention"))
+    check_int("memory_layers", layers, 1, 2**10)
+    check_int("memory_steps", steps, 1, 2**20)
+
+
+def make_cell(kind: str, width: int, layers: int, steps: int) -> Cell:
+    """Make the recurrent cell of a built-in network. Its hidden state is one tensor.
+
+    Args:
+        kind: "gru", "min_gru", "lstm" or "attention".
+        width: The length of its inputs and of its outputs.
+        layers: How many layers of that kind it has.
+        steps: How many earlier steps each layer of attention reads.
+    """
+    if kind == "attention":
+        return GatedTransformer(width, layers, steps)
+    if layers == 1:
+        return RECURRENT_CELLS[kind](width)
+    return StackedCells([RECURRENT_CELLS[kind](width) for _ in range(layers)], width)
 
 
 def make_hidden_layers(widths: Sequence[int]) -> nn.ModuleList:
@@ -39,7 +67,7 @@ def run_hidden_layers(
     features: Tensor,
     layers: nn.ModuleList,
     norms: nn.ModuleList,
-    cell: Memory | None,
+    cell: Cell | None,
     memory: Tensor | None,
     starts: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchgrid.errors import InputError
 from torchgrid.trainers.fast.tracing import try_compiled_loop
-from torchgrid.trainers.networks.hidden_state import StateSize, join_state, split_state
+from torchgrid.trainers.networks.hidden_state import StateSize, flat_size, join_state, split_state
 
 
 class Memory(nn.Module):
@@ -191,12 +191,44 @@ class LSTM(Memory):
         return memory[:, : memory.shape[1] // 2]
 
 
+class StackedCells(nn.Module):
+    """Several recurrent cells of one width, each of which reads the output of the one before.
+
+    It is called as a `Memory` is, and its hidden state joins those of the cells. Each cell has a
+    highway gate (Srivastava et al., 2015), as in PufferLib's stack of minimal GRUs. For a cell's
+    input x and its output h, the next cell reads `g ⊙ h + (1 - g) ⊙ x`, where `g = σ(W x)`.
+
+    Args:
+        cells: The cells, from first to last.
+        width: The length of every cell's inputs and outputs.
+
+    Attributes:
+        size: The length of one environment's hidden state.
+    """
+
+    def __init__(self, cells: Sequence[Memory], width: int) -> None:
+        super().__init__()
+        self.cells = nn.ModuleList(cells)
+        self.highways = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in cells)
+        self._state_size = {f"cell_{index}": cell.size for index, cell in enumerate(cells)}
+        self.size = flat_size(self._state_size)
+
+    def forward(self, inputs: Tensor, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        state: Any = split_state(self._state_size, memory)
+        features = inputs
+        for name, cell, highway in zip(self._state_size, self.cells, self.highways, strict=True):
+            recalled, state[name] = cell(features, state[name], starts)
+            gate = torch.sigmoid(highway(features))
+            features = features + gate * (recalled - features)
+        return features, join_state(self._state_size, state)
+
+
 RECURRENT_CELLS: dict[str, type[GRU | MinGRU | LSTM]] = {
     "gru": GRU,
     "min_gru": MinGRU,
     "lstm": LSTM,
 }
-"""The built-in cells, by the names that the setting `memory` takes."""
+"""The built-in subclasses of `Memory`, by the names that the setting `memory` takes."""
 
 
 @torch.no_grad()

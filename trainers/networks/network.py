@@ -9,15 +9,16 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.game import Fields
 from torchgrid.trainers.networks.encoders import CellLinear
 from torchgrid.trainers.networks.hidden_layers import (
+    check_cell,
+    make_cell,
     make_head,
     make_hidden_layers,
     make_layer_norms,
     run_hidden_layers,
 )
+from torchgrid.trainers.networks.hidden_state import flat_size
 from torchgrid.trainers.networks.inputs import Inputs
-from torchgrid.trainers.networks.memory import RECURRENT_CELLS
 from torchgrid.trainers.networks.observation import ObservationEncoder, flatten_batch
-from torchgrid.validation import check_choice
 
 
 class Network(ObservationEncoder):
@@ -43,7 +44,8 @@ class Network(ObservationEncoder):
         encoder: The kind of first layer: "mlp", "conv", "centred" (a window around the agent), or
             "auto", which chooses between the first two. `ObservationEncoder` has the details.
         recurrent: Put a recurrent cell after the first hidden layer.
-        memory: The recurrent cell: "gru", "lstm", or "min_gru", which trains about twice as fast.
+        memory: The recurrent cell: "gru", "lstm", "min_gru", which trains about twice as fast, or
+            "attention", which is a `GatedTransformer`.
         grounding: Read the mission, which is the agent's instruction, with a `Grounding` layer,
             which finds the cells in view that match the mission. Otherwise the mission's integers
             are read one-hot. A mission that is a sentence, as in BabyAI, always gets that layer,
@@ -55,6 +57,8 @@ class Network(ObservationEncoder):
         layer_norm: Normalise each hidden layer before its activation, as Q-learning needs.
         previous: Also read the previous step's action and reward, from the observation's fields
             `previous_action` and `previous_reward`. The trainers add those.
+        memory_layers: How many layers the recurrent cell has.
+        memory_steps: How many earlier steps each layer of "attention" reads.
 
     Raises:
         InputError: There is no such recurrent cell, or an observation does not have three
@@ -76,12 +80,14 @@ class Network(ObservationEncoder):
         object_prior: bool | None = None,
         layer_norm: bool = False,
         previous: bool = False,
+        memory_layers: int = 1,
+        memory_steps: int = 16,
     ) -> None:
-        check_choice("memory", memory, tuple(RECURRENT_CELLS))
+        check_cell(memory, memory_layers, memory_steps)
         super().__init__(sim, hidden[0], encoder, grounding, previous=previous)
         # Stored weights call the recurrent cell `gru`, whatever its kind.
-        self.gru = RECURRENT_CELLS[memory](self.width) if recurrent else None
-        self.memory_size = 0 if self.gru is None else self.gru.size
+        self.gru = make_cell(memory, self.width, memory_layers, memory_steps) if recurrent else None
+        self.memory_size = 0 if self.gru is None else flat_size(self.gru.size)
         if object_prior is None:  # `CellLinear` is the "mlp" encoder of MiniGrid's observation.
             object_prior = recurrent and isinstance(self.encoder, CellLinear)
         if object_prior:

@@ -27,11 +27,14 @@ from torchgrid.games.minigrid.task import ACTIONS
 from torchgrid.trainers.fast.embedding_bags import nonnegative_index
 from torchgrid.trainers.networks.encoders import orthogonal_linear
 from torchgrid.trainers.networks.hidden_layers import (
+    check_cell,
+    make_cell,
     make_head,
     make_hidden_layers,
     make_layer_norms,
     run_hidden_layers,
 )
+from torchgrid.trainers.networks.hidden_state import flat_size
 from torchgrid.trainers.networks.inputs import MINIGRID_CLASSES, Inputs
 from torchgrid.trainers.networks.maze.cell_classes import AGENT_CELL, VIEW_SIDE, classify_view
 from torchgrid.trainers.networks.maze.explored_map import (
@@ -48,8 +51,6 @@ from torchgrid.trainers.networks.maze.features import (
     terrain_planes,
 )
 from torchgrid.trainers.networks.maze.phrases import NUM_PHRASES, PhraseProgress, Phrases
-from torchgrid.trainers.networks.memory import RECURRENT_CELLS
-from torchgrid.validation import check_choice
 
 _PHRASE_WIDTH = 32
 _PROGRESS_SIZE = 8  # the length of each phrase's hidden state
@@ -72,8 +73,11 @@ class MazeNetwork(nn.Module):
     Args:
         sim: The `env.sim` of a BabyAI environment with the default view and encoding.
         hidden: The width of each hidden layer.
-        memory: The recurrent cell after the first hidden layer: "min_gru", "gru" or "lstm".
+        memory: The recurrent cell after the first hidden layer: "min_gru", "gru", "lstm" or
+            "attention".
         layer_norm: Normalise each hidden layer before its activation.
+        memory_layers: How many layers the recurrent cell has.
+        memory_steps: How many earlier steps each layer of "attention" reads.
 
     Raises:
         InputError: The observations or the actions are not BabyAI's defaults, or the environment
@@ -96,11 +100,13 @@ class MazeNetwork(nn.Module):
         hidden: Sequence[int] = (128, 128, 128),
         memory: str = "min_gru",
         layer_norm: bool = False,
+        memory_layers: int = 1,
+        memory_steps: int = 16,
     ) -> None:
         super().__init__()
         self.inputs = sim if isinstance(sim, Inputs) else Inputs.of(sim)
         _require_default_babyai(self.inputs)
-        check_choice("memory", memory, tuple(RECURRENT_CELLS))
+        check_cell(memory, memory_layers, memory_steps)
         self.map = ExploredMap()
 
         # The layers that every phrase passes through. Their names are the keys of stored weights.
@@ -129,13 +135,14 @@ class MazeNetwork(nn.Module):
         self.targets = orthogonal_linear(_NUM_TARGETS * WINDOW_SIZE, width, gain=3)
         self.rest = orthogonal_linear(summary_size, width, gain=0.5)
 
-        self.gru = RECURRENT_CELLS[memory](width)  # Stored weights use this name for any cell.
+        # Stored weights call the recurrent cell `gru`, whatever its kind.
+        self.gru = make_cell(memory, width, memory_layers, memory_steps)
         self.layers = make_hidden_layers(hidden)
         self.norms = make_layer_norms(hidden, layer_norm)
         self.head = make_head(hidden[-1], self.inputs.actions)
 
         # The network's hidden state joins those of its three recurrent cells.
-        self._sizes = [self.map.size, self.progress.size, self.gru.size]
+        self._sizes = [flat_size(cell.size) for cell in (self.map, self.progress, self.gru)]
         self.memory_size = sum(self._sizes)
 
     def forward(self, observed: Fields, memory: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
