@@ -64,7 +64,9 @@ def _describe_training(run: Path) -> str:
     from torchgrid.trainers.run.announcement import describe_method, list_changes, wrap
 
     config = layers.resolve(ini.read_file(run / CONFIG_FILE))
-    recipe = read_record(run, notes=[])["recipe"]
+    recipe = read_record(run, notes=[]).get("recipe")
+    if recipe is None:  # An earlier release trained this seed.
+        return f"  with the settings in {run / CONFIG_FILE}"
     method = describe_method(config, recipe["name"])
     if recipe["name"] is not None and list_changes(config, recipe["values"]):
         method += " and your changes"
