@@ -224,8 +224,54 @@ def _add_film(commands: "Subcommands") -> None:
 
 def _add_view(commands: "Subcommands") -> None:
     parser = commands.add_parser("view", help="write a web page of runs' curves and episodes")
-    parser.add_argument("folders", nargs="+", metavar="RUN")
-    parser.set_defaults(run="viewing:run_view")
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        metavar="RUN",
+        help="a run, a folder of runs, a checkpoint file, or a language model's transcript",
+    )
+    parser.add_argument(
+        "--out", default="page.html", metavar="PATH", help="an .html file (default: page.html)"
+    )
+    parser.add_argument(
+        "--episodes",
+        type=parse_literal,
+        metavar="N",
+        help="how many to show of each policy; 0 shows only the curves (default: 16)",
+    )
+    parser.add_argument(
+        "--pick-from",
+        type=parse_literal,
+        metavar="N",
+        help="how many episodes to score, in search of failures to show (default: 64)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=lambda text: [parse_literal(word) for word in text.replace(",", " ").split()],
+        metavar="N,N",
+        help="the checkpoints to play: steps that a run has kept, last (the default) or all",
+    )
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="chooses the levels (default: the first run's)"
+    )
+    parser.add_argument(
+        "--level-ids", type=_parse_integers, metavar="N,N", help="show just these levels"
+    )
+    _add_other_task_flag(parser)
+    _add_device_flag(parser)
+    # The flags can be repeated, as the runs may have different code.
+    _add_user_code_flags(parser, action="append")
+    parser.add_argument(
+        "--bonus",
+        action="append",
+        metavar="module:Name",
+        help="an exploration bonus of your own that a run had, to plot it",
+    )
+    parser.epilog = (
+        "It also takes --eval.greedy, --eval.levels, --eval.split, and options of the game such as "
+        "--env.max-steps 50."
+    )
+    parser.set_defaults(run="viewing:run_view", sections=("env", "eval"))
 
 
 def _add_report(commands: "Subcommands") -> None:
@@ -233,13 +279,21 @@ def _add_report(commands: "Subcommands") -> None:
     parser.add_argument("folders", nargs="+", metavar="DIR")
     parser.add_argument("--out", default="report", metavar="DIR", help="(default: report)")
     parser.add_argument(
-        "--metric", metavar="NAME", help="what to plot, such as success_rate or any logged metric"
+        "--metric",
+        metavar="NAME",
+        help="what to plot and compare: mean_return (the default), success_rate or any logged "
+        "metric",
     )
-    parser.add_argument("--axis", metavar="NAME", help="what to plot it against: steps or seconds")
+    parser.add_argument(
+        "--axis",
+        metavar="LIST",
+        help="what to plot it against: steps (the default), seconds, or steps,seconds",
+    )
     parser.add_argument(
         "--band",
         metavar="NAME",
-        help="the spread of the seeds to draw: interval, stderr, std, range, seeds or none",
+        help="the spread of the seeds to draw: stderr (the default), interval, std, range, seeds "
+        "or none",
     )
     parser.add_argument(
         "--group",
@@ -249,7 +303,12 @@ def _add_report(commands: "Subcommands") -> None:
         help="put a group first, and name it; GROUP is its label or a folder of its runs; repeat "
         "the flag in the order that you want",
     )
-    parser.add_argument("--format", metavar="LIST", help="of the figure: any of png,pdf,svg")
+    parser.add_argument(
+        "--format", metavar="LIST", help="of the figure: any of png,pdf,svg (default: png,pdf)"
+    )
+    parser.add_argument(
+        "--width", metavar="INCHES", help="of the figure (default: 3.25 for one panel, else 6.75)"
+    )
     parser.set_defaults(run="experiments:run_report")
 
 
@@ -461,13 +520,17 @@ def _add_user_code_flags(parser: argparse.ArgumentParser, action: str = "store")
     )
 
 
-def _add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
+def _add_other_task_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env",
         dest="id",
         metavar="ID",
         help="play another task; module:ID first imports the module that registers it",
     )
+
+
+def _add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    _add_other_task_flag(parser)
     parser.add_argument("--seed", metavar="N", help="chooses the levels (default: the run's)")
     # `eval.views` lists the videos' cameras, which `_VIEWS_HELP` describes.
     parser.add_argument("--view", metavar="V", help="the same as --eval.views")
