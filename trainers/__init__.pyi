@@ -1,19 +1,29 @@
 # The public names of `torchgrid.trainers`. Type checkers read this list, and so does __init__.py.
 
 from .algorithm import Algorithm as Algorithm
+from .bonuses.bonus import Bonus as Bonus
+from .bonuses.distillation import RandomDistillation as RandomDistillation
+from .bonuses.e3b import E3B as E3B
+from .bonuses.learner import Learner as Learner
+from .bonuses.noveld import NovelD as NovelD
+from .bonuses.rnd import RND as RND
+from .bonuses.running_std import RunningStd as RunningStd
 from .config.recipe import recipe as recipe
 from .config.settings import RolloutSettings as RolloutSettings
 from .config.settings import Settings as Settings
 from .experiments.reports.report import report as report
 from .experiments.seeds import train_seeds as train_seeds
 from .experiments.sweeps.sweep import sweep as sweep
+from .exporting.export import export as export
 from .networks.agent_network import AgentNetwork as AgentNetwork
+from .networks.attention import GatedTransformer as GatedTransformer
 from .networks.grounding import Grounding as Grounding
 from .networks.maze.network import MazeNetwork as MazeNetwork
 from .networks.memory import GRU as GRU
 from .networks.memory import LSTM as LSTM
 from .networks.memory import Memory as Memory
 from .networks.memory import MinGRU as MinGRU
+from .networks.memory import StackedCells as StackedCells
 from .networks.network import Network as Network
 from .networks.observation import ObservationEncoder as ObservationEncoder
 from .rollout.agent_batch import AgentBatch as AgentBatch
@@ -31,6 +41,7 @@ from .run.evaluating import film_runs as film_runs
 from .run.loading import load_policy as load_policy
 from .run.pairing import cross_play as cross_play
 from .run.training import train as train
+from .run_files import kept_steps as kept_steps
 from .update.minibatch import Minibatch as Minibatch
 from .update.separable import separable as separable
 from .update.updater import Updater as Updater
