@@ -27,6 +27,7 @@ from torchgrid.trainers.networks.agent_network import SeparateNetworks
 from torchgrid.trainers.networks.agent_transfer import check_initial_weights
 from torchgrid.trainers.networks.built_in import make_built_in_network
 from torchgrid.trainers.networks.inputs import Inputs
+from torchgrid.trainers.networks.rare_symbols import emphasise_rare_symbols
 from torchgrid.trainers.networks.traits import reads_previous
 from torchgrid.trainers.rollout.agent_batch import AgentBatch
 from torchgrid.trainers.rollout.transformed import TransformedSim
@@ -44,8 +45,9 @@ from torchgrid.trainers.seeding import derive_seed
 
 # The user's components that the algorithm is given. The others belong to the environments.
 _ALGORITHM_COMPONENTS = ("parts", "reward", "loss")
-# Hashed with the run's seed to seed the weights of lazy layers. No other use has this number.
+# Each is hashed with the run's seed to seed some weights. No other use has these numbers.
 _LAZY_LAYER_STREAM = 17
+_RARE_SYMBOL_STREAM = 41
 
 
 def make_algorithm(
@@ -73,6 +75,9 @@ def make_algorithm(
     sim = _make_environments(algorithm_class, config, levels or LevelChoice(config), user_code)
     if user_code.network is None:
         network = make_builtin_network(config, Inputs.of(sim))
+        if config.train.emphasise_rare:
+            rare_symbol_seed = derive_seed(config.train.seed, 0, _RARE_SYMBOL_STREAM)
+            emphasise_rare_symbols(network, sim, rare_symbol_seed)
     else:
         network = make_user_network(user_code.network, sim, config)
     if config.train.previous or reads_previous(network):
