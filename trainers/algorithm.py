@@ -23,12 +23,13 @@ from torchgrid.errors import InputError
 from torchgrid.game.multi_agent import MultiAgentGame, agent_shape
 from torchgrid.games import registry
 from torchgrid.trainers import ranks, saving
-from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.bonuses.bonus import Bonus
+from torchgrid.trainers.config import algorithms, bonuses
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import RolloutSettings, Settings
 from torchgrid.trainers.migrations.checkpoint import version3
-from torchgrid.trainers.rollout.bonuses import describe_bonuses
 from torchgrid.trainers.rollout.choice import Choice
+from torchgrid.trainers.rollout.new_cells import NewCells
 from torchgrid.trainers.rollout.rollout import Rollout
 from torchgrid.trainers.schedule import Schedule
 from torchgrid.trainers.seeding import algorithm_seed
@@ -82,7 +83,7 @@ class Algorithm(ABC):
     Settings: ClassVar[type] = Settings
     choice: ClassVar[type[Choice]] = Choice
     distributed: ClassVar[bool] = False
-    not_saved: ClassVar[tuple[str, ...]] = ("_saver",)
+    not_saved: ClassVar[tuple[str, ...]] = ("_saver", "_has_made_bonuses")
 
     accepted_user_code: ClassVar[tuple[str, ...]] = ("sampler", "transform")
     """Which of these arguments of `train` the algorithm supports. The run refuses the others.
@@ -100,9 +101,14 @@ class Algorithm(ABC):
     """Whether it can train on a multi-agent game. Its `sim` is then an `AgentBatch`, in which each
     agent counts as one environment.
     """
+    learns_values: ClassVar[bool] = False
+    """Whether it trains the network's second output as the state's value. Only then do videos and
+    pages show that value.
+    """
     user_code: Mapping[str, Any] = {}
     """What `train` was given as `parts=`, `reward=` and `loss=`, by argument name."""
     _saver: saving.Saver | None = None
+    _has_made_bonuses = False
 
     def __init__(self, sim: Simulator, network: nn.Module, seed: int) -> None:
         self.sim = sim
@@ -134,6 +140,23 @@ class Algorithm(ABC):
             Values by key, such as `train.recurrent`. A key with no section is a key of `Settings`.
         """
         return {}
+
+    def make_bonuses(self) -> list[Bonus]:
+        """Make the run's exploration bonuses, for the argument `bonuses` of a `Collector`.
+
+        Call it in `__init__`, after `super().__init__`. A run that needs it is refused otherwise.
+
+        Returns:
+            The bonuses that were given as `bonus=`, and those of `explore` that have a config
+            section. The collector makes the others by itself.
+        """
+        self._has_made_bonuses = True
+        config = self.config
+        algorithm_settings = self.rollout_settings(config)
+        return [
+            bonuses.find(name).create(self.sim, config.bonus_settings(name), algorithm_settings)
+            for name in _configured_bonus_names(config)
+        ]
 
     # Annealing.
 
@@ -203,9 +226,11 @@ class Algorithm(ABC):
     @classmethod
     def describe_bonuses(cls, config: Config) -> list[str]:
         """Return a phrase for each exploration bonus in use, with any prior knowledge it has."""
+        phrases = [_describe_bonus(name) for name in config.bonus_class_names()]
         if not isinstance(config.algorithm, RolloutSettings):
-            return []
-        phrases = describe_bonuses(config.algorithm)
+            return phrases
+        if config.algorithm.bonus:  # The weight of a separate bonus, for entering new cells.
+            phrases.append(NewCells.description)
         game = registry.first_game(config.env.id)
         has_shaped_reward = isinstance(game, MultiAgentGame) and game.has_shaped_reward
         if has_shaped_reward and config.algorithm.shaped_weight:
@@ -272,7 +297,8 @@ class Algorithm(ABC):
         object, gives it the run's settings, and only then calls `__init__`.
 
         Raises:
-            InputError: The subclass's constructor did not call that of `Algorithm`.
+            InputError: The subclass's constructor did not call that of `Algorithm`, or would leave
+                one of the run's bonuses unused.
         """
         algorithm = cls.__new__(cls)
         algorithm.config = config
@@ -282,6 +308,13 @@ class Algorithm(ABC):
         if not {"sim", "network"} <= vars(algorithm).keys():
             raise InputError(
                 f"{cls.__name__}.__init__ must call super().__init__(sim, network, seed)"
+            )
+        bonus_names = _configured_bonus_names(config)
+        if bonus_names and not algorithm._has_made_bonuses:
+            raise InputError(
+                f"[train] algo = {config.train.algo} can't use the bonus {bonus_names[0]}: use ppo "
+                "or pqn. In an algorithm of your own, give its Collector "
+                "bonuses=self.make_bonuses()"
             )
         if cls.overrides_state_dict():
             # The override may call `Algorithm.state_dict`. The `Saver` behind that method must see
@@ -344,3 +377,21 @@ class Algorithm(ABC):
         # `by_attribute` it reads this object's attributes, and does not call `state_dict` again.
         roots = saving.Roots({type(self).__name__: self}, fixed=left_alone, by_attribute=self)
         return saving.Saver(roots, self.sim.device)
+
+
+def _configured_bonus_names(config: Config) -> list[str]:
+    """Return the bonuses that a `Collector` can't make from the algorithm's settings alone."""
+    return [
+        name
+        for name in config.bonus_class_names()
+        if name in config.train.bonuses or config.bonus_settings(name).model_dump()
+    ]
+
+
+def _describe_bonus(name: str) -> str:
+    prior = bonuses.find(name).prior
+    # What a user's bonus reads is not known: it may look at the game's state.
+    source = "from observations" if name in bonuses.BUILT_IN else "your own"
+    if prior is None:
+        return f"{name} ({source})"
+    return f"{name} ({source}, and a prior: {prior})"

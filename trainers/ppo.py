@@ -17,13 +17,11 @@ from torch import Tensor, nn
 from torchgrid.compiler.scope import cpu_time_without_compiling
 from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
-from torchgrid.game import MultiAgentGame
-from torchgrid.games import registry
 from torchgrid.trainers.algorithm import Algorithm
-from torchgrid.trainers.config.multi_agent_recipe import multi_agent_ppo_defaults
-from torchgrid.trainers.config.recipe import late_training_defaults, recipe
+from torchgrid.trainers.bonuses.value_heads import ValueHead, add_bonus_advantages
+from torchgrid.trainers.config.bonuses import name_of
+from torchgrid.trainers.config.recipe import ppo_defaults
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.migrations.config import format_rules
 from torchgrid.trainers.ppo_settings import PpoSettings as Settings
 from torchgrid.trainers.rollout.choice import gather_actions
 from torchgrid.trainers.rollout.collector import Collector
@@ -48,9 +46,6 @@ __all__ = [
     "ppo_loss",
 ]
 
-# In a training run, tuned defaults override those that `Settings` declares. `recipe` returns the
-# ones that PPO shares with the Q-learning algorithm PQN, and these are PPO's additions.
-_RUN_DEFAULTS = {"entropy": 0.0, "barrier": 0.04, "learning_rate": 4e-3}
 # An action whose log-probability is below this counts as masked out by the network.
 _MASKED_LOG_PROB = -30.0
 
@@ -183,6 +178,7 @@ class PPO(Algorithm):
     """PPO as an `Algorithm`. A subclass has the same keys, in a config section of its own name."""
 
     Settings = Settings
+    learns_values = True
     distributed = True  # `Updater` averages the gradients under torchrun.
     slices_batches = True  # `Collector` and `Updater` give each thread a slice of a batch.
     # The arguments of `train` that PPO supports. `self.user_code` holds the last three.
@@ -190,13 +186,7 @@ class PPO(Algorithm):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        if not format_rules(config.train.format).uses_recipe:
-            return {}  # A config file that is older than the recipe keeps its meaning.
-        game = registry.first_game(config.env.id)
-        if isinstance(game, MultiAgentGame):
-            return recipe(config) | multi_agent_ppo_defaults(game)
-        # The late defaults change the bonuses or the discount if the task stays unsolved for long.
-        return recipe(config) | _RUN_DEFAULTS | late_training_defaults(config)
+        return ppo_defaults(config)
 
     @classmethod
     def uses_global_state(cls, config: Config) -> bool:
@@ -213,13 +203,21 @@ class PPO(Algorithm):
         parts: Parts = self.user_code.get("parts", Parts())
         self.reward = self.user_code.get("reward")
         self.extra_loss = self.user_code.get("loss")
-        self.collector = parts.collector(self.sim, network, settings, self.random)
-        # A user's subclass of `Updater` need not take `extra` unless there is an auxiliary loss.
+        bonuses = self.make_bonuses()
+        # A user's subclass of `Collector` or `Updater` need take only the options that are in use.
+        options: dict[str, Any] = {"bonuses": bonuses, "has_value_heads": True} if bonuses else {}
+        self.collector = parts.collector(self.sim, network, settings, self.random, **options)
         options = {} if self.extra_loss is None else {"extra": self.extra_loss}
         self.updater = parts.updater(
             self.sim, network, settings, self.random, parts.loss, **options
         )
         self.advantages = parts.advantages
+        # A bonus with a discount of its own stays out of the rewards, and has its own value.
+        self.value_heads = {
+            name_of(type(bonus)): ValueHead(self.sim, bonus, settings, self.random)
+            for bonus in bonuses
+            if bonus.discount is not None
+        }
 
     def update(self, progress: float) -> tuple[int, dict[str, Any]]:
         """Collect one rollout, and take PPO's gradient steps on it.
@@ -245,9 +243,14 @@ class PPO(Algorithm):
         advantage = self.advantages(rollout, gamma, self.settings.gae_lambda)
         # Level replay scores the levels, and may keep only the replayed ones to learn from.
         training_rollout, training_advantage = self.curriculum.note(rollout, advantage)
+        value_head_metrics: dict[str, float] = {}
+        if self.value_heads:
+            training_rollout, training_advantage, value_head_metrics = add_bonus_advantages(
+                self.value_heads, training_rollout, training_advantage, self.settings.gae_lambda
+            )
         losses = self.updater.update(training_rollout, training_advantage, lr_scale)
 
-        metrics = rollout.metrics() | losses
+        metrics = rollout.metrics() | losses | value_head_metrics
         metrics["acting_seconds"] = collected_time - start_time
         metrics["learning_seconds"] = cpu_time_without_compiling() - collected_time
         return rollout.steps, metrics

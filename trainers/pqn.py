@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from torchgrid import Simulator
+from torchgrid import InputError, Simulator
 from torchgrid.trainers import (
     Algorithm,
     Collector,
@@ -65,6 +65,8 @@ class PQN(Algorithm):
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
+        if config.train.recipe == "plain":
+            raise InputError("the recipe plain is textbook PPO: use general or tuned with PQN")
         # `recipe` returns the defaults shared with PPO, such as the network and the bonuses for
         # exploring. A key with no prefix is one of `Settings`.
         return recipe(config) | {
@@ -80,7 +82,9 @@ class PQN(Algorithm):
         # It may replace the environments with ones whose levels (starting states) it chooses.
         self.curriculum = Curriculum(sim, settings, seed)
         super().__init__(self.curriculum.sim, network, seed)
-        self.collector = Collector(self.sim, network, settings, self.random, self.choice)
+        self.collector = Collector(
+            self.sim, network, settings, self.random, self.choice, bonuses=self.make_bonuses()
+        )
         self.updater = Updater(self.sim, network, settings, self.random, loss=q_loss)
         self.steps = 0
 

@@ -42,6 +42,7 @@ def run_fill(arguments: argparse.Namespace) -> None:
         arguments.id,
         algo=arguments.algo,
         network=arguments.network,
+        bonus=arguments.bonus,
         config=arguments.config,
         settings=arguments.settings,
     )

@@ -12,6 +12,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torchgrid import trainers
+from torchgrid.cli import last_lines
 from torchgrid.cli.cluster import make_executor
 from torchgrid.cli.garbage import importing_torch
 from torchgrid.errors import InputError, warn_no_effect
@@ -32,6 +33,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     options = {
         "algo": arguments.algo,
         "network": arguments.network,
+        "bonus": arguments.bonus,
         "config": arguments.config,
         "init": arguments.init,
         "settings": arguments.settings,
@@ -48,7 +50,7 @@ def run_train(arguments: argparse.Namespace) -> None:
         executor=make_executor(arguments),
         **options,
     )
-    print(f"the runs are in {folder}")
+    last_lines.print_for_seeds(folder, arguments)
 
 
 def run_film(arguments: argparse.Namespace) -> None:
@@ -94,6 +96,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         algo=_only_value("--algo", arguments.algo),
         network=_only_value("--network", arguments.network),
         level_ids=level_ids,
+        step=arguments.step,
     )
     report = other_reports.pop("eval")
     if arguments.json:
@@ -125,6 +128,7 @@ def _run_cross_play(
         out=arguments.out,
         settings=settings,
         level_ids=level_ids,
+        step=arguments.step,
         algo=arguments.algo,
         network=arguments.network,
     )
@@ -167,7 +171,7 @@ def _train_one_run(arguments: argparse.Namespace, options: dict[str, Any]) -> No
             from torchgrid.trainers import ranks
             from torchgrid.trainers.run import training
 
-        # `user_code` is the classes that --algo and --network name, if any.
+        # `user_code` is the classes that --algo, --network and --bonus name, if any.
         settings, user_code = training.parse_train_arguments(
             arguments.id, seed=arguments.seed, **options
         )
@@ -185,7 +189,7 @@ def _train_one_run(arguments: argparse.Namespace, options: dict[str, Any]) -> No
     if not has_printed_scores:  # --resume found a run that had finished already.
         stored_metrics = read_metrics(folder)
         _print_final_scores(stored_metrics[-1] if stored_metrics else {})
-    print(f"the run is in {folder}")
+    last_lines.print_for_run(folder, arguments)
 
 
 def _evaluation_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -28,7 +28,7 @@ BUILT_IN = {
 }
 """The import paths of each built-in algorithm's class and settings, within `torchgrid.trainers`."""
 
-_OTHER_SECTIONS = {"env", "train", "eval", "log", "sweep"}  # No algorithm can have these names.
+OTHER_SECTIONS = {"env", "train", "eval", "log", "sweep"}  # No algorithm can have these names.
 
 
 class _UserAlgorithm(NamedTuple):
@@ -56,7 +56,7 @@ def register(algorithm: Any) -> str:
     name = str(declared_name).lower().replace("-", "_")
     if not re.fullmatch(r"\w+", name):
         raise InputError(f"an algorithm's name is letters, digits and _, not {name!r}")
-    if name in BUILT_IN or name in _OTHER_SECTIONS:
+    if name in BUILT_IN or name in OTHER_SECTIONS:
         name = f"own_{name}"  # Its section needs a name that no other section has.
     _user_algorithms[name] = _UserAlgorithm(algorithm, settings_model(algorithm.Settings))
     return name
@@ -103,7 +103,7 @@ def validate_name(name_as_typed: Any) -> str:
     name = str(name_as_typed).lower().replace("-", "_")
     if ":" in name:
         raise ValueError("a file never causes an import: give it as --algo instead")
-    if not re.fullmatch(r"\w+", name) or name in _OTHER_SECTIONS:
+    if not re.fullmatch(r"\w+", name) or name in OTHER_SECTIONS:
         raise ValueError(f"it must be one of {', '.join(BUILT_IN)}, or the name of your own")
     return name
 

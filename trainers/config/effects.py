@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from torchgrid.errors import warn_no_effect
 from torchgrid.games import registry
-from torchgrid.trainers.config import algorithms, layers
-from torchgrid.trainers.config.schema import NETWORK_KEYS, Config, section_model
+from torchgrid.trainers.config import algorithms, bonuses, layers
+from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
 from torchgrid.trainers.config.settings import UnusedKeys
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def without_effect(config: Config, own_network: bool = False) -> dict[Key, str]:
     """
     findings = [
         *_unused_algorithm_keys(config),
+        *_unused_bonus_keys(config),
         *_unused_network_keys(config, own_network),
         *_unused_run_keys(config),
         *_unused_evaluation_keys(config),
@@ -146,7 +147,10 @@ def _default_layers(config: Config) -> list[layers.Layer]:
     default_layers = [layers.default_layer(config)]
     # A run of a user's algorithm can be scored without that algorithm's class.
     if config.train.algo in algorithms.names():
-        task_only = layers.read_flags({"env.id": config.env.id, "train.algo": config.train.algo})
+        train = config.train
+        task_only = layers.read_flags(
+            {"env.id": config.env.id, "train.algo": train.algo, "train.recipe": train.recipe}
+        )
         default_layers.append(layers.from_config(resolve_with_defaults(task_only)))
     return default_layers
 
@@ -180,13 +184,23 @@ def _unused_by_number_of_agents(game: "Game", algo: str) -> Iterator[UnusedKeys]
 
 def _unused_algorithm_keys(config: Config) -> Iterator[UnusedKeys]:
     algo = config.train.algo
-    for section in config.algorithm_sections:
-        if section == algo:
+    for section, settings in config.algorithm_sections.items():
+        if section == algo or section in config.bonus_class_names():
             continue
-        names = [f"{section}.{key}" for key in section_model(section).model_fields]
+        names = [f"{section}.{key}" for key in type(settings).model_fields]
         unread = tuple(name for name in names if name not in config.algorithm.also_reads)
-        yield UnusedKeys(unread, f"[train] algo is {algo}")
+        if section in bonuses.section_names():
+            yield UnusedKeys(unread, f"the run does not have the bonus {section}")
+        else:
+            yield UnusedKeys(unread, f"[train] algo is {algo}")
     yield from config.algorithm.without_effect(config)
+
+
+def _unused_bonus_keys(config: Config) -> Iterator[UnusedKeys]:
+    for bonus in config.bonus_class_names():
+        for finding in config.bonus_settings(bonus).without_effect(config):
+            keys = split_key_names(finding.names, default_section=bonus)
+            yield UnusedKeys(tuple(".".join(key) for key in keys), finding.reason)
 
 
 def _unused_network_keys(config: Config, own_network: bool) -> Iterator[UnusedKeys]:

@@ -16,10 +16,10 @@ import pydantic
 
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
-from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.config import algorithms, bonuses
 from torchgrid.trainers.config.schema import CORE_SECTIONS, Config, Train, section_model
 from torchgrid.trainers.config.settings import UncheckedSettings
-from torchgrid.trainers.config.values import Section, parse_literal
+from torchgrid.trainers.config.values import Section, parse_literal, parse_optional_list
 from torchgrid.validation import suggestion
 
 if TYPE_CHECKING:
@@ -93,8 +93,8 @@ def from_config(config: Config) -> Layer:
 
 def default_layer(config: Config) -> Layer:
     """Make a layer with the default of every key in the sections that `config` has."""
-    empty_sections: dict[str, dict[str, Any]] = {section: {} for section in config.values()}
-    return from_config(Config.from_values(empty_sections))
+    default_sections = {name: type(section)() for name, section in config.sections().items()}
+    return from_config(Config.of(default_sections))
 
 
 def non_default_values(config: Config) -> dict[str, Any]:
@@ -140,16 +140,19 @@ def resolve(layer: Layer) -> Config:
     # A game's parameters are keys of [env] too. Their real names may have capitals.
     game_parameters = {normalise_name(name): name for name in registry.parameter_names(game)}
     algo = _algorithm_name(layer)
+    added_bonuses = added_bonus_names(layer)
+    # The user's classes that these name need not be imported, as when a stored run is scored.
+    named_sections = [algo, *added_bonuses]
 
     values: dict[str, dict[str, Any]] = {section: {} for section in CORE_SECTIONS}
     # This key's default depends on the game. The loop below replaces it if the layer has the key.
     values["env"]["view_size"] = _default_view_size(game)
     for (section, key_as_typed), (value, origin) in layer.items():
         # A stored run may have the section of a user's algorithm that this process hasn't imported.
-        if section != algo and origin != STORED:
+        if section not in named_sections and origin != STORED:
             _require_known_section(section, origin)
         key = normalise_name(key_as_typed)
-        model = section_model(section)
+        model = section_model(section, algo, added_bonuses)
         section_values = values.setdefault(section, {})
         if key in model.model_fields:
             is_optional = model.model_fields[key].default is None
@@ -158,17 +161,31 @@ def resolve(layer: Layer) -> Config:
             section_values[key] = value
         elif section == "env" and key in game_parameters:
             section_values[game_parameters[key]] = parse_literal(value)
-        elif model is UncheckedSettings:  # a user's algorithm that is not imported
+        elif model is UncheckedSettings:  # a user's algorithm or bonus that is not imported
             section_values[key] = parse_literal(value)
         else:
             known_keys = list(model.model_fields)
             if section == "env":
                 known_keys += game_parameters
-            advice = _advice_for_unknown_key(key, known_keys, algo)
+            advice = _advice_for_unknown_key(key, known_keys, named_sections)
             raise InputError(f"{origin}: [{section}] has no key {key!r}.{advice}")
 
-    sections = {name: _validate_section(name, values[name], layer) for name in values}
-    return Config.of(sections)
+    sections = {}
+    for name, section_values in values.items():
+        model = section_model(name, algo, added_bonuses)
+        sections[name] = _validate_section(name, model, section_values, layer)
+    config = Config.of(sections)
+    if algo in config.bonus_class_names():
+        raise InputError(f"the algorithm and a bonus are both called {algo}: change one's `name`")
+    return config
+
+
+def added_bonus_names(layer: Layer) -> list[str]:
+    """Return the names that a layer has in `[train] bonuses`, without validating them."""
+    setting = layer.get(("train", "bonuses"))
+    if setting is None:
+        return []
+    return [normalise_name(str(name)) for name in parse_optional_list(setting.value)]
 
 
 def normalise_name(name: str) -> str:
@@ -193,18 +210,21 @@ def _algorithm_name(layer: Layer) -> str:
 
 
 def _require_known_section(section: str, origin: str) -> None:
-    known_sections = [*CORE_SECTIONS, *algorithms.names()]
+    known_sections = [*CORE_SECTIONS, *algorithms.names(), *bonuses.section_names()]
     if section not in known_sections:
         raise InputError(
             f"{origin}: there is no section [{section}].{suggestion(section, known_sections)} "
-            f"The sections are {', '.join(known_sections)}, and any of your own algorithms."
+            f"The sections are {', '.join(known_sections)}, and those of your own code that "
+            "--algo or --bonus gives."
         )
 
 
-def _validate_section(section: str, values: dict[str, Any], layer: Layer) -> Section:
+def _validate_section(
+    section: str, model: type[Section], values: dict[str, Any], layer: Layer
+) -> Section:
     """Run pydantic on one section, and report its first complaint with the value's origin."""
     try:
-        return section_model(section).model_validate(values)
+        return model.model_validate(values)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
@@ -215,7 +235,7 @@ def _validate_section(section: str, values: dict[str, Any], layer: Layer) -> Sec
         raise InputError(f"{origin}: [{section}] {key} = {value}: {reason}") from None
 
 
-def _advice_for_unknown_key(key: str, known_keys: list[str], algo: str) -> str:
+def _advice_for_unknown_key(key: str, known_keys: list[str], named_sections: list[str]) -> str:
     """Return a sentence that names the key that was probably meant, or else the known keys."""
     intended_key = key
     for our_key, other_names in _NAMES_IN_OTHER_LIBRARIES.items():
@@ -224,7 +244,7 @@ def _advice_for_unknown_key(key: str, known_keys: list[str], algo: str) -> str:
     if intended_key in known_keys:
         return f" Did you mean {intended_key}?"
 
-    for section in (*CORE_SECTIONS, algo, *algorithms.names()):
+    for section in (*CORE_SECTIONS, *named_sections, *algorithms.names()):
         if intended_key not in section_model(section).model_fields:
             continue
         if intended_key == key:

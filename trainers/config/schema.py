@@ -2,7 +2,7 @@
 
 Each field of a section is a key of the .ini file and a flag: `total_steps` of `Train` is
 `[train] total_steps` and `--train.total-steps`. docs/config.md is generated from the descriptions.
-An algorithm's own section is based on the classes in settings.py.
+The section of an algorithm or a bonus is based on the classes in settings.py.
 
 In a description, "none: ..." says what the value `none` means. The descriptions use these terms:
 
@@ -14,14 +14,15 @@ In a description, "none: ..." says what the value `none` means. The descriptions
 - The *solver* is an exact search for a level's shortest solution.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from torchgrid.render.views import parse_view, wants_window
-from torchgrid.trainers.config import algorithms
-from torchgrid.trainers.config.settings import Settings
+from torchgrid.trainers.config import algorithms, bonuses
+from torchgrid.trainers.config.settings import RolloutSettings, Settings, UncheckedSettings
 from torchgrid.trainers.config.values import (
     AbsolutePath,
     CaseInsensitive,
@@ -87,6 +88,7 @@ ScoredSplit = Annotated[Literal["train", "validation", "test", "all"] | None, Ca
 ViewName = Annotated[str, BeforeValidator(_parse_view_name)]
 ModeName = Annotated[str, BeforeValidator(_parse_render_mode)]
 TaskWeights = Annotated[tuple[float, ...], BeforeValidator(parse_list)]
+BonusName = Annotated[str, BeforeValidator(bonuses.validate_name)]
 LayerWidth = Annotated[PositiveInteger, Field(le=16384)]
 
 
@@ -181,6 +183,11 @@ class Train(Section):
         "tuned",
         "where the defaults come from; tuned: the best for each family of games, with prior "
         "knowledge of it; general: the best with no knowledge of any game; plain: textbook PPO",
+    )
+    bonuses: Annotated[tuple[BonusName, ...], BeforeValidator(parse_optional_list)] = config_key(
+        (),
+        "the names of the exploration bonuses that are added to those of the algorithm's "
+        "`explore`; --bonus sets it, and gives the class of a bonus of your own",
     )
     seed: Integer = config_key(
         0, "the seed of the initial weights, the levels and the sampled actions", ge=0, lt=2**62
@@ -351,29 +358,43 @@ class Config:
     eval: Eval
     log: Log
     algorithm_sections: dict[str, Settings] = field(default_factory=dict)
-    """The sections that the run's algorithm reads, and any other algorithm's that the user set."""
+    """The sections that the run's algorithm and its bonuses read, and others that the user set."""
 
     @classmethod
     def from_values(cls, values: dict[str, dict[str, Any]]) -> "Config":
         """Validate plain values by section and key, as the method `values` returns them."""
-        sections = {name: section_model(name).model_validate(values[name]) for name in values}
+        train = Train.model_validate(values.get("train", {}))
+        sections = {
+            name: section_model(name, train.algo, train.bonuses).model_validate(values[name])
+            for name in values
+        }
         return cls.of(sections)
 
     @classmethod
     def of(cls, sections: dict[str, Any]) -> "Config":
         """Make a config from validated sections. A section that is left out has its defaults."""
+        train = sections.get("train") or Train()
 
         def section(name: str) -> Any:
-            return sections[name] if name in sections else section_model(name)()
+            if name in sections:
+                return sections[name]
+            return section_model(name, train.algo, train.bonuses)()
 
-        train = section("train")
         names = [train.algo]
         # An algorithm may read keys of another's section, as `bc` reads `ppo.epochs`.
         for key in algorithms.settings_of(train.algo).also_reads:
             names.append(key.partition(".")[0])
+        for name in _bonus_class_names(train, section(train.algo)):
+            if name not in bonuses.BUILT_IN or bonuses.BUILT_IN[name].has_keys:
+                names.append(name)
         names += [name for name in sections if name not in CORE_SECTIONS]
         algorithm_sections = {name: section(name) for name in dict.fromkeys(names)}
         return cls(section("env"), train, section("eval"), section("log"), algorithm_sections)
+
+    def sections(self) -> dict[str, Section]:
+        """Return every section by name, in the order of the .ini file."""
+        first: dict[str, Section] = {"env": self.env, "train": self.train}
+        return {**first, **self.algorithm_sections, "eval": self.eval, "log": self.log}
 
     def values(self) -> dict[str, dict[str, Any]]:
         """Return plain values by section and key, in the order of the .ini file.
@@ -381,8 +402,10 @@ class Config:
         A run with a user's network leaves out the keys of the built-in network, since they would
         not describe it. Any other run leaves out `own_network`.
         """
-        names = ("env", "train", *self.algorithm_sections, "eval", "log")
-        values = {name: getattr(self, name).model_dump() for name in names}
+        values = {name: section.model_dump() for name, section in self.sections().items()}
+        for name in self.bonus_class_names():
+            if name != self.train.algo and not values.get(name):  # The bonus has no keys.
+                values.pop(name, None)
         omitted_keys = NETWORK_KEYS if self.train.own_network else ("own_network",)
         for key in omitted_keys:
             del values["train"][key]
@@ -392,6 +415,24 @@ class Config:
     def algorithm(self) -> Settings:
         """The section of the run's algorithm."""
         return self.algorithm_sections[self.train.algo]
+
+    def bonus_names(self) -> list[str]:
+        """Return the names of all the run's exploration bonuses, as in its metrics `bonus/NAME`.
+
+        It needs neither torch nor the class of a user's bonus or algorithm.
+        """
+        names = self.bonus_class_names()
+        if isinstance(self.algorithm, RolloutSettings) and self.algorithm.bonus:
+            names.append("new_cells")
+        return names
+
+    def bonus_class_names(self) -> list[str]:
+        """Return the names of those that are a `Bonus`: from `explore`, then `[train] bonuses`."""
+        return _bonus_class_names(self.train, self.algorithm)
+
+    def bonus_settings(self, name: str) -> Settings:
+        """Return the section of one of the run's bonuses. It is empty if the bonus has no keys."""
+        return self.algorithm_sections.get(name) or Settings()
 
     def game_options(self) -> dict[str, Any]:
         """Return the options of `make` that training and evaluation share."""
@@ -409,6 +450,28 @@ class Config:
         return Config.from_values, (self.values(),)
 
 
-def section_model(section: str) -> type[Section]:
-    """Return the pydantic model that validates the section of this name."""
-    return CORE_SECTIONS.get(section) or algorithms.settings_of(section)
+def section_model(
+    section: str, algo: str | None = None, added_bonuses: Collection[str] = ()
+) -> type[Section]:
+    """Return the pydantic model that validates the section of this name.
+
+    A user's algorithm may have the name of a bonus that another run uses. The run's own
+    `[train] algo` and `[train] bonuses`, which are the last two arguments, tell them apart.
+    """
+    if section in CORE_SECTIONS:
+        return CORE_SECTIONS[section]
+    if section == algo or (algo is None and section in algorithms.names()):
+        return algorithms.settings_of(section)
+    if section in added_bonuses or section in bonuses.section_names():
+        return bonuses.settings_of(section)
+    return algorithms.settings_of(section)
+
+
+def _bonus_class_names(train: Train, algorithm: Settings) -> list[str]:
+    named_by_explore: list[str] = []
+    if isinstance(algorithm, RolloutSettings):
+        named_by_explore = list(algorithm.explore)
+    elif isinstance(algorithm, UncheckedSettings):  # A user's algorithm, whose class is not loaded.
+        listed = parse_optional_list(algorithm.model_dump().get("explore", ()))
+        named_by_explore = [name for name in listed if name in bonuses.BUILT_IN]
+    return list(dict.fromkeys([*named_by_explore, *train.bonuses]))

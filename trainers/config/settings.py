@@ -1,4 +1,4 @@
-"""The base classes for an algorithm's section of the config, such as `[ppo]`.
+"""The base classes for the config section of an algorithm or a bonus, such as `[ppo]`.
 
 `[env] num_envs` means the key `num_envs` in the section `[env]`. Each key's description is shown by
 `--help` and in docs/config.md. In it, "none: ..." says what the value `none` means. A *level* is
@@ -27,28 +27,37 @@ from torchgrid.trainers.config.values import (
 if TYPE_CHECKING:
     from torchgrid.trainers.config.schema import Config
 
-_BonusName = Annotated[Literal["first_visit", "rare_visit", "new_objects"], CaseInsensitive]
+_BonusName = Annotated[
+    Literal["first_visit", "rare_visit", "new_objects", "new_events", "rnd", "noveld", "e3b"],
+    CaseInsensitive,
+]
+
+_READERS_OF_BONUS_WEIGHTS = {
+    "explore_weight": ("first_visit", "rare_visit"),
+    "object_weight": ("new_objects",),
+}
 
 
 class UnusedKeys(NamedTuple):
     """Keys that have no effect under the other settings."""
 
     names: tuple[str, ...]
-    """Names such as `eval.maps`. One with no section is in the algorithm's own section."""
+    """Names such as `eval.maps`. One with no section is in the section that yields it."""
     reason: str
     """Why, in words that end the warning "KEY has no effect, as ..."."""
 
 
 class Settings(Section):
-    """The base class of an algorithm's settings, which is a pydantic model.
+    """The base class of an algorithm's or a bonus's settings, which is a pydantic model.
 
-    Each field becomes a key in the algorithm's section of the config, and a flag. A sweep can
-    search it too. It needs a default, and holds a number, a string, a bool, None or a tuple of
-    those.
+    Each field becomes a key in the config's section of that name, and a flag. A sweep can search it
+    too. It needs a default, and holds a number, a string, a bool, None or a tuple of those.
     """
 
     also_reads: ClassVar[tuple[str, ...]] = ()
-    """The keys that the algorithm reads from other algorithms' sections, such as `ppo.epochs`."""
+    """The keys that an algorithm reads from other algorithms' sections, such as `ppo.epochs`. A
+    bonus lists `explore_weight` or `object_weight` here if it reads that key of the algorithm.
+    """
     memory_advice: ClassVar[str] = "lower [env] num_envs"
     """What the error advises when a run does not fit in memory."""
 
@@ -72,7 +81,7 @@ class Settings(Section):
 
 
 class UncheckedSettings(Settings):
-    """The section of a user's algorithm whose class is not loaded, as when writing a report."""
+    """The section of a user's algorithm or bonus whose class is not loaded, as for a report."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -95,7 +104,7 @@ class RolloutSettings(Settings):
     learning_rate: float = config_key(5e-3, "the optimiser's learning rate", gt=0)
     weight_decay: float = config_key(
         0.0,
-        "at each gradient step, weight matrices shrink by this times the learning rate (AdamW)",
+        "at each gradient step, every weight shrinks by this times the learning rate (AdamW)",
         ge=0,
     )
     warmup_updates: Integer = config_key(
@@ -135,8 +144,9 @@ class RolloutSettings(Settings):
     explore: Annotated[tuple[_BonusName, ...], BeforeValidator(parse_optional_list)] = config_key(
         (),
         "the exploration bonuses: any of first_visit (for an observation that is new in its "
-        "episode), rare_visit (the same, but less if many episodes have seen it) and new_objects "
-        "(for a kind of object that is new in its episode); none: no bonus",
+        "episode), rare_visit (the same, but less if many episodes have seen it), new_objects "
+        "(for a kind of object that is new in its episode), and new_events, rnd, noveld and e3b, "
+        "which each have a section of keys; none: no bonus",
     )
     explore_weight: float = config_key(
         0.01, "the largest bonus that `first_visit` or `rare_visit` pays for one step", ge=0
@@ -218,11 +228,10 @@ class RolloutSettings(Settings):
             late_keys = ("late_steps", "late_share", "late_gamma")
             yield UnusedKeys(late_keys, "the run ends before late_steps")
 
-        if "first_visit" not in self.explore and "rare_visit" not in self.explore:
-            reason = f"{section} explore has no first_visit or rare_visit"
-            yield UnusedKeys(("explore_weight",), reason)
-        if "new_objects" not in self.explore:
-            yield UnusedKeys(("object_weight",), f"{section} explore has no new_objects")
+        for key, readers in _READERS_OF_BONUS_WEIGHTS.items():
+            is_read = any(name in readers for name in config.bonus_names())
+            if not is_read and not self._is_read_by_added_bonus(key, config):
+                yield UnusedKeys((key,), f"{section} explore has no {' or '.join(readers)}")
 
         if not self.level_replay:
             keys = tuple(key for key in RolloutSettings.model_fields if key.startswith("replay_"))
@@ -235,9 +244,23 @@ class RolloutSettings(Settings):
 
     def ideas_to_try(self, section: str) -> list[str]:
         """Suggest switching a bonus on, or changing its weight."""
-        if self.explore:
+        if "first_visit" in self.explore or "rare_visit" in self.explore:
             return [f"another --{section}.explore-weight"]
+        if self.explore:
+            return [f"other settings of the bonus {self.explore[0]}"]
         return [f"--{section}.explore first_visit if rewards are rare"]
+
+    def _is_read_by_added_bonus(self, key: str, config: "Config") -> bool:
+        """Return whether a bonus of `[train] bonuses` may read one of these settings."""
+        for name in config.train.bonuses:
+            bonus_settings = config.bonus_settings(name)
+            if key in bonus_settings.also_reads:
+                return True
+            # A class that is not loaded can't say. Runs that changed the key are then kept apart.
+            is_changed = getattr(self, key) != type(self).model_fields[key].default
+            if isinstance(bonus_settings, UncheckedSettings) and is_changed:
+                return True
+        return False
 
 
 def field_types(annotation: Any) -> set[Any]:

@@ -36,7 +36,7 @@ from torchgrid.trainers.experiments.user_code_checks import (
 from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run import checkpoint, folder, record
 from torchgrid.trainers.run import resume as resume_settings
-from torchgrid.trainers.run.training import parse_train_arguments, start_run
+from torchgrid.trainers.run.training import parse_train_arguments, require_bonus_classes, start_run
 from torchgrid.trainers.run.user_code import UserCode
 from torchgrid.trainers.run_files import (
     CHECKPOINT_FILE,
@@ -154,7 +154,9 @@ def run_seeds(
     if new_seeds:
         if earlier_runs:
             for_new_seeds = _settings_of_earlier_runs(earlier_runs, settings)
-        require_fresh_weights(user_code, resolve_with_defaults(for_new_seeds.settings))
+        new_config = resolve_with_defaults(for_new_seeds.settings)
+        require_bonus_classes(new_config, user_code)
+        require_fresh_weights(user_code, new_config)
         for seed in new_seeds:  # Raise now if `init` has no run for this seed.
             folder.select_init_for_seed(for_new_seeds.settings, seed)
 
@@ -182,6 +184,7 @@ def run_seeds(
                 user_code,
                 for_new_seeds.must_match,
                 worker_check,
+                announce=is_first,
             )
 
     causes: dict[int, str] = {}  # by the job's index
@@ -202,6 +205,7 @@ def _train_seed(
     user_code: UserCode,
     must_match: Path | None,
     worker_check: WorkerCheck,
+    announce: bool,
 ) -> None:
     """Train or resume one seed. This is the job that a worker runs."""
     worker_check.warn_if_different()
@@ -209,7 +213,7 @@ def _train_seed(
     resume = (run_folder / CONFIG_FILE).exists()
     if resume:
         must_match = None
-    start_run(settings, run_folder, copy_for_run(user_code), resume, must_match)
+    start_run(settings, run_folder, copy_for_run(user_code), resume, must_match, announce=announce)
 
     metrics = read_metrics(run_folder)
     message = f"{run_folder} is finished"

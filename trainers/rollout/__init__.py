@@ -1,1 +1,1 @@
-"""Collecting experience: acting in a batch of environments, exploration bonuses, level replay."""
+"""Collecting experience: acting in a batch of environments, shaping the rewards, level replay."""

@@ -42,6 +42,8 @@ class RolloutBuffers:
         decisions: The actions, their log-probabilities and the values, each `[T, N]`.
         results: The simulator's results, such as `reward` and `done`, each `[T, N]`.
         steps: The slices of all these, for each of the `T` steps.
+        true_next: The observation that each step led to, before any reset, `[T, N, ...]`. It is
+            empty until `keep_true_next` is called.
     """
 
     def __init__(self, sim: Simulator, network: nn.Module, num_steps: int) -> None:
@@ -71,6 +73,14 @@ class RolloutBuffers:
         # view of `starts`, and the simulator fills both with one write.
         self.results["done"] = self.starts[1:]
         self.steps = [self._views_of(step) for step in range(num_steps)]
+        self.true_next: Fields = {}
+
+    def keep_true_next(self) -> None:
+        """Allocate `true_next`, which asks the collector to fill it from now on."""
+        if not self.true_next:
+            self.true_next = {
+                name: torch.zeros_like(value[1:]) for name, value in self.observed.items()
+            }
 
     def write_previous_step(self, time: int, action: Tensor, reward: Tensor) -> None:
         """Store the action and the reward `[N]` that led to the observation at this time."""

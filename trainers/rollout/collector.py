@@ -10,7 +10,7 @@ example observation. A `Choice` is the rule that selects actions, such as sampli
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,14 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, MultiAgentGame
 from torchgrid.trainers import threads
+from torchgrid.trainers.bonuses.bonus import Bonus
 from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.networks.hidden_state import unpack
 from torchgrid.trainers.networks.traits import memory_size, reads_previous
 from torchgrid.trainers.rollout.actor import Actor
 from torchgrid.trainers.rollout.agent_batch import AgentBatch
-from torchgrid.trainers.rollout.buffers import RolloutBuffers, unbind_fields
+from torchgrid.trainers.rollout.bonus_set import BonusSet
+from torchgrid.trainers.rollout.buffers import RolloutBuffers
 from torchgrid.trainers.rollout.choice import Choice
 from torchgrid.trainers.rollout.reward_shaping import RewardShaper
 from torchgrid.trainers.rollout.rollout import Rollout
@@ -53,13 +56,18 @@ class Collector:
         choice: How the network's outputs become actions.
         before_step: A function to call before each step, for example to read the game's state. A
             GPU then runs the rollout without a CUDA graph.
+        bonuses: Instances of `Bonus`, which are added to those that `settings.explore` names. An
+            instance of a class that it names takes the place of one with the default settings.
+        has_value_heads: Whether the caller learns a value for each bonus that has a `discount`, as
+            PPO does. Such a bonus is in a rollout's `bonuses`, but not in its `reward`.
 
     Attributes:
-        object_share: The factor on `new_objects`, the exploration bonus for seeing a new kind of
-            object. Annealing does not lower that bonus, so set this to lower it.
+        bonuses: Each `Bonus` that it calls, by name.
+        object_share: The `late_share` of the coming rollouts. It is the factor on `new_objects`,
+            the bonus for seeing a new kind of object, which annealing does not lower.
 
     Raises:
-        InputError: A rollout would take over 16 GiB.
+        InputError: A rollout would take over 16 GiB, or a bonus can't be used.
     """
 
     object_share = 1.0
@@ -72,6 +80,9 @@ class Collector:
         random: torch.Generator | None = None,
         choice: type[Choice] = Choice,
         before_step: Callable[[], object] | None = None,
+        *,
+        bonuses: Sequence[Bonus] = (),
+        has_value_heads: bool = False,
     ) -> None:
         if isinstance(sim.game, MultiAgentGame) and not isinstance(sim, AgentBatch):
             raise InputError("a multi-agent game is collected through AgentBatch(env.sim)")
@@ -90,12 +101,17 @@ class Collector:
         self._sim = sim
         self._random = random
         self._before_step = before_step
-        self._reward_shaper = RewardShaper(sim, settings)
+        self._network = network
+        bonus_set = BonusSet(sim, settings, bonuses, has_value_heads)
+        self.bonuses = bonus_set.by_name
+        self._reward_shaper = RewardShaper(sim, settings, bonus_set)
         self._actor = Actor(sim, network, choice, for_rollouts=True)
         self._buffers = RolloutBuffers(sim, network, settings.rollout_steps)
         self._hidden_state = torch.zeros(sim.num_envs, memory_size(network), device=sim.device)
-        # For each step, the observation from before any reset. Only `transitions` needs these.
-        self._last_observations: list[Fields] = []
+        if any(map(_needs_true_next, self.bonuses.values())):
+            self._buffers.keep_true_next()
+        # The hidden state after each step, `[T, N, H]`. Only `transitions` needs it.
+        self._later_hidden_states: Tensor | None = None
         self._taped_rollout: TapedRollout | None = None
         self._graph = sim.compile_context.cuda_graph("the rollout", self._play)
 
@@ -128,7 +144,6 @@ class Collector:
             if policy is not None and sim.device.type == "cpu":
                 contexts.enter_context(openblas.enabled())
             first_hidden_state, next_values = play()
-        rewards = self._reward_shaper.shape(buffers, left, self.object_share)
         rollout = Rollout(
             observed={name: value[:-1] for name, value in buffers.observed.items()},
             memory=first_hidden_state,
@@ -137,14 +152,18 @@ class Collector:
             log_prob=buffers.decisions.log_prob,
             value=buffers.decisions.value,
             next_value=next_values,
-            reward=rewards.total,
+            reward=buffers.results["reward"],
             done=buffers.results["done"],
             terminated=buffers.results["terminated"],
             results=dict(buffers.results),
             next_observed={name: value[1:] for name, value in buffers.observed.items()},
-            bonuses=rewards.bonuses,
             agents_per_env=sim.agents_per_env,
+            all_observed=dict(buffers.observed),
+            true_next_observed=dict(buffers.true_next),
+            lr_scale=left,
+            late_share=self.object_share,
         )
+        rollout = self._reward_shaper.shape(rollout)
         rollout.prefetch_metrics()
         return rollout
 
@@ -160,15 +179,18 @@ class Collector:
         Returns:
             A TensorDict `[N, T]` of new tensors with the keys of a TorchRL rollout, and the
             `Rollout`. Under `next`, the reward includes any bonus, and where an episode ended the
-            observation is that episode's last.
+            observation is that episode's last. For a recurrent network, `memory` is the hidden
+            state that it was given at each step, and under `next` the one that it returned. Those
+            have the form that its `forward` takes: one tensor, or several by name. Where `is_init`,
+            `memory` is still the previous episode's, and the network resets it.
         """
-        if not self._last_observations:
-            observed = self._buffers.observed
-            zeros = {name: torch.zeros_like(value[1:]) for name, value in observed.items()}
-            self._last_observations = unbind_fields(zeros)
+        if self._later_hidden_states is None:
+            self._buffers.keep_true_next()
+            num_steps = len(self._buffers.steps)
+            self._later_hidden_states = self._hidden_state.repeat(num_steps, 1, 1)
             self._graph.forget()  # A graph that was captured earlier does not fill these.
         rollout = self.collect(left, exploration)
-        return _to_torchrl(rollout, self._last_observations), rollout
+        return _to_torchrl(rollout, self._network, self._later_hidden_states), rollout
 
     def ran_compiled(self) -> bool:
         """Return whether the network ran as compiled code in the latest rollout."""
@@ -178,7 +200,8 @@ class Collector:
         """Return the state of the episodes, the network and the bonuses, for a checkpoint.
 
         Returns:
-            Tensors and plain Python values. They include the hidden state, but no weights.
+            Tensors and plain Python values. They include the hidden state and all of each bonus,
+            but not the network's weights.
         """
         buffers = self._buffers
         return {
@@ -240,7 +263,8 @@ class Collector:
     def _find_taped_rollout(self) -> TapedRollout | None:
         """Return a `TapedRollout`, or None if something needs Python between the steps."""
         policy = self._actor.compiled_policy
-        reads_each_step = self._reward_shaper.needs_each_step or bool(self._last_observations)
+        keeps_hidden_states = self._later_hidden_states is not None
+        reads_each_step = self._reward_shaper.needs_each_step or keeps_hidden_states
         if policy is None or reads_each_step or self._before_step is not None:
             return None
         sim_steps = self._sim.taped_steps(len(self._buffers.steps))
@@ -281,9 +305,11 @@ class Collector:
                 reward = step.results["reward"]
                 previous_step = {"previous_action": action, "previous_reward": reward}
                 buffers.write_previous_step(t + 1, action, reward)
-            if self._last_observations:
+            if buffers.true_next:
                 for name, value in (sim.last_observation() | previous_step).items():
-                    self._last_observations[t][name].copy_(value)
+                    buffers.true_next[name][t] = value
+            if self._later_hidden_states is not None:
+                self._later_hidden_states[t] = hidden_state
             if sim.did_auto_reset:
                 bootstrap.record(t, step.results["truncated"], hidden_state, previous_step)
 
@@ -316,21 +342,30 @@ class Collector:
         return has_user_code and sim.synchronises_with_host
 
 
-def _to_torchrl(rollout: Rollout, last_observations: list[Fields]) -> TensorDict:
-    """Copy a rollout into a TensorDict `[N, T]`, with TorchRL's keys and trailing dimensions."""
-    after_step = {
-        name: torch.stack([observed[name] for observed in last_observations])
-        for name in rollout.observed
-    }
+def _needs_true_next(bonus: Bonus) -> bool:
+    """Return whether a bonus, or its value head at a time limit, reads an episode's last step."""
+    return bonus.reads_true_next or (bonus.discount is not None and bonus.episodic)
+
+
+def _to_torchrl(rollout: Rollout, network: nn.Module, later_hidden_states: Tensor) -> TensorDict:
+    """Copy a rollout into a TensorDict `[N, T]`, with TorchRL's keys and trailing dimensions.
+
+    `later_hidden_states` `[T, N, H]` has the network's flat hidden state after each step.
+    """
+    after_step: dict[str, Any] = dict(rollout.true_next_observed)
     after_step["done"] = rollout.done[..., None]
     after_step["terminated"] = rollout.terminated[..., None]
     after_step["truncated"] = rollout.results["truncated"][..., None]
     after_step["reward"] = rollout.reward[..., None]
-    entries = {
+    entries: dict[str, Any] = {
         **rollout.observed,
         "action": rollout.action,
         "is_init": rollout.start[..., None],
         "next": after_step,
     }
+    if memory_size(network):
+        earlier_hidden_states = torch.cat([rollout.memory[None], later_hidden_states[:-1]])
+        entries["memory"] = unpack(network, earlier_hidden_states)
+        after_step["memory"] = unpack(network, later_hidden_states)
     data = TensorDict(entries, rollout.done.shape).transpose(0, 1)
     return data.apply(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))

@@ -1,6 +1,6 @@
 """An exploration bonus for each cell that the agent enters for the first time in an episode.
 
-The setting `bonus` is the reward for each such cell. Unlike the bonuses in `bonuses.py`, this one
+The setting `bonus` is the reward for each such cell. Unlike a `Bonus`, this one
 reads the agent's position from the game's state, which the policy does not see. So it has to record
 that position at every step.
 """

@@ -3,11 +3,12 @@
 A `Collector`, which gathers the rollouts, owns one `RewardShaper`. The scores that a run reports
 use the game's own rewards, with no scaling and no bonus.
 
-The setting `explore` names bonuses that are computed from observations. The setting `bonus` is the
-weight of a separate one, for entering new cells. A rollout has `T` steps of `N` environments.
+A `BonusSet` holds each `Bonus`. The setting `bonus` is the weight of a separate one, for entering
+new cells, which reads the game's state. A rollout has `T` steps of `N` environments.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,20 +19,14 @@ from torchgrid.game import Fields
 from torchgrid.game.multi_agent import require_one_agent
 from torchgrid.trainers import ranks
 from torchgrid.trainers.config.settings import RolloutSettings
-from torchgrid.trainers.rollout.bonuses import BONUSES
-from torchgrid.trainers.rollout.buffers import RolloutBuffers, observation_buffers
+from torchgrid.trainers.rollout.bonus_set import BonusSet
+from torchgrid.trainers.rollout.buffers import observation_buffers
 from torchgrid.trainers.rollout.new_cells import NewCells
-
-
-class ShapedRewards(NamedTuple):
-    """The rewards of one rollout. Each tensor is `[T, N]`."""
-
-    total: Tensor  # The game's reward after scaling, plus every bonus.
-    bonuses: Fields  # Each bonus, by name.
+from torchgrid.trainers.rollout.rollout import Rollout
 
 
 class RewardShaper:
-    """Scales a rollout's rewards, and adds the bonuses that the settings ask for.
+    """Scales a rollout's rewards, and adds the exploration bonuses.
 
     Attributes:
         needs_each_step: Whether `record_step` has to be called during a rollout.
@@ -40,7 +35,7 @@ class RewardShaper:
         InputError: A bonus can't be used with these environments.
     """
 
-    def __init__(self, sim: Simulator, settings: RolloutSettings) -> None:
+    def __init__(self, sim: Simulator, settings: RolloutSettings, bonuses: BonusSet) -> None:
         if settings.bonus and sim.is_mixture:  # A mixture is a batch of several tasks.
             raise InputError("the bonus for new cells takes one task, not a mixture")
         if settings.bonus:
@@ -55,12 +50,14 @@ class RewardShaper:
         # Bonuses read the observations from before any TorchRL transform. One that adds noise or
         # stacks frames could make every observation look new.
         self._game_sim = sim.untransformed
-        self._bonuses = {name: BONUSES[name](self._game_sim, settings) for name in settings.explore}
+        self._bonuses = bonuses
         self._game_observations: Fields = {}
-        if self._bonuses and self._game_sim is not sim:
-            self._game_observations = observation_buffers(
-                self._game_sim, settings.rollout_steps + 1
-            )
+        self._game_true_next: Fields = {}
+        if bonuses.by_name and self._game_sim is not sim:
+            num_steps = settings.rollout_steps
+            self._game_observations = observation_buffers(self._game_sim, num_steps + 1)
+            if any(bonus.reads_true_next for bonus in bonuses.by_name.values()):
+                self._game_true_next = observation_buffers(self._game_sim, num_steps)
         self.needs_each_step = self._new_cells is not None or bool(self._game_observations)
 
         # Rewards are divided by this: the largest absolute reward so far, but at least 1.
@@ -73,39 +70,36 @@ class RewardShaper:
         if self._game_observations:
             for name, value in self._game_sim.observe().items():
                 self._game_observations[name][step] = value
+        if self._game_true_next and step > 0:
+            for name, value in self._game_sim.last_observation().items():
+                self._game_true_next[name][step - 1] = value
 
-    def shape(self, buffers: RolloutBuffers, lr_scale: float, object_share: float) -> ShapedRewards:
-        """Return the rewards of the rollout that has just been collected.
-
-        Args:
-            buffers: The rollout.
-            lr_scale: The learning-rate scale, with which most bonuses are annealed.
-            object_share: The factor that replaces `lr_scale` for a bonus that is not annealed: the
-                one for seeing a new kind of object.
-        """
-        total = self._scale(self._share_with_team(buffers.results["reward"]))
+    def shape(self, rollout: Rollout) -> Rollout:
+        """Return a rollout that has just been played, with its rewards to learn from."""
+        reward = self._scale(self._share_with_team(rollout.results["reward"]))
         bonuses = {}
         if self._shaped_weight:
-            shaped_reward = self._scale(self._share_with_team(buffers.results["shaped_reward"]))
-            bonuses["shaped_reward"] = self._shaped_weight * lr_scale * shaped_reward
+            shaped_reward = self._scale(self._share_with_team(rollout.results["shaped_reward"]))
+            bonuses["shaped_reward"] = self._shaped_weight * rollout.lr_scale * shaped_reward
         if self._new_cells is not None:
-            first_visits = self._new_cells.find_first_visits(buffers.starts)
-            bonuses["new_cells"] = self._new_cell_reward * lr_scale * first_visits
-        observations = self._game_observations or buffers.observations
-        for name, bonus in self._bonuses.items():
-            bonuses[name] = bonus(observations, buffers.starts, lr_scale)
-            if not bonus.is_annealed and object_share != 1:
-                bonuses[name] *= object_share
-        for bonus_rewards in bonuses.values():
-            total = total + bonus_rewards
-        return ShapedRewards(total, bonuses)
+            first_visits = self._new_cells.find_first_visits(rollout.all_starts)
+            bonuses["new_cells"] = self._new_cell_reward * rollout.lr_scale * first_visits
+        metrics: dict[str, Tensor | float] = {}
+        if self._bonuses.by_name:
+            bonus_rewards, metrics = self._bonuses.compute(self._for_bonuses(rollout, reward))
+            bonuses |= bonus_rewards
+
+        for name, bonus in bonuses.items():
+            if name not in self._bonuses.with_value_head:
+                reward = reward + bonus
+        return dataclasses.replace(rollout, reward=reward, bonuses=bonuses, bonus_metrics=metrics)
 
     def state_dict(self) -> dict[str, Any]:
         """Return its entries of `Collector.state_dict`."""
         return {
             "visited": None if self._new_cells is None else self._new_cells.visited.clone(),
             "scale": None if self._reward_scale is None else self._reward_scale.clone(),
-            "explored": {name: value.clone() for name, value in self._bonus_state().items()},
+            **self._bonuses.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -114,8 +108,28 @@ class RewardShaper:
             self._new_cells.visited.copy_(state["visited"])
         if self._reward_scale is not None:
             self._reward_scale.copy_(state["scale"])
-        for name, value in self._bonus_state().items():
-            value.copy_(state["explored"][name])
+        self._bonuses.load_state_dict(state)
+
+    def _for_bonuses(self, rollout: Rollout, scaled_reward: Tensor) -> Rollout:
+        """Return the rollout with the scaled rewards, and with the game's own observations."""
+        observations = self._game_observations
+        true_next = self._game_true_next
+        if not observations:
+            # With no transform, the network's inputs differ only by the previous action and reward.
+            observations = {name: rollout.all_observed[name] for name in self._game_sim.sample}
+            true_next = {
+                name: value
+                for name, value in rollout.true_next_observed.items()
+                if name in observations
+            }
+        return dataclasses.replace(
+            rollout,
+            reward=scaled_reward,
+            observed={name: value[:-1] for name, value in observations.items()},
+            next_observed={name: value[1:] for name, value in observations.items()},
+            all_observed=dict(observations),
+            true_next_observed=dict(true_next),
+        )
 
     def _share_with_team(self, reward: Tensor) -> Tensor:
         """Move each agent's reward towards the mean of its team, by the fraction `team_spirit`."""
@@ -131,10 +145,3 @@ class RewardShaper:
         largest_by_rank = ranks.all_gather(reward.abs().max()[None])
         self._reward_scale.clamp_(min=torch.stack(largest_by_rank).max())
         return reward / self._reward_scale
-
-    def _bonus_state(self) -> Fields:
-        return {
-            f"{bonus_name}.{name}": value
-            for bonus_name, bonus in self._bonuses.items()
-            for name, value in bonus.state.items()
-        }

@@ -28,7 +28,7 @@ class Rollout:
 
     Attributes:
         observed: The observation that each step acted on, as fields `[T, N, ...]` by name.
-        memory: The network's hidden state before the first step, `[N, memory_size]`.
+        memory: The network's hidden state before the first step, as one flat tensor `[N, H]`.
         start: Whether a step is the first of its episode.
         action: The action that was taken.
         log_prob: The action's log-probability under the softmax of the logits.
@@ -52,7 +52,7 @@ class Rollout:
         all_observed: `observed`, and the observation after the last step: `[T + 1, N, ...]`.
             `observed` and `next_observed` are views of it.
         true_next_observed: Like `next_observed`, but where `done` it is the last observation of the
-            episode that ended. It is empty unless a bonus asks for it with `reads_true_next`.
+            episode that ended. It may be empty unless a bonus sets `reads_true_next`.
         lr_scale: The fraction of the learning rate that annealing has left, from 1 to 0.
         late_share: The factor that applies late in a run, which `lr_scale` includes already.
         bonus_metrics: The numbers that the bonuses have returned to log, as `NAME/KEY`.

@@ -18,6 +18,7 @@ from torchgrid.compiler.tape import Each, Tape
 from torchgrid.engine.cpu.taped_steps import StepWriter
 from torchgrid.engine.indexing import true_indices
 from torchgrid.engine.simulator import Simulator
+from torchgrid.game import Fields
 from torchgrid.trainers import threads
 from torchgrid.trainers.fast.compiled_policy import CompiledPolicy, PolicyStep
 from torchgrid.trainers.networks.previous_step import previous_step_fields
@@ -89,6 +90,8 @@ class TapedRollout:
         truncated_positions = true_indices(self._buffers.results["truncated"].view(-1))
         if len(truncated_positions) > 0:
             bootstrap.add(self._gather_truncations(truncated_positions))
+        if self._buffers.true_next:
+            self._write_true_next()
         return self._final_decision.value
 
     def _write_tape(self, envs: slice) -> Tape:
@@ -140,7 +143,22 @@ class TapedRollout:
             arguments = _PreviousStepInputs(action, results["reward"], results["done"])
             tape.call(self._previous_step, fields, arguments)
 
+    def _write_true_next(self) -> None:
+        """Fill the buffer `true_next`, which differs from the next observation only at a reset."""
+        buffers = self._buffers
+        for name, field in buffers.true_next.items():
+            field.copy_(buffers.observed[name][1:])
+        positions = true_indices(buffers.results["done"].view(-1))
+        if len(positions) > 0:
+            for name, last_values in self._last_observations(positions).items():
+                buffers.true_next[name].flatten(0, 1)[positions] = last_values
+
     def _gather_truncations(self, positions: Tensor) -> Truncations:
+        hidden_state = self._truncated_hidden_states.flatten(0, 1)[positions]
+        return Truncations(positions, self._last_observations(positions), hidden_state)
+
+    def _last_observations(self, positions: Tensor) -> Fields:
+        """Return the last observation of the episodes that ended at `positions` in `[T * N]`."""
         buffers = self._buffers
         last_fields = self._sim_steps.last_observations(positions)
         # The keys of `sample`, an example observation, are the fields' names in the same order.
@@ -148,8 +166,7 @@ class TapedRollout:
         if buffers.previous_step:
             observed["previous_action"] = buffers.decisions.action.view(-1)[positions]
             observed["previous_reward"] = buffers.results["reward"].view(-1)[positions]
-        hidden_state = self._truncated_hidden_states.flatten(0, 1)[positions]
-        return Truncations(positions, observed, hidden_state)
+        return observed
 
 
 class _PreviousStepInputs(NamedTuple):

@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torchgrid.errors import InputError
 from torchgrid.files.atomic import write_text
@@ -24,11 +25,13 @@ from torchgrid.trainers.run_files import (
     CHECKPOINT_FILE,
     CONFIG_FILE,
     CURVE_FILE,
+    KEPT_FOLDER,
     METRICS_FILE,
     RECORD_FILE,
     RECORD_VERSION,
     VIDEO_FOLDER,
     Sources,
+    kept_steps,
 )
 
 INIT_KEY = ("train", "init")
@@ -115,13 +118,17 @@ def has_metrics(folder: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def write_settings(folder: Path, config: Config, sources: Sources) -> None:
+def write_settings(
+    folder: Path, config: Config, sources: Sources, recipe: dict[str, Any] | None = None
+) -> None:
     """Write `record.json` and `config.ini`. A file that is already up to date is left alone.
 
-    So a config file that has not changed keeps any comments that the user has added.
+    So a config file that has not changed keeps any comments that the user has added. `recipe` is
+    the result of `recipe_record.describe_recipe`.
     """
     record_path = folder / RECORD_FILE
-    record = {"version": RECORD_VERSION, **describe_games(config), "sources": sources}
+    games = describe_games(config)
+    record = {"version": RECORD_VERSION, **games, "recipe": recipe, "sources": sources}
     record_text = json.dumps(record, indent=1)
     if not record_path.exists() or record_path.read_bytes() != record_text.encode():
         write_text(record_path, record_text)
@@ -187,6 +194,8 @@ def _require_no_run(folder: Path) -> None:
     names = [CONFIG_FILE, CHECKPOINT_FILE, CURVE_FILE]
     if has_metrics(folder):  # An empty metrics file is only a lock.
         names.append(METRICS_FILE)
+    if kept_steps(folder):
+        names.append(KEPT_FOLDER)
     for name in names:
         if (folder / name).exists():
             raise InputError(

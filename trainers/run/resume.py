@@ -30,6 +30,7 @@ _CHANGEABLE_KEYS = (
     ("env", "render_mode"),
     ("env", "device"),
     ("train", "checkpoint_seconds"),
+    ("train", "keep_checkpoints"),
     ("train", "label"),
     ("train", "stop_at"),
     ("train", "min_steps"),

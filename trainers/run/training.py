@@ -27,7 +27,7 @@ from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers import ranks
 from torchgrid.trainers.algorithm import Algorithm
-from torchgrid.trainers.config import algorithms, ini, layers
+from torchgrid.trainers.config import algorithms, bonuses, ini, layers
 from torchgrid.trainers.config.effects import unused_keys, warn_of_unused
 from torchgrid.trainers.config.recipe import resolve_with_defaults
 from torchgrid.trainers.config.schema import NETWORK_KEYS, Config
@@ -35,19 +35,21 @@ from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.ppo_settings import PpoSettings
 from torchgrid.trainers.rollout.rollout import Rollout
 from torchgrid.trainers.run import checkpoint, folder
+from torchgrid.trainers.run.announcement import announce_run
 from torchgrid.trainers.run.checkpoint import Checkpoint
 from torchgrid.trainers.run.clock import RunClock
 from torchgrid.trainers.run.cores import using_threads, with_default_threads
-from torchgrid.trainers.run.log import announce_run
 from torchgrid.trainers.run.loop import Run
 from torchgrid.trainers.run.resume import open_for_resume
 from torchgrid.trainers.run.user_code import (
     Callback,
+    UserBonuses,
     UserCode,
     UserNetwork,
     import_eval_tasks,
     import_object,
     is_plain_name,
+    resolve_bonuses,
 )
 from torchgrid.trainers.run_files import MetricsRow
 from torchgrid.trainers.update.objective import ExtraLoss
@@ -70,6 +72,8 @@ def train(
     callbacks: Sequence[Callback] = (),
     sampler: Any = None,
     transform: Any = None,
+    bonus: UserBonuses | None = None,
+    recipe: str | None = None,
 ) -> Path:
     """Train an agent, and write its config, checkpoint, metrics, curve and videos to a folder.
 
@@ -105,6 +109,10 @@ def train(
         transform: A TorchRL transform, or a function that makes one. The network sees the
             transformed observations, and learns from the transformed rewards. Reported returns
             still use the game's rewards. Each step then goes through TorchRL, which is slower.
+        bonus: An exploration bonus, or a list of them: a subclass of `Bonus`, the `module:Name` of
+            one, or the name of a built-in one. It is added to the recipe's own bonuses.
+        recipe: Where the defaults come from: "tuned", "general", which has no knowledge of any
+            game, or "plain", which is textbook PPO. It is short for the setting `train.recipe`.
 
     Returns:
         The run's folder.
@@ -130,6 +138,8 @@ def train(
         sampler=sampler,
         transform=transform,
         callbacks=callbacks,
+        bonus=bonus,
+        recipe=recipe,
     )
     return start_run(layer, out, user_code, resume, has_all_cores=True)
 
@@ -141,6 +151,8 @@ def parse_train_arguments(
     algo: Any = None,
     seed: int | None = None,
     init: str | os.PathLike[str] | None = None,
+    bonus: UserBonuses | None = None,
+    recipe: str | None = None,
     **code: Any,
 ) -> tuple[layers.Layer, UserCode]:
     """Sort the arguments of `train` into settings and user code, and import what they name.
@@ -160,12 +172,42 @@ def parse_train_arguments(
         user_code = UserCode.from_arguments(algo=algorithm_class, **code)
         algo_name = algorithms.register(algorithm_class)
 
-    arguments = {"train.algo": algo_name, "train.seed": seed, "train.init": init}
+    bonus_classes = resolve_bonuses(bonus)
+    user_bonuses = {
+        name: bonus_class
+        for name, bonus_class in bonus_classes.items()
+        if name not in bonuses.BUILT_IN
+    }
+    user_code = replace(user_code, bonuses=user_bonuses)
+
+    arguments = {
+        "train.algo": algo_name,
+        "train.recipe": recipe,
+        "train.seed": seed,
+        "train.init": init,
+    }
     if env_id is not None:
         arguments["env.id"] = registry.import_id_modules(env_id)
     flags |= {name: value for name, value in arguments.items() if value is not None}
     file_layer = {} if config is None else ini.read_file(config)
-    return file_layer | layers.read_flags(flags), user_code
+    layer = file_layer | layers.read_flags(flags)
+    if bonus_classes:
+        names = dict.fromkeys([*layers.added_bonus_names(layer), *bonus_classes])
+        layer |= layers.read_flags({"train.bonuses": tuple(names)}, source="--bonus")
+    return layer, user_code
+
+
+def require_bonus_classes(config: Config, user_code: UserCode) -> None:
+    """Refuse to train unless the user has given the classes of just the run's own bonuses.
+
+    A class that an earlier call has registered under the same name may be a different one.
+    """
+    for name in config.train.bonuses:
+        if name not in bonuses.BUILT_IN and name not in user_code.bonuses:
+            raise bonuses.missing_class_error(name)
+    for name in user_code.bonuses:
+        if name not in config.train.bonuses:
+            raise InputError(f"the bonus {name} is given, but [train] bonuses leaves it out")
 
 
 def start_run(
@@ -177,6 +219,7 @@ def start_run(
     on_result: Callable[[MetricsRow], None] | None = None,
     has_all_cores: bool = False,
     start_time: float | None = None,
+    announce: bool = True,
 ) -> Path:
     """Start or resume a run, train it to its end, and return its folder.
 
@@ -190,11 +233,11 @@ def start_run(
         has_all_cores: Whether a new run may default to several threads. Pass False if it is one of
             several seeds or sweep trials.
         start_time: The `time.perf_counter()` from which the run's start-up counts. None is now.
+        announce: Whether to print the lines that describe the run as it starts.
     """
     clock = RunClock(start_time)
     layer = layers.with_own_network(layer, user_code.network is not None)
-    if user_code.algorithm is not None:
-        algorithms.register(user_code.algorithm)  # A worker process has not seen the class yet.
+    user_code.register_classes()  # A worker process has not seen them yet.
 
     with ranks.process_group(), contextlib.ExitStack() as cleanup:
         if has_all_cores and not resume and ranks.size() == 1:
@@ -208,6 +251,7 @@ def start_run(
             if user_code.algorithm is None and (resume or must_match is not None):
                 raise algorithms.missing_class_error(config.train.algo)
             user_code = replace(user_code, algorithm=algorithms.find(config.train.algo))
+        require_bonus_classes(config, user_code)
         if ranks.rank() == 0:
             warn_of_unused(layer, config, unused_keys(config, user_code.network is not None))
         cleanup.enter_context(_set_up_process(config))
@@ -223,7 +267,8 @@ def start_run(
         if ranks.rank() == 0:
             if saved is not None:
                 _warn_if_still_finished(run, checkpoint.read_config(saved), config)
-            announce_run(config, run.algorithm, user_code)
+            if announce:
+                announce_run(config, run.algorithm, user_code, run_folder)
         run.train()
     return run_folder
 
@@ -263,6 +308,7 @@ def fill_cache(env_id: str | None, **train_arguments: Any) -> None:
     """
     layer, user_code = parse_train_arguments(env_id, **train_arguments)
     config = plan_new_run(with_default_threads(layer, user_code))
+    require_bonus_classes(config, user_code)
     if config.env.device != "cpu" or config.env.compile is False:
         raise InputError("the cache holds the CPU's builds: leave out [env] device and compile")
     with tempfile.TemporaryDirectory() as scratch, using_threads(config):

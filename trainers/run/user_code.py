@@ -1,4 +1,4 @@
-"""The code that a user plugs into a run: a network, an algorithm, a reward, callbacks and so on.
+"""The code that a user plugs into a run: a network, an algorithm, a bonus, callbacks and so on.
 
 A checkpoint holds no code, so the user gives the same code again to resume a run or to load its
 policy. This module gathers that code in a `UserCode`, imports what is named as `module:Name`, and
@@ -22,7 +22,9 @@ from torchgrid.errors import InputError
 from torchgrid.evaluation.transforms import check_transform, frozen_copy
 from torchgrid.games import registry
 from torchgrid.trainers.algorithm import Algorithm
+from torchgrid.trainers.bonuses.bonus import Bonus
 from torchgrid.trainers.config import algorithms
+from torchgrid.trainers.config import bonuses as bonus_table
 from torchgrid.trainers.config.values import parse_list
 from torchgrid.trainers.run_files import MetricsRow
 from torchgrid.validation import suggestion
@@ -32,6 +34,9 @@ Callback = Callable[[MetricsRow, Any], object]
 
 UserNetwork = nn.Module | Callable[..., nn.Module] | str
 """A network, a class or function that makes one, or the `module:Name` of either."""
+
+UserBonuses = type[Bonus] | str | Sequence[type[Bonus] | str]
+"""One or several bonuses, each a class, the `module:Name` of one, or a built-in bonus's name."""
 
 _COMPONENT_NAMES = ("parts", "reward", "loss", "sampler", "transform")
 _EXPECTED_TYPES = {
@@ -51,6 +56,7 @@ class UserCode:
     Attributes:
         network: The user's network, or what makes it.
         algorithm: The user's subclass of `Algorithm`.
+        bonuses: The user's subclasses of `Bonus`, by name.
         components: Those of the arguments `parts`, `reward`, `loss`, `sampler` and `transform`
             that the user gave, by name.
         callbacks: The functions to call after each update.
@@ -66,6 +72,7 @@ class UserCode:
     callbacks: Sequence[Callback] = ()
     series: str | None = None
     as_given: "UserCode | None" = None
+    bonuses: dict[str, type[Bonus]] = field(default_factory=dict)
 
     @classmethod
     def from_arguments(
@@ -79,7 +86,7 @@ class UserCode:
         """
         for name in components:
             if name not in _COMPONENT_NAMES:
-                hint = suggestion(name, _COMPONENT_NAMES)
+                hint = suggestion(name, [*_COMPONENT_NAMES, "bonus", "recipe"])
                 raise TypeError(f"train() has no argument {name!r}.{hint}")
         components = {
             name: components[name] for name in _COMPONENT_NAMES if components.get(name) is not None
@@ -97,11 +104,26 @@ class UserCode:
         )
 
     def by_role(self) -> dict[str, Any]:
-        """Return the components and the algorithm, each by its *role* in `record.json`.
+        """Return the components, the bonuses and the algorithm, by their *roles* in the record.
 
         A role is the name of an argument of `train`, such as "reward". Each replaced member of
-        `parts=` has a role of its own, such as "parts collector".
+        `parts=` has a role of its own, such as "parts collector", and so has each bonus.
         """
+        code_by_role = self._components_by_role()
+        for name, bonus_class in self.bonuses.items():
+            code_by_role[f"bonus {name}"] = bonus_class
+        if self.algorithm is not None:
+            code_by_role["algo"] = self.algorithm
+        return code_by_role
+
+    def register_classes(self) -> None:
+        """Make the algorithm and the bonuses known by name, as a worker process has to."""
+        if self.algorithm is not None:
+            algorithms.register(self.algorithm)
+        for bonus_class in self.bonuses.values():
+            bonus_table.register(bonus_class)
+
+    def _components_by_role(self) -> dict[str, Any]:
         code_by_role = {}
         for name, component in self.components.items():
             if name == "parts":
@@ -109,8 +131,6 @@ class UserCode:
                     code_by_role[f"parts {part_name}"] = part
             else:
                 code_by_role[name] = component
-        if self.algorithm is not None:
-            code_by_role["algo"] = self.algorithm
         return code_by_role
 
     def replaced_part_names(self) -> list[str]:
@@ -120,10 +140,10 @@ class UserCode:
         so the argument `loss` is listed as "extra_loss".
         """
         names = []
-        for role in self.by_role():
+        for role in self._components_by_role():
             if role == "loss":
                 names.append("extra_loss")
-            elif role != "algo":
+            else:
                 names.append(role.removeprefix("parts "))
         return names
 
@@ -167,6 +187,53 @@ def resolve_algorithm(algo: Any) -> type[Algorithm] | None:
         raise InputError(f"{algorithm_class.__name__} needs a method update(self, progress)")
     name = algorithms.register(algorithm_class)
     return None if name in algorithms.BUILT_IN else algorithm_class
+
+
+def resolve_bonuses(bonus: UserBonuses | None) -> dict[str, type[Bonus]]:
+    """Return by name the classes that the argument `bonus` gives, and register them.
+
+    Raises:
+        InputError: One is no subclass of `Bonus` that a run could make, or two have one name.
+    """
+    if bonus is None:
+        return {}
+    by_name: dict[str, type[Bonus]] = {}
+    for reference in bonus if isinstance(bonus, list | tuple) else [bonus]:
+        bonus_class = _find_bonus_class(reference)
+        name = bonus_table.register(bonus_class)
+        if name in by_name:
+            raise InputError(f"two bonuses are called {name}: give one's class another `name`")
+        by_name[name] = bonus_class
+    return by_name
+
+
+def _find_bonus_class(reference: Any) -> type[Bonus]:
+    bonus_class = reference
+    if isinstance(reference, str):
+        if ":" in reference:
+            bonus_class = import_object(reference, "bonus")
+        else:
+            name = reference.lower().replace("-", "_")
+            if name not in bonus_table.BUILT_IN:
+                raise bonus_table.missing_class_error(reference)
+            bonus_class = bonus_table.find(name)
+    if isinstance(bonus_class, Bonus):
+        class_name = type(bonus_class).__name__
+        raise InputError(f"bonus= takes the class {class_name} itself, which each run makes anew")
+    if not (isinstance(bonus_class, type) and issubclass(bonus_class, Bonus)):
+        raise InputError(
+            f"bonus= must be a subclass of torchgrid.trainers.Bonus, not {_describe(bonus_class)}"
+        )
+    if inspect.isabstract(bonus_class):
+        raise InputError(f"{bonus_class.__name__} needs a method forward(self, rollout)")
+    try:
+        inspect.signature(bonus_class.__init__).bind("self", "sim")
+    except TypeError:
+        raise InputError(
+            f"{bonus_class.__name__}.__init__ must take sim alone: declare its other arguments in "
+            "its class Settings"
+        ) from None
+    return bonus_class
 
 
 def is_plain_name(algo: Any) -> bool:

@@ -39,7 +39,11 @@ from torchgrid.trainers.experiments.sweeps.trials import run_trials
 from torchgrid.trainers.experiments.user_code_checks import require_fresh_weights
 from torchgrid.trainers.experiments.workers import Workers
 from torchgrid.trainers.run import checkpoint, folder, record
-from torchgrid.trainers.run.training import parse_train_arguments, plan_new_run
+from torchgrid.trainers.run.training import (
+    parse_train_arguments,
+    plan_new_run,
+    require_bonus_classes,
+)
 from torchgrid.trainers.run.user_code import UserCode
 from torchgrid.trainers.run_files import CHECKPOINT_FILE
 from torchgrid.validation import check_int, import_extra
@@ -87,7 +91,7 @@ def sweep(
         settings: Values that override the file's, such as `{"train.total_steps": 1e6}`.
         executor: Where the runs train, as in `train_seeds`. Only the calling process writes the
             sweep's database.
-        options: Further arguments for `train`, such as `algo`, `network` or `reward`, under the
+        options: Further arguments for `train`, such as `algo`, `bonus` or `recipe`, under the
             rules of `train_seeds`. The trials' seeds count up from `seed`.
 
     Returns:
@@ -114,8 +118,14 @@ def sweep(
         fixed_settings = sweep_file.keep_original_defaults(Path(out).expanduser(), fixed_settings)
 
     base_config = plan_new_run(fixed_settings)  # This validates them, and fills in the defaults.
+    require_bonus_classes(base_config, user_code)
     require_fresh_weights(user_code, base_config)
     ranges = parse_ranges(range_lines, fixed_settings)
+    if user_code.bonuses and "train.bonuses" in ranges:
+        raise InputError(
+            "[sweep] train.bonuses can't be searched beside a bonus of your own: search a weight "
+            "that can be 0, or compare two calls of train_seeds"
+        )
     unused_keys = find_unused_keys(ranges, fixed_settings, has_user_network)
     warn_of_unused(fixed_settings, base_config, unused_keys)
     if not base_config.eval.episodes:

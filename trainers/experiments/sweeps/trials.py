@@ -260,8 +260,7 @@ def _train_trial(
 ) -> TrialResult:
     """Train or resume one trial. This is the job that a worker runs."""
     worker_check.warn_if_different()
-    if user_code.algorithm is not None:  # This may be another process than the caller's.
-        algorithms.register(user_code.algorithm)
+    user_code.register_classes()  # This may be another process than the caller's.
     result = TrialResult()
     resume = (run_folder / CONFIG_FILE).exists()  # A cluster may stop a job and start it again.
 
