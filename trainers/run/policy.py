@@ -21,6 +21,7 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.env.multi_agent_env import GROUP
 from torchgrid.env.trained_policy import TrainedPolicy
 from torchgrid.errors import InputError
+from torchgrid.evaluation.output_recorder import OUTPUT_KEYS, VALUE_KEY, outputs_are_wanted
 from torchgrid.evaluation.policy_runner import ENDED_KEY
 from torchgrid.game import Fields, MultiAgentGame
 from torchgrid.trainers.fast.deduplication import select_samples
@@ -32,8 +33,9 @@ from torchgrid.trainers.networks.sampling import sample_actions
 from torchgrid.trainers.networks.traits import memory_size, network_traits
 from torchgrid.trainers.rollout.choice import Choice, EpsilonGreedy
 from torchgrid.trainers.run.network_player import NetworkPlayer
+from torchgrid.trainers.run.policy_outputs import name_outputs
 
-_WRITTEN_KEYS = ("action", "action_log_prob", "memory", "earlier_memory")
+_WRITTEN_KEYS = ("action", "action_log_prob", "memory", "earlier_memory", *OUTPUT_KEYS)
 
 
 class _StepOutputs(NamedTuple):
@@ -149,9 +151,11 @@ class NetworkPolicy(TensorDictModule, TrainedPolicy):
 
     A recurrent policy keeps its hidden state under the key `memory`, which TorchRL carries from
     step to step. So a rollout has the state after each step under `memory`, and the state before
-    the step under `earlier_memory`. If the network reads the previous action and reward, the policy
-    also carries its last action, and the step count and episode return at that time. Their keys
-    are `acted_action`, `acted_step` and `acted_return`.
+    the step under `earlier_memory`. Each is one flat tensor, even if the network declares several.
+
+    If the network reads the previous action and reward, the policy also carries its last action,
+    and the step count and episode return at that time. Their keys are `acted_action`, `acted_step`
+    and `acted_return`.
     """
 
     # TorchRL's losses look for these on an actor.
@@ -159,6 +163,8 @@ class NetworkPolicy(TensorDictModule, TrainedPolicy):
     log_prob_keys: ClassVar = ["action_log_prob"]
 
     module: _ActionModule
+    has_value = False
+    """Whether its algorithm has trained the network's value. Whoever makes the policy sets it."""
 
     @property
     def skips_ended(self) -> bool:
@@ -187,10 +193,12 @@ class NetworkPolicy(TensorDictModule, TrainedPolicy):
         if module.needs_previous_step:
             data.update(_find_previous_step(data))
         with torch.no_grad():
-            logits = self._compute_logits(data)
+            logits, value = self._compute_outputs(data)
         action = module.select_actions(logits)
         data["action"] = action
         data["action_log_prob"] = logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
+        if outputs_are_wanted():
+            data.update(name_outputs(logits, value, module.choice, self.has_value))
         if module.needs_previous_step:
             data["acted_action"] = action.clone()
             data["acted_step"] = data["step_count"][..., 0].clone()
@@ -228,21 +236,21 @@ class NetworkPolicy(TensorDictModule, TrainedPolicy):
             values.append(outputs.value)
         return torch.stack(logits, -2), torch.stack(values, -1)
 
-    def _compute_logits(self, data: TensorDictBase) -> Tensor:
-        """Return the logits. For a single step of a recurrent network, update `memory` too."""
+    def _compute_outputs(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """Return the logits and the values. For one recurrent step, update `memory` too."""
         module = self.module
         if not module.is_recurrent:
-            return module.run_step(data, None, _find_envs_still_playing(data)).logits
+            outputs = module.run_step(data, None, _find_envs_still_playing(data))
+            return outputs.logits, outputs.value
         if _has_time_dimension(data):
-            logits, _ = self._run_stored_steps(data)
-            return logits
+            return self._run_stored_steps(data)
         hidden_state = data.get("memory", None)
         outputs = module.run_step(data, hidden_state, _find_envs_still_playing(data))
         if hidden_state is None:
             hidden_state = torch.zeros_like(outputs.hidden_state)
         data["earlier_memory"] = hidden_state
         data["memory"] = outputs.hidden_state
-        return outputs.logits
+        return outputs.logits, outputs.value
 
 
 class MultiAgentPolicy(NetworkPolicy):
@@ -274,6 +282,8 @@ class MultiAgentPolicy(NetworkPolicy):
         if self._moves_time_last(data):
             written = written.transpose(-1, -2)
         data.get(GROUP, data).update(written)
+        if outputs_are_wanted() and self.module.inputs.state_shape is not None:
+            self._correct_central_values(data)
         return data
 
     def logits_and_value(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
@@ -290,6 +300,17 @@ class MultiAgentPolicy(NetworkPolicy):
         """Return the distribution of each agent's actions at stored steps."""
         logits, _ = self._run_agents(data, with_state=False)
         return torch.distributions.Categorical(logits=logits)
+
+    def _correct_central_values(self, data: TensorDictBase) -> None:
+        """Replace the values that a centralised critic gave for a global state of zeros."""
+        by_agent = data.get(GROUP, data)
+        if VALUE_KEY not in by_agent:
+            return
+        if GROUP in data and "state" in data:
+            with torch.no_grad():
+                _, by_agent[VALUE_KEY] = self.logits_and_value(data)
+        else:
+            del by_agent[VALUE_KEY]
 
     def _run_agents(self, data: TensorDictBase, with_state: bool) -> tuple[Tensor, Tensor]:
         """Return the logits and the values of each agent in `data`, at stored steps."""
