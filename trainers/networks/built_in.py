@@ -37,7 +37,7 @@ def make_built_in_network(
     Args:
         inputs: A description of the environment's observations and actions.
         hidden: The width of each hidden layer.
-        encoder: The kind of first layer: "auto", "mlp", "conv" or "centred". Or else "maze".
+        encoder: The kind of first layer: "auto", "mlp", "conv", "centred" or "film". Or "maze".
         recurrent: Whether the network has a recurrent cell.
         memory: The kind of that cell: "gru", "min_gru", "lstm" or "attention".
         memory_layers: How many layers the recurrent cell has.

@@ -41,8 +41,9 @@ class Network(ObservationEncoder):
         sim: The `env.sim` of an environment whose observations and actions the network must fit, or
             an `Inputs`, which describes those.
         hidden: The width of each hidden layer.
-        encoder: The kind of first layer: "mlp", "conv", "centred" (a window around the agent), or
-            "auto", which chooses between the first two. `ObservationEncoder` has the details.
+        encoder: The kind of first layer: "mlp", "conv", "centred" (a window around the agent),
+            "film" (layers that the mission modulates), or "auto", which chooses between the first
+            two. `ObservationEncoder` has the details.
         recurrent: Put a recurrent cell after the first hidden layer.
         memory: The recurrent cell: "gru", "lstm", "min_gru", which trains about twice as fast, or
             "attention", which is a `GatedTransformer`.
@@ -89,7 +90,7 @@ class Network(ObservationEncoder):
         self.gru = make_cell(memory, self.width, memory_layers, memory_steps) if recurrent else None
         self.memory_size = 0 if self.gru is None else flat_size(self.gru.size)
         if object_prior is None:  # `CellLinear` is the "mlp" encoder of MiniGrid's observation.
-            object_prior = recurrent and isinstance(self.encoder, CellLinear)
+            object_prior = recurrent and encoder != "film" and isinstance(self.encoder, CellLinear)
         if object_prior:
             self._apply_object_prior()
         self.layers = make_hidden_layers(hidden)
