@@ -8,7 +8,15 @@ from torchgrid.cli.cluster import make_executor
 
 def run_report(arguments: argparse.Namespace) -> None:
     """Compare the runs in some folders, print a table of their scores, and save the report."""
-    print(trainers.report(arguments.folders, arguments.out))
+    flags = {
+        "metric": arguments.metric,
+        "axis": arguments.axis,
+        "band": arguments.band,
+        "format": arguments.format,
+        "width": arguments.width,
+    }
+    options = {name: value for name, value in flags.items() if value is not None}
+    print(trainers.report(arguments.folders, arguments.out, groups=arguments.group, **options))
     print(f"the curves and tables are in {arguments.out}")
 
 
@@ -24,6 +32,7 @@ def run_sweep(arguments: argparse.Namespace) -> None:
         settings=arguments.settings,  # flags such as --train.hidden, which override the .ini file
         algo=arguments.algo,
         network=arguments.network,
+        bonus=arguments.bonus,
         init=arguments.init,  # a run whose weights each trial starts from
         seed=arguments.seed,
         executor=make_executor(arguments),

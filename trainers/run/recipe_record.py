@@ -12,7 +12,7 @@ from torch import nn
 from torchgrid.errors import InputError
 from torchgrid.game import MultiAgentGame
 from torchgrid.games import registry
-from torchgrid.trainers.config import ini, layers
+from torchgrid.trainers.config import bonuses, ini, layers
 from torchgrid.trainers.config.recipe import resolve_with_defaults
 from torchgrid.trainers.config.schema import Config, Train
 from torchgrid.trainers.networks.traits import network_traits
@@ -29,7 +29,8 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
         `name` is the recipe's name. It is None if the algorithm's defaults are the same under
         every recipe, as for evolution strategies. `values` has the text of each of the recipe's
         values, by a name such as `ppo.gamma`. `priors` has a phrase for each kind of prior
-        knowledge in the network. `has_shaped_reward` says whether the game offers such a reward.
+        knowledge in the network, and `bonuses_with_priors` names the bonuses that declare some.
+        `has_shaped_reward` says whether the game offers such a reward.
     """
     values_by_recipe = {name: _recipe_values(config, name) for name in _RECIPE_NAMES}
     values = values_by_recipe[config.train.recipe]
@@ -41,6 +42,9 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
         "name": config.train.recipe if has_recipe else None,
         "values": values if has_recipe else {},
         "priors": _list_priors(config, network),
+        "bonuses_with_priors": [
+            name for name in config.bonus_class_names() if bonuses.find(name).prior is not None
+        ],
         "has_shaped_reward": isinstance(game, MultiAgentGame) and game.has_shaped_reward,
     }
 

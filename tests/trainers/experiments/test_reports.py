@@ -138,7 +138,7 @@ def test_three_seeds_can_give_a_verdict_and_two_cannot():
     assert found.differs and welch.pvalue < 0.05
     assert statistics.compare(one_task([0.97] * 3), one_task(failures)).differs
     two = statistics.compare(one_task(wins[:2]), one_task(failures[:2]))
-    assert not two.differs and np.isnan(two.difference.low) and "by luck" in two.reason
+    assert not two.differs and np.isnan(two.difference.low) and "luck" in two.reason
 
 
 def test_the_interval_of_a_difference_is_scipys():

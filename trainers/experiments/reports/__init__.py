@@ -1,5 +1,11 @@
 """Reports that compare finished runs. `report.py` has the entry point.
 
-A report reads the runs (`results`), pools those that differ only in seed and task (`groups` and
-`code_comparison`), compares the groups (`statistics`), and plots their curves (`figure`).
+| step | modules |
+|---|---|
+| read each run | `results`, with `setups` and `metrics` |
+| pool the runs that differ only in seed and task | `groups`, with `code_comparison` |
+| name and order the groups | `labels`, `selection` |
+| compare them | `summary`, with `statistics` |
+| write the tables | `markdown`, `latex`, `csv_tables` |
+| plot the curves | `figure`, with `curves` |
 """

@@ -10,12 +10,13 @@ call of `train_seeds` or `sweep` form a *series*, and share its id. A *label* is
 user gives to runs in their config, as `[train] label`, to declare them comparable.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchgrid.trainers.experiments.reports.results import Result
+from torchgrid.trainers.experiments.reports.setups import Setup
 from torchgrid.trainers.run_files import (
     OLDER_SERIES,
     Source,
@@ -29,11 +30,10 @@ Fingerprint = dict[str, str]
 """The text of each value, by its path."""
 
 _MAX_PATHS_SHOWN = 3
-_OLD_DIGEST_PATH = "older digest"
-_DIGEST_PATH_ENDINGS = ("code", _OLD_DIGEST_PATH, "further values", "further arrays")
-"""A path whose part after the last colon is one of these has a digest as its value, which means
-nothing to a reader. The "further" ones cover all that did not fit in a large fingerprint.
-"""
+_OLD_DIGEST_PATH = "recorded code"
+_DIGEST = re.compile(r"\b[0-9a-f]{16}\b(?<!\.[0-9a-f]{16})")
+"""Matches the hash by which a fingerprint describes bytecode, an array or a long text. It does not
+match the sixteen decimals of a float."""
 
 
 @dataclass
@@ -62,14 +62,14 @@ class RunCode:
         )
 
 
-def identify_code(results: list[Result]) -> dict[Path, RunCode]:
+def identify_code(setups: Sequence[Setup]) -> dict[Path, RunCode]:
     """Return each run's code, by the run's folder.
 
     Runs with no label get the same identity if they are of one series, or if the first runs of
     their series have complete and equal fingerprints. Runs with a label get the same identity if
     their pieces of code have the same names. The labels themselves are compared as settings.
     """
-    runs = {result.folder: result for result in results}
+    runs = {setup.folder: setup for setup in setups}
     code_sources = {
         folder: {role: source for role, source in run.sources.items() if not is_file_role(role)}
         for folder, run in runs.items()
@@ -113,7 +113,8 @@ def merge_code(codes: list[RunCode]) -> RunCode:
 def describe_each(codes: Sequence[RunCode]) -> list[dict[str, str]]:
     """Describe each code, by role, as in `Bonus (weight = 5.0)`, or as `none` if it lacks the role.
 
-    A description has only the values that it takes to tell apart the codes with that name.
+    A description has only the values that it takes to tell apart the codes with that name. A hash
+    means nothing to a reader, so such values are numbered instead, as in `(code = version 2)`.
     """
     indices_by_name = defaultdict(list)
     for index, code in enumerate(codes):
@@ -124,8 +125,11 @@ def describe_each(codes: Sequence[RunCode]) -> list[dict[str, str]]:
     for (role, name), indices in indices_by_name.items():
         fingerprints = [codes[index].fingerprints[role] for index in indices]
         paths = _distinguishing_paths(fingerprints)
-        for index, fingerprint in zip(indices, fingerprints, strict=True):
-            details = ", ".join(f"{path} = {fingerprint.get(path, 'none')}" for path in paths)
+        values = {path: _readable_values(fingerprints, path) for path in paths}
+        for position, index in enumerate(indices):
+            details = ", ".join(
+                f"{_readable_path(path)} = {values[path][position]}" for path in paths
+            )
             descriptions[index][role] = f"{name} ({details})" if details else name
     return descriptions
 
@@ -141,7 +145,7 @@ def describe_differences(codes: Sequence[RunCode]) -> str:
         if len(paths) > _MAX_PATHS_SHOWN:
             paths = [*paths[:_MAX_PATHS_SHOWN], "…"]
         if paths:
-            differences.append(f"{role} ({', '.join(paths)})")
+            differences.append(f"{role} ({', '.join(map(_readable_path, paths))})")
     return " and ".join(differences)
 
 
@@ -213,12 +217,12 @@ def _drop_games_that_never_vary(
                 code.fingerprints.pop(role, None)
 
 
-def _position_in_series(run: Result) -> tuple[bool, int]:
+def _position_in_series(run: Setup) -> tuple[bool, int]:
     """Sort by seed, but put the runs that an earlier release recorded first."""
     return any(map(_has_fingerprint, run.sources.values())), run.seed
 
 
-def _series_of(run: Result) -> Hashable:
+def _series_of(run: Setup) -> Hashable:
     """Return a value that is equal for the runs of one series.
 
     An old record has no series id, so one is made from its digests. Such runs must also have the
@@ -256,12 +260,32 @@ def _differing_paths(fingerprints: list[Fingerprint]) -> list[str]:
 
     def obscurity(path: str) -> tuple[bool, bool]:
         is_missing_somewhere = any(path not in fingerprint for fingerprint in fingerprints)
-        is_digest = path.rpartition(":")[2] in _DIGEST_PATH_ENDINGS
-        return is_missing_somewhere, is_digest
+        return is_missing_somewhere, _has_digest(fingerprints, path)
 
     paths = dict.fromkeys(path for fingerprint in fingerprints for path in fingerprint)
     paths.pop("", None)  # The empty path is the piece of code itself.
     return sorted(filter(differs, paths), key=obscurity)
+
+
+def _has_digest(fingerprints: list[Fingerprint], path: str) -> bool:
+    if path == _OLD_DIGEST_PATH:
+        return True
+    return any(_DIGEST.search(fingerprint.get(path, "")) for fingerprint in fingerprints)
+
+
+def _readable_values(fingerprints: list[Fingerprint], path: str) -> list[str]:
+    """Return each fingerprint's value at a path. If any is a hash, number them in their order."""
+    values = [fingerprint.get(path, "none") for fingerprint in fingerprints]
+    if not _has_digest(fingerprints, path):
+        return values
+    distinct = dict.fromkeys(value for value in values if value not in ("none", "various"))
+    versions = {value: f"version {number}" for number, value in enumerate(distinct, 1)}
+    return [versions.get(value, value) for value in values]
+
+
+def _readable_path(path: str) -> str:
+    """Remove the hash that stands for the start of a very long path."""
+    return _DIGEST.sub("", path)
 
 
 def _distinguishing_paths(fingerprints: list[Fingerprint]) -> list[str]:

@@ -1,130 +1,215 @@
-"""A report's figure: each group's evaluation return, against steps and against CPU time.
+"""A report's figure: each group's curve of one metric, at the size at which a paper prints it.
 
-A *group* is a set of training runs that differ only in seed and task. The figure has a row of two
-panels for each task, or a single row for the mean over tasks if there are many. A group is drawn as
-the mean of its runs, inside a band that goes from its lowest run to its highest.
+A *group* is a set of training runs that differ only in seed and task. The figure has a panel for
+each task and x axis, or for the mean over the tasks if there are many.
 """
 
+import math
 import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from torchgrid.files.figures import save_figure
-from torchgrid.trainers.experiments.reports.groups import (
-    ALL_TASKS,
-    Groups,
-    ResultsByTask,
-    task_selections,
-)
-from torchgrid.trainers.experiments.reports.results import RETURN_SCORE
+from torchgrid.trainers.experiments.reports.curves import BANDS, GroupCurve, average_curves
+from torchgrid.trainers.experiments.reports.groups import Group
+from torchgrid.trainers.experiments.reports.summary import title_of
 
-_NUM_POINTS = 60  # Each curve is interpolated at this many x values.
-_MAX_ROWS = 6  # With more tasks than this, the figure shows only their mean.
-_LINE_STYLES = ("-", "--", "-.", ":")
-_LEGEND_COLUMNS = 100  # A longer name is wrapped at this many characters.
-_STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "pdf.fonttype": 42,  # TrueType, since journals refuse Type 3 fonts.
-    "text.parse_math": False,  # A "$" in a group's name starts no formula.
-}
-# Sizes in inches.
-_FIGURE_WIDTH = 7
-_ROW_HEIGHT = 2.5
-_TEXT_LINE_HEIGHT = 0.2
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+FORMATS = ("png", "pdf", "svg")
 
 
 class _XAxis(NamedTuple):
     column: str  # the key of the x values in a run's `curve`, which is a dict of arrays
     label: str
-    unit: float  # The x values are divided by this.
 
 
-_X_AXES = (_XAxis("step", "million steps", 1e6), _XAxis("cpu_seconds", "CPU-seconds", 1))
+AXES = {
+    "steps": _XAxis("step", "environment steps"),
+    "seconds": _XAxis("cpu_seconds", "CPU-seconds"),
+}
+
+_MAX_TASKS = 12  # With more tasks than this, the figure shows only their mean.
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness. Their
+# yellow is too pale for a line. With four line styles, the first 28 groups all look different.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_LINE_STYLES = ("-", "--", "-.", ":")
+_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.4,
+    "pdf.fonttype": 42,  # Embedded TrueType, since journals refuse Type 3 fonts.
+    "svg.fonttype": "path",  # Outlines, which need no font on the reader's machine.
+    "text.parse_math": False,  # A "$" in a group's name starts no formula.
+}
+_DOTS_PER_INCH = 300
+# Sizes in inches.
+_COLUMN_WIDTH = 3.25  # of a paper with two columns
+_PAGE_WIDTH = 6.75
+_MIN_PANEL_WIDTH = 2.2
+_PANEL_HEIGHT = 2.0
+_CHARACTER_WIDTH = 0.065  # a little over the mean
+_LEGEND_HANDLE_WIDTH = 0.6  # with the gaps around it
 
 
-class _Band(NamedTuple):
-    x: np.ndarray
-    mean: np.ndarray
-    lowest: np.ndarray
-    highest: np.ndarray
+class FigureOptions(NamedTuple):
+    """What the user chose. The arguments of `report` describe the fields."""
+
+    metric: str
+    axes: list[str]
+    band: str
+    formats: list[str]
+    width: float | None
 
 
-def draw_curves(groups: Groups, out: Path) -> None:
-    """Write `curves.png` and `curves.pdf` into the folder `out`."""
-    import matplotlib
+class _Panel(NamedTuple):
+    title: str
+    x_label: str
+    curves: dict[str, GroupCurve]  # by the group's name
+
+
+def draw_curves(groups: list[Group], options: FigureOptions, out: Path) -> None:
+    """Write the figure into the folder `out`, as `curves.png` and so on for each format."""
+    import matplotlib.style
+
+    # The user's own matplotlibrc could bring back Type 3 fonts, or run the names through TeX.
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = make_figure(groups, options)
+        for extension in options.formats:
+            save_figure(figure, out / f"curves.{extension}", dpi=_DOTS_PER_INCH)
+
+
+def make_figure(groups: list[Group], options: FigureOptions) -> "Figure":
+    """Lay out the panels in a grid, above a legend whose title says what the bands are."""
     from matplotlib.figure import Figure
 
-    tasks = list(dict.fromkeys(task for results in groups.values() for task in results))
-    # `selections[group name][row title]` has the runs that this row shows of that group.
-    if len(tasks) > _MAX_ROWS:
-        tasks = [ALL_TASKS]
-        selections = {name: {ALL_TASKS: results} for name, results in groups.items()}
-    else:
-        selections = {name: task_selections(results) for name, results in groups.items()}
-    labels = {name: textwrap.fill(name, _LEGEND_COLUMNS) for name in groups}
-    legend_height = _TEXT_LINE_HEIGHT * sum(1 + label.count("\n") for label in labels.values())
-    height = _ROW_HEIGHT * len(tasks) + _TEXT_LINE_HEIGHT + legend_height
+    panels = _make_panels(groups, options)
+    width = options.width or (_COLUMN_WIDTH if len(panels) == 1 else _PAGE_WIDTH)
+    num_columns = _count_columns(len(panels), len(options.axes), width)
+    num_rows = math.ceil(len(panels) / num_columns)
+    styles = {group.name: _line_style(index) for index, group in enumerate(groups)}
 
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(_FIGURE_WIDTH, height), layout="constrained")
-        panel_rows = figure.subplots(len(tasks), len(_X_AXES), squeeze=False, sharey="row")
-        legend_lines: dict[str, Any] = {}
-        for task, panels in zip(tasks, panel_rows, strict=True):
-            on_task = {name: selections[name].get(task, {}) for name in groups}
-            for panel, x_axis in zip(panels, _X_AXES, strict=True):
-                legend_lines |= _draw_panel(panel, on_task, x_axis, title=task)
-            panels[0].set_ylabel("return (mean, and range of runs)")
-        if legend_lines:
-            figure.legend(
-                list(legend_lines.values()),
-                [labels[name] for name in legend_lines],
-                loc="outside lower center",
-                frameon=False,
-            )
-        save_figure(figure, out / "curves.png", dpi=200)
-        save_figure(figure, out / "curves.pdf")
+    figure = Figure(figsize=(width, _PANEL_HEIGHT * num_rows), layout="constrained")
+    for index, panel in enumerate(panels):
+        plot = figure.add_subplot(num_rows, num_columns, index + 1)
+        _draw_panel(plot, panel, styles, options.band)
+        plot.set_title(_wrap(panel.title, width / num_columns - 0.3))
+        if index % num_columns == 0:
+            plot.set_ylabel(_wrap(title_of(options.metric), _PANEL_HEIGHT))
+    _add_legend(figure, panels, styles, options.band)
+    return figure
 
 
-def _draw_panel(panel: Any, groups: Groups, x_axis: _XAxis, title: str) -> dict[str, Any]:
-    """Draw each group that has a curve, and return the lines by the groups' names."""
-    lines = {}
-    for index, (name, results) in enumerate(groups.items()):
-        band = _compute_band(results, x_axis.column)
-        if band is None:
-            continue
-        x = band.x / x_axis.unit
-        colour = f"C{index}"
-        line_style = _LINE_STYLES[index % len(_LINE_STYLES)]
-        (lines[name],) = panel.plot(x, band.mean, color=colour, linestyle=line_style)
-        panel.fill_between(x, band.lowest, band.highest, color=colour, alpha=0.2, linewidth=0)
-    panel.set(xlabel=x_axis.label, xmargin=0)
-    panel.set_title(title, fontsize=_STYLE["font.size"])
-    panel.grid(alpha=0.3)
-    return lines
+def _make_panels(groups: list[Group], options: FigureOptions) -> list[_Panel]:
+    panels = []
+    for title, tasks in _choose_tasks(groups).items():
+        for axis in options.axes:
+            x_axis = AXES[axis]
+            curves = {}
+            for group in groups:
+                results = {task: group.results[task] for task in tasks if task in group.results}
+                curve = average_curves(results, options.metric, x_axis.column, options.band)
+                if curve is not None:
+                    curves[group.name] = curve
+            panels.append(_Panel(title, x_axis.label, curves))
+    return panels
 
 
-def _compute_band(results: ResultsByTask, x_column: str) -> _Band | None:
-    """Find the mean, lowest and highest return on each task, and average those over the tasks."""
-    curves_by_task = []
-    for runs in results.values():
-        curves = [run.curve for run in runs if len(run.curve[x_column])]
-        if curves:
-            curves_by_task.append(curves)
-    if not curves_by_task:
-        return None
+def _choose_tasks(groups: list[Group]) -> dict[str, list[str]]:
+    """Return the tasks that each panel averages, by its title."""
+    tasks = list(dict.fromkeys(task for group in groups for task in group.results))
+    if len(tasks) <= _MAX_TASKS:
+        return {task: [task] for task in tasks}
+    # A group must not look better for having left out a hard task.
+    shared = [task for task in tasks if all(task in group.results for group in groups)]
+    if len(shared) == len(tasks):
+        return {f"mean of {len(tasks)} tasks": tasks}
+    if len(shared) == 1:
+        return {shared[0]: shared}
+    if shared:
+        return {f"mean of the {len(shared)} tasks that all groups have": shared}
+    return {"mean of each group's own tasks": tasks}
 
-    # Start where every run has a point. A run that ends early keeps its last return.
-    x_of_runs = [curve[x_column] for curves in curves_by_task for curve in curves]
-    start = max(run_x[0] for run_x in x_of_runs)
-    end = max(run_x[-1] for run_x in x_of_runs)
-    # The points are densest at the start, where the curves change most.
-    x = start + (end - start) * np.linspace(0, 1, _NUM_POINTS) ** 2
 
-    summaries = []
-    for curves in curves_by_task:
-        returns = np.stack([np.interp(x, curve[x_column], curve[RETURN_SCORE]) for curve in curves])
-        summaries.append((returns.mean(0), returns.min(0), returns.max(0)))
-    mean, lowest, highest = np.mean(summaries, 0)
-    return _Band(x, mean, lowest, highest)
+def _count_columns(num_panels: int, num_axes: int, width: float) -> int:
+    """Choose a grid that fits the width, with the panels of one task side by side if they fit."""
+    max_columns = max(1, int(width / _MIN_PANEL_WIDTH))
+    if num_axes > 1:
+        return min(num_axes, max_columns)
+    num_rows = math.ceil(num_panels / max_columns)
+    return math.ceil(num_panels / num_rows)
+
+
+def _line_style(index: int) -> dict[str, Any]:
+    return {
+        "color": _COLOURS[index % len(_COLOURS)],
+        "linestyle": _LINE_STYLES[index % len(_LINE_STYLES)],
+    }
+
+
+def _draw_panel(plot: "Axes", panel: _Panel, styles: dict[str, dict[str, Any]], band: str) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    for name, curve in panel.curves.items():
+        style = styles[name]
+        is_single_point = curve.x[0] == curve.x[-1]
+        plot.plot(curve.x, curve.mean, marker="o" if is_single_point else "", zorder=3, **style)
+        if np.isfinite(curve.edges).all():
+            low, high = curve.edges
+            plot.fill_between(curve.x, low, high, color=style["color"], alpha=0.2, linewidth=0)
+        if band == "seeds":
+            for values in curve.seeds:
+                plot.plot(curve.x, values, linewidth=0.5, alpha=0.6, **style)
+    plot.set_xlabel(panel.x_label)
+    plot.set_xmargin(0.01)
+    plot.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    if panel.x_label == AXES["steps"].label:
+        plot.xaxis.set_major_formatter(EngFormatter(sep=""))  # as in 500k and 1.5M
+    plot.grid(alpha=0.3, linewidth=0.5)
+
+
+def _add_legend(
+    figure: "Figure", panels: list[_Panel], styles: dict[str, dict[str, Any]], band: str
+) -> None:
+    """Put the legend below the panels, and make the figure taller by as much."""
+    from matplotlib.lines import Line2D
+
+    names = [name for name in styles if any(name in panel.curves for panel in panels)]
+    if not names:
+        return
+    width = figure.get_figwidth()
+    labels = [_wrap(name, width - _LEGEND_HANDLE_WIDTH) for name in names]
+    longest_line = max(len(line) for label in labels for line in label.split("\n"))
+    entry_width = longest_line * _CHARACTER_WIDTH + _LEGEND_HANDLE_WIDTH
+    legend = figure.legend(
+        [Line2D([], [], **styles[name]) for name in names],
+        labels,
+        title=_wrap(_describe_band(panels, band), width),
+        ncols=max(1, int(width / entry_width)),
+        loc="outside lower center",
+        frameon=False,
+        columnspacing=1,
+        handlelength=2.5,
+    )
+    legend_height = legend.get_window_extent().height / figure.dpi
+    figure.set_figheight(figure.get_figheight() + legend_height)
+
+
+def _describe_band(panels: list[_Panel], band: str) -> str:
+    curves = [curve for panel in panels for curve in panel.curves.values()]
+    counts = {count for curve in curves for count in curve.seed_counts}
+    if counts == {1}:
+        return "One seed"
+    if len(counts) == 1:
+        return BANDS[band].format(seeds=f"{min(counts)} seeds")
+    return BANDS[band].format(seeds=f"{min(counts)} to {max(counts)} seeds")
+
+
+def _wrap(text: str, inches: float) -> str:
+    return textwrap.fill(text, int(inches / _CHARACTER_WIDTH))

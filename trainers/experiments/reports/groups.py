@@ -1,4 +1,4 @@
-"""Deciding which runs a report pools into one group, and naming each group.
+"""Deciding which runs a report pools into one group.
 
 A group's runs differ only in seed and task. They share their *conditions*, which are the settings,
 the game's parameters and the data files. They also have the same *user code*, which is the Python
@@ -11,34 +11,57 @@ Where a decision may surprise the user, a sentence that explains it is added to 
 """
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchgrid.trainers.experiments.reports.code_comparison import (
     RunCode,
     describe_differences,
-    describe_each,
     identify_code,
     merge_code,
 )
+from torchgrid.trainers.experiments.reports.labels import Arm, Conditions, describe_arms, label_arms
 from torchgrid.trainers.experiments.reports.results import Result
+from torchgrid.trainers.experiments.reports.setups import Method, Recipe, Setup, describe_method
 from torchgrid.trainers.run_files import SCORE_NAMES, is_file_role
 
 ResultsByTask = dict[str, list[Result]]
-Groups = dict[str, ResultsByTask]
-"""Each group's results, by the group's name."""
-Conditions = dict[str, str]
-"""Values as text, by names such as `ppo.gamma` or `env.size`."""
 
 ALL_TASKS = "all tasks"
-_SHOWN_DIGEST_LENGTH = 6
+_VARIES_BY_TASK = "the recipe's for each task"
 _HOW_TO_POOL = "give them one `label` under [train], which you may also edit in each config.ini"
 
 
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in seed and task.
+
+    Attributes:
+        name: What the report calls it, which is its label unless the user has named it.
+        label: What sets it apart from the other groups, as in `ppo.clip = 0.3`.
+        results: Its runs' results, by task.
+        method: Its recipe, bonuses and priors.
+        folder: The deepest folder that holds all its runs.
+    """
+
+    name: str
+    label: str
+    results: ResultsByTask
+    method: Method
+    folder: str
+
+    @property
+    def runs(self) -> list[Result]:
+        """The results on all its tasks."""
+        return [result for results in self.results.values() for result in results]
+
+
 @dataclass
-class _Group:
+class _Pool:
+    """A group that is still being formed."""
+
     conditions: Conditions
     code: RunCode  # what the code of all its runs has in common
     results: list[Result]
@@ -51,44 +74,68 @@ class _Group:
             folders = [folder.absolute() for folder in folders]
         return os.path.commonpath(folders) or "."
 
+    @property
+    def tasks(self) -> set[str]:
+        """The tasks of its runs."""
+        return {result.task for result in self.results}
 
-def group_results(results: list[Result], notes: list[str]) -> Groups:
-    """Group the runs that are known to differ only in seed and task.
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe that all its tasks have, with the overrides on any of them."""
+        recipes = [_best_described(runs).recipe for runs in _by_task(self.results).values()]
+        known = [recipe for recipe in recipes if recipe is not None]
+        if len(known) < len(recipes) or len({recipe.name for recipe in known}) > 1:
+            return None
+        overrides = {key: value for recipe in known for key, value in recipe.overrides.items()}
+        followed = frozenset().union(*(recipe.followed for recipe in known)).difference(overrides)
+        return Recipe(known[0].name, followed, overrides)
 
-    A group's name says what sets it apart from the other groups.
-    """
-    conditions = [dict(result.settings) for result in results]
-    _add_game_parameters(results, conditions)
-    _add_file_digests(results, conditions)
-    _merge_per_seed_inits(results, conditions)
+
+def group_results(results: list[Result], notes: list[str]) -> list[Group]:
+    """Group the runs that are known to differ only in seed and task."""
     codes = identify_code(results)
-
-    groups_by_key: dict[Hashable, _Group] = {}
-    for result, run_conditions in zip(results, conditions, strict=True):
+    groups_by_key: dict[Hashable, _Pool] = {}
+    for result, conditions in zip(results, _list_conditions(results, notes), strict=True):
         code = codes[result.folder]
-        key = frozenset(run_conditions.items()), code.identity
+        key = frozenset(conditions.items()), code.identity
         if key not in groups_by_key:
-            groups_by_key[key] = _Group(run_conditions, code, [])
+            groups_by_key[key] = _Pool(conditions, code, [])
         groups_by_key[key].results.append(result)
+    merged = _merge_tasks_of_one_recipe(list(groups_by_key.values()))
 
-    for group in groups_by_key.values():
+    for group in merged:
         group.results = _drop_duplicates(group.results, notes)
         run_folders = dict.fromkeys(result.folder for result in group.results)
         member_codes = [codes[folder] for folder in run_folders]
         group.code = merge_code(member_codes)
         _explain_pooling(group, member_codes, notes)
-    _explain_separation(groups_by_key.values(), notes)
+    _explain_separation(merged, notes)
 
-    groups: list[_Group] = []
-    for group in groups_by_key.values():
-        groups += _split_if_seeds_conflict(group, notes)
+    groups = [part for group in merged for part in _split_if_seeds_conflict(group, notes)]
+    labels = label_arms(
+        [Arm(group.conditions, group.code, group.recipe) for group in groups],
+        common_folders=[group.common_folder for group in groups],
+        first_runs=[str(group.results[0].folder) for group in groups],
+    )
+    return [
+        Group(label, label, _by_task(group.results), _describe_method(group), group.common_folder)
+        for label, group in zip(labels, groups, strict=True)
+    ]
 
-    named: Groups = {}
-    for name, group in zip(_name_groups(groups), groups, strict=True):
-        named[name] = {}
-        for result in group.results:
-            named[name].setdefault(result.task, []).append(result)
-    return named
+
+def differing_settings(setups: Sequence[Setup]) -> list[Conditions]:
+    """Return, for each run, the settings in which it differs from some of the others.
+
+    They are text, by names such as `ppo.gamma`, and include the game's parameters, the data files
+    and the user's code. The seed and the task are left out. So is a key that had no effect on the
+    run, or that follows from its `train.recipe`.
+    """
+    codes = identify_code(setups)
+    arms = [
+        Arm(conditions, codes[setup.folder], setup.recipe)
+        for setup, conditions in zip(setups, _list_conditions(setups, notes=[]), strict=True)
+    ]
+    return describe_arms(arms)
 
 
 def task_selections(results: ResultsByTask) -> dict[str, ResultsByTask]:
@@ -99,7 +146,82 @@ def task_selections(results: ResultsByTask) -> dict[str, ResultsByTask]:
     return {ALL_TASKS: results} | single_tasks
 
 
-def _add_game_parameters(results: list[Result], conditions: list[Conditions]) -> None:
+def _by_task(results: list[Result]) -> ResultsByTask:
+    by_task: ResultsByTask = {}
+    for result in results:
+        by_task.setdefault(result.task, []).append(result)
+    return by_task
+
+
+def _best_described(results: list[Result]) -> Result:
+    """Of runs with the same settings, return the one whose recipe needs the fewest overrides."""
+    with_recipe = [(len(run.recipe.overrides), run) for run in results if run.recipe is not None]
+    if not with_recipe:
+        return results[0]
+    return min(with_recipe, key=lambda pair: pair[0])[1]
+
+
+def _describe_method(group: _Pool) -> Method:
+    """Name a group's recipe, bonuses and priors, and the tasks of any that not all of them have."""
+    methods = {
+        task: describe_method(_best_described(results))
+        for task, results in _by_task(group.results).items()
+    }
+    return Method(
+        recipe=_join_by_task({task: method.recipe for task, method in methods.items()}),
+        bonuses=_join_by_task({task: method.bonuses for task, method in methods.items()}),
+        priors=_join_by_task({task: method.priors for task, method in methods.items()}),
+    )
+
+
+def _join_by_task(texts: dict[str, str]) -> str:
+    tasks_by_text = defaultdict(list)
+    for task, text in texts.items():
+        tasks_by_text[text].append(task)
+    if len(tasks_by_text) == 1:
+        return next(iter(tasks_by_text))
+    return "; ".join(f"{text} (on {', '.join(tasks)})" for text, tasks in tasks_by_text.items())
+
+
+def _merge_tasks_of_one_recipe(groups: list[_Pool]) -> list[_Pool]:
+    """Merge the groups that differ only because their recipe has other values for other tasks.
+
+    If two such groups share a task, the recipe changed between releases, and they all stay apart.
+    """
+    similar_groups: dict[Hashable, list[_Pool]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        recipe = group.recipe
+        if recipe is None:
+            similar_groups[index].append(group)
+            continue
+        chosen = {item for item in group.conditions.items() if item[0] not in recipe.followed}
+        similar_groups[recipe.name, frozenset(chosen), group.code.identity].append(group)
+
+    merged = []
+    for similar in similar_groups.values():
+        tasks = [task for group in similar for task in group.tasks]
+        if len(set(tasks)) < len(tasks):
+            merged += similar
+            continue
+        conditions: Conditions = {}
+        for group in similar:
+            for key, value in group.conditions.items():
+                if conditions.setdefault(key, value) != value:
+                    conditions[key] = _VARIES_BY_TASK
+        results = [result for group in similar for result in group.results]
+        merged.append(_Pool(conditions, similar[0].code, results))
+    return merged
+
+
+def _list_conditions(setups: Sequence[Setup], notes: list[str]) -> list[Conditions]:
+    conditions = [dict(setup.settings) for setup in setups]
+    _add_game_parameters(setups, conditions)
+    _add_file_versions(setups, conditions, notes)
+    _merge_per_seed_inits(setups, conditions)
+    return conditions
+
+
+def _add_game_parameters(results: Sequence[Setup], conditions: list[Conditions]) -> None:
     """Add the game's parameters to each run's conditions.
 
     Tasks have different defaults, such as their sizes, which must not keep their runs apart. So a
@@ -122,23 +244,30 @@ def _add_game_parameters(results: list[Result], conditions: list[Conditions]) ->
             run_conditions[f"env.{name}"] = run_value
 
 
-def _add_file_digests(results: list[Result], conditions: list[Conditions]) -> None:
-    """Append a digest to the name of each data file whose contents differed between runs."""
-    digests = defaultdict(set)
-    for result in results:
-        for role, source in result.sources.items():
-            digests[role, source["name"]].add(source["digest"])
+def _add_file_versions(
+    setups: Sequence[Setup], conditions: list[Conditions], notes: list[str]
+) -> None:
+    """Number the versions of each data file whose contents differed between runs."""
+    # `sources` describes a run's data files and user code, by *role*. A file's role is the config
+    # key that names the file, such as `env.levels`.
+    users = defaultdict(list)  # the runs that used a file, by its role and its name
+    for setup, run_conditions in zip(setups, conditions, strict=True):
+        for role, source in setup.sources.items():
+            if is_file_role(role) and role in run_conditions:
+                users[role, source["name"]].append((source["digest"], run_conditions))
 
-    for result, run_conditions in zip(results, conditions, strict=True):
-        for role, source in result.sources.items():
-            # `sources` describes the run's data files and user code, by *role*. A file's role is
-            # the config key that names the file, such as `env.levels`.
-            is_condition = is_file_role(role) and role in run_conditions
-            if is_condition and len(digests[role, source["name"]]) > 1:
-                run_conditions[role] += f" ({source['digest'][:_SHOWN_DIGEST_LENGTH]})"
+    for (role, name), runs in users.items():
+        digests = dict.fromkeys(digest for digest, _ in runs)
+        if len(digests) == 1:
+            continue
+        versions = {digest: f"version {number}" for number, digest in enumerate(digests, 1)}
+        for digest, run_conditions in runs:
+            run_conditions[role] += f" ({versions[digest]})"
+        listed = ", ".join(f"{version} has {digest}" for digest, version in versions.items())
+        notes.append(f"{name} changed between the runs. As its digest in record.json, {listed}")
 
 
-def _merge_per_seed_inits(results: list[Result], conditions: list[Conditions]) -> None:
+def _merge_per_seed_inits(results: Sequence[Setup], conditions: list[Conditions]) -> None:
     """Give one `train.init` to runs that each started from an earlier run of the same seed.
 
     `train.init` is the run whose weights a run started from. Seed 3 with `init = a/seed-3` and
@@ -191,7 +320,7 @@ def _have_same_outcome(first: Result, second: Result) -> bool:
     return all(str(first.last_metrics[name]) == str(second.last_metrics[name]) for name in names)
 
 
-def _split_if_seeds_conflict(group: _Group, notes: list[str]) -> list[_Group]:
+def _split_if_seeds_conflict(group: _Pool, notes: list[str]) -> list[_Pool]:
     """Split a group by folder if it has two different results for one seed and task.
 
     Runs are deterministic, so those two must have differed in something that is not recorded.
@@ -231,7 +360,7 @@ def _find_seed_conflict(results: list[Result]) -> tuple[Result, Result] | None:
     return None
 
 
-def _explain_pooling(group: _Group, member_codes: list[RunCode], notes: list[str]) -> None:
+def _explain_pooling(group: _Pool, member_codes: list[RunCode], notes: list[str]) -> None:
     """Add a note if a group's runs are pooled although their code is not known to be equal.
 
     They then share a label, one call of `train_seeds` or `sweep`, or a parent folder.
@@ -251,7 +380,7 @@ def _explain_pooling(group: _Group, member_codes: list[RunCode], notes: list[str
         notes.append(f"{runs} are pooled by {reason}, although they differ in {differences}")
 
 
-def _explain_separation(groups: Iterable[_Group], notes: list[str]) -> None:
+def _explain_separation(groups: Iterable[_Pool], notes: list[str]) -> None:
     """Add a note on groups that could be the seeds of one arm, and are kept apart by their code."""
     by_appearance = defaultdict(list)
     for group in groups:
@@ -280,44 +409,8 @@ def _explain_separation(groups: Iterable[_Group], notes: list[str]) -> None:
             )
 
 
-def _each_has_one_distinct_seed(groups: list[_Group]) -> bool:
+def _each_has_one_distinct_seed(groups: list[_Pool]) -> bool:
     seed_sets = [{result.seed for result in group.results} for group in groups]
     if any(len(seeds) != 1 for seeds in seed_sets):
         return False
     return len(set.union(*seed_sets)) == len(groups)
-
-
-def _name_groups(groups: list[_Group]) -> list[str]:
-    """Name each group by what sets it apart, and by its folder if that is not enough."""
-    descriptions = []
-    code_descriptions = describe_each([group.code for group in groups])
-    for group, code_description in zip(groups, code_descriptions, strict=True):
-        description = group.conditions | code_description
-        # A user's algorithm is already named by `train.algo`, so append only its differing values.
-        if "algo" in group.code.names:
-            details = code_description["algo"].removeprefix(group.code.names["algo"])
-            description["train.algo"] += details
-        description.pop("algo", None)
-        descriptions.append(description)
-
-    values = defaultdict(set)
-    for description in descriptions:
-        for key, value in description.items():
-            values[key].add(value)
-    differing_keys = [key for key in values if len(values[key]) > 1]
-    names = [
-        "; ".join(f"{key} = {description[key]}" for key in differing_keys if key in description)
-        for description in descriptions
-    ]
-    names = _disambiguate(names, [f"in {group.common_folder}" for group in groups])
-    names = _disambiguate(names, [f"with {group.results[0].folder}" for group in groups])
-    return [name or "all runs" for name in names]
-
-
-def _disambiguate(names: list[str], suffixes: list[str]) -> list[str]:
-    """Append its suffix to each name that occurs more than once."""
-    counts = Counter(names)
-    return [
-        f"{name}; {suffix}".removeprefix("; ") if counts[name] > 1 else name
-        for name, suffix in zip(names, suffixes, strict=True)
-    ]

@@ -1,75 +1,47 @@
 """`report`, which compares finished runs in a table, a figure and a verdict on each difference.
 
-A *group* is a set of runs that differ only in seed and task. A *verdict* says whether two groups'
-mean returns differ significantly.
+A *group* is a set of runs that differ only in seed and task. A *verdict* says whether two groups
+differ significantly.
 """
 
-import math
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from torchgrid.errors import InputError
 from torchgrid.files.atomic import write_text
-from torchgrid.files.spreadsheets import write_csv
-from torchgrid.trainers.experiments.agent_scores import is_scored_by_return_alone
+from torchgrid.trainers.config.values import parse_literal
 from torchgrid.trainers.experiments.reports import figure
-from torchgrid.trainers.experiments.reports.groups import (
-    Groups,
-    ResultsByTask,
-    group_results,
-    task_selections,
-)
+from torchgrid.trainers.experiments.reports.csv_tables import write_csv_tables
+from torchgrid.trainers.experiments.reports.curves import BANDS
+from torchgrid.trainers.experiments.reports.groups import Group, group_results
+from torchgrid.trainers.experiments.reports.latex import format_latex
+from torchgrid.trainers.experiments.reports.markdown import format_markdown
+from torchgrid.trainers.experiments.reports.metrics import list_metrics
 from torchgrid.trainers.experiments.reports.results import RETURN_SCORE, read_results
-from torchgrid.trainers.experiments.reports.statistics import (
-    RankedPair,
-    Scores,
-    compare_with_best,
-    estimate_mean,
-    interquartile_mean,
-)
+from torchgrid.trainers.experiments.reports.selection import GroupChoices, arrange_groups
+from torchgrid.trainers.experiments.reports.summary import summarise
+from torchgrid.validation import check_choice, suggestion
 
-_METHOD_PARAGRAPH = (
-    "The table has the means of the final scores over the seeds, and each task weighs the same. "
-    "The 95% intervals, in brackets, allow for one more seed with an extreme score. So a few seeds "
-    "give a wide interval, and one seed gives none. A comparison of two groups tests only whether "
-    "they could be the same, so it can find a difference where their intervals overlap. If all "
-    "the groups are equal, at most 5% of reports find any difference. Steps and CPU-seconds are "
-    "medians, and leave out compiling and evaluation. In the curves, a run that has ended keeps "
-    "its last score."
-)
-# An underscore inside a word, as in `learning_rate`, has no meaning in Markdown.
-_MARKDOWN_SYNTAX = re.compile(r"([\\`*|<>\[\]&$~]|\b_|_\b)")
-
-
-class _TableRow(NamedTuple):
-    """One group's numbers on one task, or on all its tasks. These are the columns of report.csv."""
-
-    group: str
-    task: str
-    runs: int
-    mean_return: float
-    mean_return_low: float  # `low` and `high` are the ends of a 95% confidence interval.
-    mean_return_high: float
-    success_rate: float
-    success_rate_low: float
-    success_rate_high: float
-    steps: float  # This and `cpu_seconds` are medians over the runs.
-    cpu_seconds: float
-    iqm_return: float  # IQM is the interquartile mean.
-    iqm_success_rate: float
+_MIN_WIDTH = 2  # inches
+_MAX_WIDTH = 20
 
 
 def report(
-    folders: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], out: str | os.PathLike[str]
+    folders: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    metric: str = RETURN_SCORE,
+    axis: str | Sequence[str] = "steps",
+    band: str = "stderr",
+    groups: GroupChoices = (),
+    format: str | Sequence[str] = ("png", "pdf"),
+    width: float | str | None = None,
 ) -> str:
     """Compare groups of finished runs. The runs within a group differ only in seed and task.
 
-    It writes `report.md`, `report.csv`, `comparisons.csv`, `curves.png` and `curves.pdf`.
+    It writes the verdicts and the table to `report.md` and `report.tex`, and their numbers to
+    `report.csv`, `seeds.csv` and `comparisons.csv`. The figure is `curves.png` and `curves.pdf`.
 
     If you gave the runs code of your own, such as a network, a group's runs must also agree in that
     code. They do if it is known to be the same. They also do if its classes and functions have the
@@ -78,119 +50,87 @@ def report(
     Args:
         folders: Run folders, or folders that hold them at any depth.
         out: The folder to write to.
+        metric: What to plot and compare. "mean_return" and "success_rate" are the scores of the
+            evaluations. Any other name is a logged metric, such as "entropy" or
+            "bonus/rnd/error", and the runs are compared by its last value.
+        axis: What to plot it against: "steps", "seconds" of CPU time, or both.
+        band: How the figure shows the spread of the seeds: "stderr" for the standard error,
+            "interval" for Student's 95% interval, "std" for the standard deviation, "range",
+            "seeds" for a thin line each, or "none".
+        groups: The groups to put first, in order. Each is given by its label in the report, its
+            `[train] label`, or a folder of its runs. To name them too, pass a dict such as
+            `{"PPO": "runs/plain"}`, or texts such as "PPO=runs/plain".
+        format: The figure's formats: any of "png", "pdf" and "svg".
+        width: The figure's width in inches, at which its text has 8 points. By default that is
+            3.25 for one panel, which is a paper's column, and 6.75 for several.
 
     Returns:
         The text of `report.md`. It names each run that is left out, such as one that crashed, and
         says why any runs that look alike are kept apart.
 
     Raises:
-        InputError: There is no finished run.
+        InputError: There is no finished run, no run logged the metric, or a choice is invalid.
     """
+    check_choice("band", band, BANDS)
+    options = figure.FigureOptions(
+        metric,
+        axes=_read_choices("axis", axis, figure.AXES),
+        band=band,
+        formats=_read_choices("format", format, figure.FORMATS),
+        width=_read_width(width),
+    )
     if isinstance(folders, str | os.PathLike):
         folders = [folders]
     notes: list[str] = []
-    results = read_results([Path(folder).expanduser() for folder in folders], notes)
+    results = read_results([Path(folder).expanduser() for folder in folders], notes, metric)
     if not results:
         raise InputError("\n".join(["there is no finished run", *notes]))
-    groups = group_results(results, notes)
-
-    rows = [
-        _make_row(name, task, selected)
-        for name, results_by_task in groups.items()
-        for task, selected in task_selections(results_by_task).items()
-    ]
-    returns = {name: _final_scores(groups[name], RETURN_SCORE) for name in groups}
-    pairs = compare_with_best(returns)
-    verdicts = [_format_verdict(pair, groups) for pair in pairs]
-    shows_success = not all(is_scored_by_return_alone(run.last_metrics) for run in results)
-    text = _format_markdown(rows, verdicts, notes, shows_success)
+    arranged = arrange_groups(group_results(results, notes), groups)
+    _note_missing_metric(arranged, metric, notes)
+    summary = summarise(arranged, metric, notes)
+    text = format_markdown(summary)
 
     out = Path(out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    write_csv(out / "report.csv", [_TableRow._fields, *rows])
-    _write_comparisons(out / "comparisons.csv", pairs)
     write_text(out / "report.md", text)
-    figure.draw_curves(groups, out)
+    write_text(out / "report.tex", format_latex(summary))
+    write_csv_tables(summary, out)
+    figure.draw_curves(arranged, options, out)
     return text
 
 
-def _final_scores(results: ResultsByTask, score: str) -> Scores:
-    return {task: {run.seed: run.final[score] for run in runs} for task, runs in results.items()}
+def _read_choices(name: str, value: str | Sequence[str], allowed: Iterable[str]) -> list[str]:
+    """Check one or more choices, which a single text separates with commas."""
+    words = value.split(",") if isinstance(value, str) else value
+    choices = [str(word).strip().lower() for word in words]
+    for choice in choices or [""]:
+        check_choice(name, choice, allowed)
+    return list(dict.fromkeys(choices))
 
 
-def _make_row(group: str, task: str, results: ResultsByTask) -> _TableRow:
-    # A run that trained on several tasks has a result for each, but counts once.
-    runs = {run.folder: run for task_runs in results.values() for run in task_runs}.values()
-    returns = _final_scores(results, RETURN_SCORE)
-    success_rates = _final_scores(results, "success_rate")
-    return _TableRow(
-        group,
-        task,
-        len(runs),
-        *estimate_mean(returns),
-        *estimate_mean(success_rates),
-        steps=float(np.median([run.final["steps"] for run in runs])),
-        cpu_seconds=float(np.median([run.final["cpu_seconds"] for run in runs])),
-        iqm_return=interquartile_mean(returns),
-        iqm_success_rate=interquartile_mean(success_rates),
-    )
+def _read_width(width: float | str | None) -> float | None:
+    if width is None:
+        return None
+    inches = parse_literal(width)
+    if not isinstance(inches, int | float) or not _MIN_WIDTH <= inches <= _MAX_WIDTH:
+        raise InputError(f"width must be from {_MIN_WIDTH} to {_MAX_WIDTH} inches, not {width!r}")
+    return inches
 
 
-def _write_comparisons(path: Path, pairs: list[RankedPair]) -> None:
-    rows: list[Sequence[object]] = [("first", "second", "difference", "low", "high", "differs")]
-    for higher, lower, comparison in pairs:
-        rows.append((higher, lower, *comparison.difference, str(comparison.differs).lower()))
-    write_csv(path, rows)
+def _note_missing_metric(groups: list[Group], metric: str, notes: list[str]) -> None:
+    """Add a note on the groups and runs that did not log the metric, or raise if none did."""
+    if not any(metric in run.final for group in groups for run in group.runs):
+        names = dict.fromkeys(
+            name for group in groups for name in list_metrics(group.runs[0].folder)
+        )
+        advice = suggestion(metric, names) or f" The metrics are {', '.join(names)}."
+        raise InputError(f"no run has logged the metric {metric!r}.{advice}")
 
-
-def _format_verdict(pair: RankedPair, groups: Groups) -> str:
-    subject = f"**{_escape(pair.higher)}** against **{_escape(pair.lower)}**"
-    higher_tasks = groups[pair.higher].keys()
-    lower_tasks = groups[pair.lower].keys()
-    shared_tasks = higher_tasks & lower_tasks
-    if not shared_tasks:
-        return f"{subject}: {pair.comparison.reason}."
-    if higher_tasks != lower_tasks:
-        subject += f", on {_escape(', '.join(sorted(shared_tasks)))} alone"
-    difference = _format_estimate(*pair.comparison.difference)
-    return f"{subject}: the mean return is higher by {difference}: {pair.comparison.reason}."
-
-
-def _format_markdown(
-    rows: list[_TableRow], verdicts: list[str], notes: list[str], shows_success: bool
-) -> str:
-    columns = ["group", "task", "runs", "return", "success rate", "steps", "CPU-seconds"]
-    if not shows_success:
-        columns.remove("success rate")
-    table = [f"| {' | '.join(columns)} |", "|" + "---|" * len(columns)]
-    for row in rows:
-        cells = {
-            "group": _escape(row.group),
-            "task": _escape(row.task),
-            "runs": str(row.runs),
-            "return": _format_estimate(row.mean_return, row.mean_return_low, row.mean_return_high),
-            "success rate": _format_estimate(
-                row.success_rate, row.success_rate_low, row.success_rate_high
-            ),
-            "steps": f"{row.steps:,.0f}",
-            "CPU-seconds": f"{row.cpu_seconds:.1f}",
-        }
-        table.append(f"| {' | '.join(cells[column] for column in columns)} |")
-
-    paragraphs = ["\n".join(table), _METHOD_PARAGRAPH]
-    if verdicts:
-        paragraphs.append("\n".join(f"- {verdict}" for verdict in verdicts))
-    if notes:
-        paragraphs.append("\n".join(f"- {_escape(note)}" for note in notes))
-    return "\n\n".join(paragraphs) + "\n"
-
-
-def _format_estimate(mean: float, low: float, high: float) -> str:
-    if math.isnan(low):
-        return f"{mean:.3f}"
-    return f"{mean:.3f} ({low:.3f} to {high:.3f})"
-
-
-def _escape(text: str) -> str:
-    """Put text on one line, and keep Markdown from interpreting any of it."""
-    return _MARKDOWN_SYNTAX.sub(r"\\\1", " ".join(text.split()))
+    consequence = "so it is left out of the figure and the verdicts"
+    for group in groups:
+        lacking = [run for run in group.runs if metric not in run.final]
+        if len(lacking) == len(group.runs):
+            notes.append(f"the group {group.name} has no {metric}, {consequence}")
+            continue
+        for folder in dict.fromkeys(run.folder for run in lacking):
+            notes.append(f"{folder} has no {metric}, {consequence}")

@@ -21,10 +21,9 @@ import numpy as np
 
 from torchgrid.errors import InputError
 from torchgrid.games import registry
-from torchgrid.trainers.config import ini, layers
-from torchgrid.trainers.config.effects import without_effect
-from torchgrid.trainers.config.schema import Config, Env, section_model
-from torchgrid.trainers.config.values import parse_literal
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.experiments.reports.metrics import read_metric
+from torchgrid.trainers.experiments.reports.setups import Setup, make_setups, read_config
 from torchgrid.trainers.experiments.sweeps.database import was_pruned
 from torchgrid.trainers.migrations.record import record_from_checkpoint, upgrade
 from torchgrid.trainers.run_files import (
@@ -35,77 +34,41 @@ from torchgrid.trainers.run_files import (
     SCORE_NAMES,
     MetricsRow,
     RecentMeans,
-    Sources,
     parse_metrics_line,
 )
 
 RETURN_SCORE = "mean_return"
-"""The score by which a report ranks and plots its groups."""
-
-_IGNORED_KEYS = {
-    "env.id",
-    "env.compile",
-    "env.render_mode",
-    "train.seed",
-    "train.format",
-    "train.threads",
-    "train.checkpoint_seconds",
-    "eval.agent",
-    "eval.curve_episodes",
-    "eval.fps",
-    "eval.frame_size",
-    "eval.interval",
-    "eval.maps",
-    "eval.regret",
-    "eval.select",
-    "eval.tasks",
-    "eval.videos",
-    "eval.views",
-}
-"""Runs that differ only in these keys, or in the section `[log]`, belong to one group."""
+"""The score by which a report ranks and plots its groups, unless the user chooses a metric."""
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Setup):
     """The result of one run on one task. A run on several tasks, a *mixture*, has one for each.
 
     Attributes:
-        folder: The run's folder.
-        task: The task's environment id.
-        seed: The run's seed.
-        settings: The config values in which runs must agree to be averaged as one *group*. They are
-            text, by names such as `ppo.gamma`.
-        parameters: The game's parameters, such as its size, as text. The names are in lower case,
-            as all of a config's keys are.
-        explicit_parameters: The names of those parameters that the config had set.
-        sources: What the run recorded of its data files and its user code.
-        final: The final scores, and the run's `steps` and `cpu_seconds`.
-        curve: The `step`, the `cpu_seconds` and the scores at each point of the evaluation curve.
+        final: The final scores, and the run's `steps` and `cpu_seconds`. It also has the last value
+            of the report's metric, if the run logged that.
+        curve: The `step`, the `cpu_seconds` and the report's metric at each point of its curve.
         last_metrics: The last row of metrics, without its timings. Only a copy or an exact rerun
             of this run has the same values, so they reveal duplicates.
     """
 
-    folder: Path
-    task: str
-    seed: int
-    settings: dict[str, str]
-    parameters: dict[str, str]
-    explicit_parameters: set[str]
-    sources: Sources
     final: dict[str, float]
     curve: dict[str, np.ndarray]
     last_metrics: MetricsRow
 
 
-def read_results(folders: Iterable[Path], notes: list[str]) -> list[Result]:
-    """Read the finished runs in and below the folders.
+def read_results(
+    folders: Iterable[Path], notes: list[str], metric: str = RETURN_SCORE
+) -> list[Result]:
+    """Read the finished runs in and below the folders, with their curves of a metric.
 
     Raises:
         InputError: One of the folders holds no run at all.
     """
     runs_by_real_path: dict[Path, Path] = {}
     for folder in folders:
-        runs = list(_find_runs(folder, notes))
+        runs = list(find_runs(folder, notes))
         if not runs:
             raise InputError(f"there is no run in {folder}: name folders that `train` wrote")
         runs_by_real_path |= {run.resolve(): run for run in runs}
@@ -116,14 +79,28 @@ def read_results(folders: Iterable[Path], notes: list[str]) -> list[Result]:
             notes.append(f"{run} is left out: its sweep pruned it")
             continue
         try:
-            results += _read_run(run, notes)
+            results += _read_run(run, metric, notes)
         except (InputError, OSError) as error:
             notes.append(f"{run} is left out: {error}")
-        except (KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             notes.append(
                 f"{run} is left out: its {CONFIG_FILE}, {RECORD_FILE} or {METRICS_FILE} is damaged"
             )
     return results
+
+
+def read_setup(run: Path, notes: list[str]) -> Setup:
+    """Read how a run was set up, whether or not it has finished. A mixture's first task is used.
+
+    Raises:
+        InputError: Its config or its record is damaged.
+    """
+    try:
+        return make_setups(run, read_config(run), read_record(run, notes))[0]
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"its {CONFIG_FILE} or {RECORD_FILE} is damaged") from None
 
 
 def read_record(run: Path, notes: list[str]) -> dict[str, Any]:
@@ -141,7 +118,7 @@ def read_record(run: Path, notes: list[str]) -> dict[str, Any]:
     return record_from_checkpoint(saved)
 
 
-def _find_runs(folder: Path, notes: list[str]) -> Iterator[Path]:
+def find_runs(folder: Path, notes: list[str]) -> Iterator[Path]:
     """Yield the run folders in and below `folder`. Links are followed, to each folder once."""
 
     def note_unreadable(error: OSError) -> None:
@@ -164,9 +141,9 @@ def _find_runs(folder: Path, notes: list[str]) -> Iterator[Path]:
                 notes.append(f"{current / file} is left out: it is a link that leads nowhere")
 
 
-def _read_run(run: Path, notes: list[str]) -> list[Result]:
+def _read_run(run: Path, metric: str, notes: list[str]) -> list[Result]:
     """Return a run's result on each of its tasks, or raise if the run is unfinished or damaged."""
-    config = _read_config(run)
+    config = read_config(run)
     lines = (run / METRICS_FILE).read_bytes().splitlines()
     if lines and parse_metrics_line(lines[-1]) is None:
         notes.append(f"{run}: the last line of {METRICS_FILE} is cut off")
@@ -186,42 +163,19 @@ def _read_run(run: Path, notes: list[str]) -> list[Result]:
         scored_levels = last_row["eval/episodes"]
         notes.append(f"{run} learnt from {shared_levels} of the {scored_levels} scored levels")
 
-    record = read_record(run, notes)
-    settings = _effective_settings(config, has_user_network="network" in record["sources"])
-    explicit_parameters = {  # The game's parameters are the extra keys of the section `[env]`.
-        name: parse_literal(value) for name, value in (config.env.model_extra or {}).items()
-    }
+    logged_curve = None if metric in SCORE_NAMES else read_metric(lines, metric)
     results = []
-    for task in registry.task_ids(config.env.id):
-        score_prefix = f"{task}/" if registry.is_mixture(config.env.id) else ""
+    for setup in make_setups(run, config, read_record(run, notes)):
+        score_prefix = f"{setup.task}/" if registry.is_mixture(config.env.id) else ""
         curve = _curve_of_task(curve_rows, score_prefix)
-        parameters = record["parameters"].get(task, {}) | explicit_parameters
-        result = Result(
-            folder=run,
-            task=task,
-            seed=config.train.seed,
-            settings=settings,
-            parameters={
-                name.lower(): ini.format_value(value) for name, value in parameters.items()
-            },
-            explicit_parameters=set(explicit_parameters),
-            sources=record["sources"],
-            final=_final_numbers(last_row, curve, score_prefix),
-            curve=curve,
-            last_metrics=_without_timings(last_row),
-        )
-        results.append(result)
+        final = _final_numbers(last_row, curve, score_prefix)
+        if logged_curve is not None:
+            curve = logged_curve
+            if len(curve[metric]):
+                final[metric] = float(curve[metric][-1])
+        last_metrics = _without_timings(last_row)
+        results.append(Result(**vars(setup), final=final, curve=curve, last_metrics=last_metrics))
     return results
-
-
-def _read_config(run: Path) -> Config:
-    """Read a run's config without loading its game, since a user's game may not be imported."""
-    values: dict[str, dict[str, Any]] = {}
-    for (section, key), setting in ini.read_file(run / CONFIG_FILE).items():
-        field = section_model(section).model_fields.get(key)
-        is_unset = field is not None and field.default is None and setting.value == "none"
-        values.setdefault(section, {})[key] = None if is_unset else setting.value
-    return Config.from_values(values)
 
 
 def _read_curve_rows(
@@ -278,30 +232,6 @@ def _final_numbers(
         if not math.isfinite(final[score]):
             raise InputError("it has no score")
     return final | {"steps": last_row["step"], "cpu_seconds": last_row["cpu_seconds"]}
-
-
-def _effective_settings(config: Config, has_user_network: bool) -> dict[str, str]:
-    """Return, as text, the settings in which runs must agree to belong to one group."""
-    unused = without_effect(config, has_user_network)
-    settings = {}
-    for (section, key), setting in layers.from_config(config).items():
-        name = f"{section}.{key}"
-        is_game_parameter = section == "env" and key not in Env.model_fields
-        if is_game_parameter or section == "log" or name in _IGNORED_KEYS:
-            continue
-        if (section, key) in unused:
-            continue
-        value = setting.value
-        if section in config.algorithm_sections:  # A user's algorithm leaves its values as text.
-            value = parse_literal(value)
-        settings[name] = ini.format_value(value)
-
-    # `object_prior`, a weight initialisation, defaults to the value of `recurrent`. A run that
-    # sets it to that value is the same as one that leaves it unset.
-    if config.train.object_prior == config.train.recurrent and not has_user_network:
-        settings["train.object_prior"] = "none"
-    settings["mixture"] = config.env.id if registry.is_mixture(config.env.id) else "none"
-    return settings
 
 
 def _without_timings(row: MetricsRow) -> MetricsRow:

@@ -12,7 +12,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special, stats
@@ -56,7 +56,7 @@ class RankedPair(NamedTuple):
     comparison: Comparison
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """A set of tasks on which each group has one set of seeds. Groups may have different seeds.
 
     An interval is computed for each block, and the intervals' ends are averaged with the blocks'
@@ -75,7 +75,7 @@ class _Block(NamedTuple):
 def estimate_mean(scores: Scores) -> Estimate:
     """Return a group's mean over its tasks. It has an interval if each task has 2 seeds or more."""
     weighted = []
-    for block in _split_into_blocks(scores):
+    for block in split_into_blocks(scores):
         (sample,) = block.samples
         low, high = mean_interval(sample)
         weighted.append(block.weight * np.array([sample.mean(), low, high]))
@@ -83,6 +83,30 @@ def estimate_mean(scores: Scores) -> Estimate:
     if not np.isfinite(total).all():
         return Estimate(float(total[0]))
     return Estimate(*map(float, total))
+
+
+def standard_error(scores: Scores) -> float:
+    """Return the standard error of a group's mean over its tasks, or NaN if a task has one seed."""
+    total = 0.0
+    for weight, (sample,) in split_into_blocks(scores):
+        if len(sample) < 2:
+            return math.nan
+        total += weight * sample.std(ddof=1) / math.sqrt(len(sample))
+    return float(total)
+
+
+def scores_by_seed(scores: Scores) -> dict[int, float]:
+    """Return each seed's mean over the tasks, in ascending order of the seeds.
+
+    There are none if the tasks have different seeds, since their means could not be compared.
+    """
+    seed_sets = {frozenset(by_seed) for by_seed in scores.values()}
+    if len(seed_sets) != 1:
+        return {}
+    return {
+        seed: float(np.mean([by_seed[seed] for by_seed in scores.values()]))
+        for seed in sorted(seed_sets.pop())
+    }
 
 
 def interquartile_mean(scores: Scores) -> float:
@@ -101,14 +125,14 @@ def compare_with_best(groups: Mapping[str, Scores]) -> list[RankedPair]:
     common_tasks = set.intersection(*(set(scores) for scores in groups.values()))
 
     def ranking_mean(name: str) -> float:
-        return _mean_over(groups[name], common_tasks or set(groups[name]))
+        return mean_over(groups[name], common_tasks or set(groups[name]))
 
     best, *others = sorted(groups, key=ranking_mean, reverse=True)
     pairs = []
     for other in others:
         # On the tasks that just these two share, the best group may be the lower one.
         tasks = groups[best].keys() & groups[other].keys()
-        if tasks and _mean_over(groups[best], tasks) < _mean_over(groups[other], tasks):
+        if tasks and mean_over(groups[best], tasks) < mean_over(groups[other], tasks):
             higher, lower = other, best
         else:
             higher, lower = best, other
@@ -124,7 +148,7 @@ def compare(first: Scores, second: Scores, tail: float = TAIL) -> Comparison:
     equal groups, that has a probability of at most `2 * tail`. Barnard's test compares how many
     runs of each group reach a threshold, and is skipped if both have `_MANY_SEEDS` or more.
     """
-    blocks = _split_into_blocks(first, second)
+    blocks = split_into_blocks(first, second)
     if not blocks:
         return Comparison(Estimate(math.nan), False, "they have no task in common")
     gap = float(sum(block.weight * _mean_difference(*block.samples) for block in blocks))
@@ -142,15 +166,16 @@ def compare(first: Scores, second: Scores, tail: float = TAIL) -> Comparison:
     )
     # Barnard's test must confirm the t-test on at least one block.
     if all(p_value > 2 * tail for p_value in p_values):
-        reason = "too few seeds to tell them apart, as runs that win or fail by luck often split so"
+        reason = "too few seeds to tell them apart, as luck alone often splits so few runs this way"
         return Comparison(Estimate(gap), False, reason)
     if not margin:
-        reason = "they differ, with no interval as the runs within each score alike"
+        reason = "they differ, and within each group all seeds score the same"
         return Comparison(difference, True, reason)
     return Comparison(difference, True, "they differ")
 
 
-def _mean_over(scores: Scores, tasks: set[str]) -> float:
+def mean_over(scores: Scores, tasks: set[str]) -> float:
+    """Average each of these tasks over its seeds, and then average the tasks."""
     task_means = [sum(scores[task].values()) / len(scores[task]) for task in tasks]
     return math.fsum(task_means) / len(tasks)  # `fsum` does not depend on the order of the set.
 
@@ -159,8 +184,11 @@ def _mean_difference(first: np.ndarray, second: np.ndarray) -> float:
     return first.mean() - second.mean()
 
 
-def _split_into_blocks(*groups: Scores) -> list[_Block]:
-    """Split the tasks that all the groups have into blocks."""
+def split_into_blocks(*groups: Mapping[str, Mapping[int, Any]]) -> list[Block]:
+    """Split the tasks that all the groups have into blocks.
+
+    A group has its scores by task and then by seed. Each is a number, or a whole curve `[P]`.
+    """
     shared_tasks = [task for task in groups[0] if all(task in scores for scores in groups)]
     tasks_by_seeds = defaultdict(list)
     for task in shared_tasks:
@@ -173,7 +201,7 @@ def _split_into_blocks(*groups: Scores) -> list[_Block]:
         for scores, seeds in zip(groups, seeds_by_group, strict=True):
             totals = [sum(scores[task][seed] for task in tasks) for seed in seeds]
             samples.append(np.array(totals) / len(tasks))
-        blocks.append(_Block(len(tasks) / len(shared_tasks), samples))
+        blocks.append(Block(len(tasks) / len(shared_tasks), samples))
     return blocks
 
 
