@@ -8,14 +8,13 @@ The *cache* is the hidden state. It holds each layer's keys and values for the l
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from torchgrid.game.fusion import materialize
-from torchgrid.trainers.networks.hidden_state import StateSize, flat_size, join_state, split_state
 from torchgrid.validation import check_int
 
 _GATE_BIAS = 2.0  # The paper's b_g. A gate starts by passing on 88% of its input.
@@ -25,16 +24,11 @@ _LONGEST_WAVELENGTH = 10_000  # That of the sinusoids which encode a distance, d
 _MAX_SEGMENT_STEPS = 128
 
 
-class _Visibility(NamedTuple):
-    """Which of the `L + T` key positions belong to the same episode as each step.
+class _KeysAndValues(NamedTuple):
+    """One layer's keys and values for some steps, each `[N, steps, heads, head_width]`."""
 
-    Attributes:
-        to_each_step: Bool `[N, T, L + T]`.
-        to_next_call: Bool `[N, L]`: which of the last `L` positions stay in the cache.
-    """
-
-    to_each_step: Tensor
-    to_next_call: Tensor
+    keys: Tensor
+    values: Tensor
 
 
 class GatedTransformer(nn.Module):
@@ -67,14 +61,11 @@ class GatedTransformer(nn.Module):
         check_int("heads", heads, 1, 2**10)
         head_width = math.ceil(width / heads)
         self.layers = nn.ModuleList(_Layer(width, steps, heads, head_width) for _ in range(layers))
-        cache_shape = (steps, heads, head_width)
-        self._layer_names = [f"layer_{index}" for index in range(layers)]
-        # `filled` is 1 for each cached step of the current episode, and 0 for an empty place.
-        self._state_size: StateSize = {
-            **{name: {"keys": cache_shape, "values": cache_shape} for name in self._layer_names},
-            "filled": steps,
-        }
-        self.size = flat_size(self._state_size)
+        self._cache_shape = (steps, heads, head_width)
+        # The hidden state has each layer's keys and then its values. Last come `steps` flags, which
+        # are 1 for each cached step of the current episode, and 0 for an empty place.
+        self._part_sizes = [math.prod(self._cache_shape)] * (2 * layers) + [steps]
+        self.size = sum(self._part_sizes)
 
     def forward(self, inputs: Tensor, memory: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         num_steps, num_envs = starts.shape
@@ -91,12 +82,22 @@ class GatedTransformer(nn.Module):
     def _run_segment(
         self, features: Tensor, memory: Tensor, starts: Tensor
     ) -> tuple[Tensor, Tensor]:
-        state: Any = split_state(self._state_size, memory)
-        visibility = _find_visibility(state["filled"] > 0.5, starts)
-        next_state: dict[str, Any] = {"filled": visibility.to_next_call.to(memory.dtype)}
-        for name, layer in zip(self._layer_names, self.layers, strict=True):
-            features, next_state[name] = layer(features, state[name], visibility)
-        return features, join_state(self._state_size, next_state)
+        *caches, is_filled = memory.split(self._part_sizes, 1)
+        is_visible = _find_same_episode(is_filled > 0.5, starts)
+        # What the last step sees of the last L positions stays in the cache.
+        is_kept = is_visible[:, -1, starts.shape[0] :]
+        no_episode_starts = ~starts.any(0)
+
+        # Every part of the next hidden state goes into one `cat`, so the cache is copied only once.
+        next_parts = []
+        for layer, keys, values in zip(self.layers, caches[::2], caches[1::2], strict=True):
+            cached = _KeysAndValues(
+                keys.view(-1, *self._cache_shape), values.view(-1, *self._cache_shape)
+            )
+            features, new = layer(features, cached, is_visible)
+            next_parts += _advance_cache(keys, new.keys, is_kept, no_episode_starts)
+            next_parts += _advance_cache(values, new.values, is_kept, no_episode_starts)
+        return features, torch.cat([*next_parts, is_kept.to(memory.dtype)], 1)
 
 
 class _Layer(nn.Module):
@@ -112,13 +113,13 @@ class _Layer(nn.Module):
         self.mlp_gate = _Gate(width)
 
     def forward(
-        self, stream: Tensor, cache: dict[str, Tensor], visibility: _Visibility
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the new stream `[T * N, width]`, and this layer's next cache."""
-        attended, next_cache = self.attention(self.attention_norm(stream), cache, visibility)
+        self, stream: Tensor, cached: _KeysAndValues, is_visible: Tensor
+    ) -> tuple[Tensor, _KeysAndValues]:
+        """Return the new stream `[T * N, width]`, and the keys and values of its `T` steps."""
+        attended, new = self.attention(self.attention_norm(stream), cached, is_visible)
         stream = self.attention_gate(stream, attended.relu())
         transformed = self.mlp(self.mlp_norm(stream))
-        return self.mlp_gate(stream, transformed.relu()), next_cache
+        return self.mlp_gate(stream, transformed.relu()), new
 
 
 class _Gate(nn.Module):
@@ -173,13 +174,19 @@ class _RelativeAttention(nn.Module):
         self.output = nn.Linear(inner_width, width)
 
     def forward(
-        self, inputs: Tensor, cache: dict[str, Tensor], visibility: _Visibility
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Attend from `inputs` `[T * N, width]`. Return outputs of that shape, and the next cache.
+        self, inputs: Tensor, cached: _KeysAndValues, is_visible: Tensor
+    ) -> tuple[Tensor, _KeysAndValues]:
+        """Attend from each step to the key positions of its episode that are within reach.
 
-        The cache has `keys` and `values`, each `[N, L, heads, head_width]`.
+        Args:
+            inputs: `[T * N, width]`.
+            cached: The keys and values of the `L` earlier steps.
+            is_visible: Whether a key position is in a step's episode, `[N, T, L + T]`.
+
+        Returns:
+            The outputs `[T * N, width]`, and the keys and values of these `T` steps.
         """
-        num_steps = visibility.to_each_step.shape[1]
+        num_steps = is_visible.shape[1]
         query, key, value = self.query_key_value(inputs).chunk(3, 1)
         # Each of these is `[N, T, heads, head_width]`.
         content_query, position_query, key, value = (
@@ -189,22 +196,15 @@ class _RelativeAttention(nn.Module):
 
         # The cache is read apart from the new steps, because joining the two would copy it.
         content_scores = torch.cat(
-            [_dot_products(content_query, cache["keys"]), _dot_products(content_query, key)], 3
+            [_dot_products(content_query, cached.keys), _dot_products(content_query, key)], 3
         )
         scores = content_scores + self._position_scores(position_query)  # [N, heads, T, L + T]
         scores = scores / math.sqrt(self._head_shape[1])
-        scores = scores.masked_fill(~visibility.to_each_step[:, None], _HIDDEN_SCORE)
+        scores = scores.masked_fill(~is_visible[:, None], _HIDDEN_SCORE)
         cache_weights, new_weights = scores.softmax(3).split([self._steps, num_steps], 3)
-        attended = _weighted_sums(cache_weights, cache["values"]) + _weighted_sums(
-            new_weights, value
-        )
-
+        attended = _weighted_sums(cache_weights, cached.values) + _weighted_sums(new_weights, value)
         outputs = self.output(attended.transpose(0, 1).reshape(query.shape))
-        next_cache = {
-            "keys": _advance_cache(cache["keys"], key, visibility.to_next_call),
-            "values": _advance_cache(cache["values"], value, visibility.to_next_call),
-        }
-        return outputs, next_cache
+        return outputs, _KeysAndValues(key, value)
 
     def _position_scores(self, query: Tensor) -> Tensor:
         """Return `[N, heads, T, L + T]`. It hides later steps, and those over `L` steps old."""
@@ -213,15 +213,17 @@ class _RelativeAttention(nn.Module):
         return _shift_rows(by_distance)
 
 
-def _find_visibility(is_filled: Tensor, starts: Tensor) -> _Visibility:
-    """Take which cached steps exist, `[N, L]`, and the episode starts `[T, N]`."""
+def _find_same_episode(is_filled: Tensor, starts: Tensor) -> Tensor:
+    """Return whether each key position is in the same episode as each step, `[N, T, L + T]`.
+
+    `is_filled` `[N, L]` marks the cached steps that exist, and `starts` is `[T, N]`.
+    """
     # The episode that was under way before the call has the number 0, and an empty place has -1.
     episode_of_step = starts.T.int()
     if starts.shape[0] > 1:
         episode_of_step = episode_of_step.cumsum(1, dtype=torch.int32)
     episode_of_key = torch.cat([is_filled.int() - 1, episode_of_step], 1)
-    to_each_step = episode_of_key[:, None] == episode_of_step[:, :, None]
-    return _Visibility(to_each_step, to_next_call=to_each_step[:, -1, starts.shape[0] :])
+    return episode_of_key[:, None] == episode_of_step[:, :, None]
 
 
 def _dot_products(queries: Tensor, keys: Tensor) -> Tensor:
@@ -252,17 +254,23 @@ def _shift_rows(scores: Tensor) -> Tensor:
     return padded.flatten(-2)[..., : num_steps * num_keys].unflatten(-1, (num_steps, num_keys))
 
 
-def _advance_cache(cached: Tensor, new: Tensor, is_kept: Tensor) -> Tensor:
-    """Append `new` `[N, T, ...]` to `cached` `[N, L, ...]`, and return the last `L` steps.
+def _advance_cache(
+    cached: Tensor, new: Tensor, is_kept: Tensor, no_episode_starts: Tensor
+) -> list[Tensor]:
+    """Return the last `L` steps of keys or values, as an old part and a new one, each `[N, -1]`.
 
-    Those that `is_kept` `[N, L]` does not mark become zeros, so an episode leaves no trace.
+    The steps of an episode that has ended become zeros, so that it leaves no trace.
+
+    Args:
+        cached: Those of the `L` earlier steps, flattened to `[N, L * heads * head_width]`.
+        new: Those of this call, `[N, T, heads, head_width]`.
+        is_kept: Which of the last `L` steps are in the latest episode, `[N, L]`.
+        no_episode_starts: Whether that is still the episode of the cached steps, `[N]`.
     """
-    num_dropped = new.shape[1]
-    num_old = max(cached.shape[1] - num_dropped, 0)
-    is_kept = is_kept[:, :, None, None]
-    old = torch.where(is_kept[:, :num_old], cached[:, num_dropped:], 0)
-    recent = torch.where(is_kept[:, num_old:], new[:, -cached.shape[1] :], 0)
-    return torch.cat([old, recent], 1)
+    num_new = min(new.shape[1], is_kept.shape[1])
+    new = torch.where(is_kept[:, -num_new:, None, None], new[:, -num_new:], 0).flatten(1)
+    old = torch.where(no_episode_starts[:, None], cached[:, new.shape[1] :], 0)
+    return [old, new]
 
 
 def _sinusoids(distances: Tensor, width: int) -> Tensor:
