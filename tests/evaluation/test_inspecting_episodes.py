@@ -10,7 +10,7 @@ from tests.helpers import DOOR_KEY, SMALL_DOOR_KEY, decode, difference, drawn, e
 from torchgrid import InputError
 from torchgrid.evaluation.videos import make_replay_env, replay_steps
 from torchgrid.games.minigrid import DoorKey, Empty, cells
-from torchgrid.render import compose
+from torchgrid.render import text
 from torchgrid.testing import check_game
 
 EMPTY = "MiniGrid-Empty-5x5-v0"
@@ -47,28 +47,30 @@ def test_a_metric_reads_the_state_before_and_after_the_step():
 
 def test_the_expert_plays_on_its_own_board_and_captions_say_what_happens(tmp_path, monkeypatch):
     lines = []
-    add_caption = compose.add_caption
+    draw_line = text.draw_line
 
-    def note_and_add_caption(picture, text, max_mission_words):
-        lines.append(text)
-        return add_caption(picture, text, max_mission_words)
+    def note_and_draw_line(line, *arguments):
+        if line:
+            lines.append(line)
+        return draw_line(line, *arguments)
 
-    monkeypatch.setattr(compose, "add_caption", note_and_add_caption)
+    monkeypatch.setattr(text, "draw_line", note_and_draw_line)
     evaluator = torchgrid.Evaluator(SMALL_DOOR_KEY, level_ids=[4], compile=False, max_steps=1)
     evaluator.run()
     env = eager(SMALL_DOOR_KEY)
     env.reset(level_ids=[4])
     expert = torchgrid.solve(env).episode()
     torchgrid.film(
-        evaluator.episode(0), tmp_path / "a.gif", beside=expert, caption=True, frame_size=100
+        evaluator.episode(0), tmp_path / "a.gif", beside=expert, caption=True, frame_size=240
     )
-    assert lines[-1][:2] == ["expert    level 4", "action: forward    WON"]
-    assert lines[-2][0] == "agent    level 4" and lines[-2][1].endswith("TIME UP")
+    agents_caption, experts_caption = " | ".join(lines).split("use the key")[-2:]
+    assert agents_caption.endswith("TIME UP | agent | level 4 | ")
+    assert experts_caption.endswith("last action: forward    WON | expert | level 4")
 
-    alone = make_replay_env(expert, frame_size=100)
+    alone = make_replay_env(expert, frame_size=240)
     alone.viewer.as_ghost = True
     frames = [alone.render() for _ in replay_steps(alone, expert)]
-    assert difference(decode(tmp_path / "a.gif")[-1][:100, 104:], frames[-1]) < 3
+    assert difference(decode(tmp_path / "a.gif")[-1][:240, 244:], frames[-1]) < 3
 
 
 def test_no_wall_hides_the_goal_in_perspective():

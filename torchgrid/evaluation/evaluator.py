@@ -307,8 +307,11 @@ class Evaluator:
         for index in indices:
             episode = self.episode(index)
             solution = self._solver_episode(index)
-            options: dict[str, Any] = {"caption": self._caption, "beside": solution}
-            options = self._viewer_options | options
+            options = self._viewer_options | {
+                "caption": self._caption,
+                "overlay": self._overlay,
+                "beside": solution,
+            }
             for view in self._views:
                 path = None  # With no folder, the episode is only shown in a window.
                 if self._video_dir is not None:

@@ -24,15 +24,18 @@ from torch import Tensor
 from torchgrid.engine.arguments import validate_level_list
 from torchgrid.engine.recording.episode import Episode
 from torchgrid.engine.recording.playback import make_replay_sim
+from torchgrid.engine.recording.policy_outputs import PolicyOutputs
 from torchgrid.env.factory import make
 from torchgrid.env.grid_env import GridEnv
 from torchgrid.errors import InputError
 from torchgrid.evaluation.episodes import play_episodes
+from torchgrid.evaluation.output_recorder import OutputRecorder
 from torchgrid.evaluation.policy_runner import RANDOM_POLICY, PolicyRunner
 from torchgrid.evaluation.transforms import check_transform
 from torchgrid.game import Game
 from torchgrid.game.overrides import parts_of
 from torchgrid.render.compose import side_by_side
+from torchgrid.render.policy_panel import select_step
 from torchgrid.render.viewer import Viewer
 from torchgrid.render.views import RenderView, parse_view
 from torchgrid.validation import check_int
@@ -68,6 +71,7 @@ def record(
     view_mode: RenderView | int | str = RenderView.FULL_SIM_STATE,
     agent_id: int | None = None,
     caption: bool | None = None,
+    overlay: bool = False,
     greedy: bool = False,
     transform: Any = None,
     level_ids: Any = None,
@@ -83,8 +87,9 @@ def record(
         episodes: How many episodes to record, one after another.
         view_mode: A `RenderView`, or its number or name.
         agent_id: The agent that the view follows, if there are several.
-        caption: Add the step, return and mission to each frame. None adds them only in BabyAI and
+        caption: Add the mission, step and return to each frame. None adds them only in BabyAI and
             XLand, and for a language model.
+        overlay: Add the policy's action probabilities and value, as the `Evaluator` does.
         greedy: Take the likeliest action instead of a sampled one.
         transform: The TorchRL transform that the policy was trained behind. A copy is used.
         level_ids: The levels to play, in place of `episodes` new ones.
@@ -105,7 +110,9 @@ def record(
     seed = options.get("seed")
     with (
         make(env_id, video_path=path, **options) as env,
-        PolicyRunner(policy, env, greedy=greedy, seed=seed, transform=transform) as runner,
+        PolicyRunner(
+            policy, env, greedy=greedy, seed=seed, transform=transform, keep_outputs=overlay
+        ) as runner,
     ):
         if level_ids is None:
             for _ in range(episodes):
@@ -126,6 +133,7 @@ def film(
     agent_id: int | None = None,
     caption: bool | None = None,
     beside: Episode | None = None,
+    overlay: bool = False,
     **options: Any,
 ) -> None:
     """Make a video of a recorded episode.
@@ -135,16 +143,19 @@ def film(
         path: The .mp4, .webm or .gif to write, or None to only show it in a window.
         view_mode: A `RenderView`, or its number or name.
         agent_id: The agent that the view follows, if there are several.
-        caption: Add the step, return and mission to each frame. None adds them only in BabyAI and
+        caption: Add the mission, step and return to each frame. None adds them only in BabyAI and
             XLand, and for a language model.
         beside: An expert's episode of the same level, which plays beside it in pastel green.
+        overlay: Add the episode's `policy_outputs`: the action probabilities and the value.
         options: They go to `make`, such as `frame_size` or `render_mode`.
 
     Raises:
         InputError: The episode is damaged, an option can't be used, or the path can't be written.
     """
     episodes = {"": episode} if beside is None else {"agent": episode, _EXPERT_NAME: beside}
-    film_together(episodes, path, view_mode, agent_id=agent_id, caption=caption, **options)
+    film_together(
+        episodes, path, view_mode, agent_id=agent_id, caption=caption, overlay=overlay, **options
+    )
 
 
 def film_together(
@@ -154,6 +165,7 @@ def film_together(
     *,
     agent_id: int | None = None,
     caption: bool | None = True,
+    overlay: bool = False,
     **options: Any,
 ) -> None:
     """Make one video of several episodes of a level, side by side, until all have ended.
@@ -165,8 +177,10 @@ def film_together(
         view_mode: A `RenderView`, or its number or name. With a list of them, each episode is shown
             in all those views.
         agent_id: The agent that the views follow, if there are several.
-        caption: Add the name, level, action, outcome and mission. None adds them only in BabyAI
+        caption: Add the mission, action, outcome, name and level. None adds them only in BabyAI
             and XLand, and for a language model.
+        overlay: Add the action probabilities and the value of each episode that has
+            `policy_outputs`. In a multi-agent game they are those of the followed agent.
         options: They go to `make`, such as `frame_size` or `fps`.
 
     Raises:
@@ -175,6 +189,11 @@ def film_together(
     levels = {(episode.env_id, episode.level_id) for episode in episodes.values()}
     if len(levels) != 1:
         raise InputError("the episodes must be of one level: play them with the same level_ids")
+    if overlay and not any(episode.policy_outputs for episode in episodes.values()):
+        raise InputError(
+            "overlay needs the policy's outputs, which a saved episode lacks: take the episode "
+            "from an Evaluator that has keep_outputs=True"
+        )
     if any(episode.answers is not None for episode in episodes.values()):
         # All pictures must have one size, so every caption gets room for a language model's answer.
         episodes = {
@@ -192,7 +211,7 @@ def film_together(
         for env, (name, episode) in zip(envs, episodes.items(), strict=True):
             env.viewer.player_name = name
             env.viewer.as_ghost = name == _EXPERT_NAME  # which draws the agent in pastel green
-            replays.append(replay_steps(env, episode))
+            replays.append(replay_steps(env, episode, overlay))
         views: Sequence[Any] = view_mode if isinstance(view_mode, list | tuple) else [view_mode]
         frames = _draw_frames(envs, replays, views, agent_id, caption)
         if first_env.viewer.uses_window:
@@ -212,8 +231,10 @@ def make_replay_env(episode: Episode, **options: Any) -> GridEnv:
     return type(env)(episode.env_id, make_replay_sim(env.sim.setup, episode), env.viewer)
 
 
-def replay_steps(env: GridEnv, episode: Episode) -> Iterator[int]:
+def replay_steps(env: GridEnv, episode: Episode, overlay: bool = False) -> Iterator[int]:
     """Take an episode's actions in the environment from `make_replay_env`, one at a time.
+
+    With `overlay`, its frames show any `policy_outputs` that the episode has.
 
     Yields:
         The number of steps taken so far, starting with 0. The caller can render at each.
@@ -221,12 +242,31 @@ def replay_steps(env: GridEnv, episode: Episode) -> Iterator[int]:
     answers = iter(episode.answers or ())
     # The caption shows a language model's answer. "" keeps room for one, and None keeps none.
     env.viewer.answer = None if episode.answers is None else ""
-    yield 0
-    for step_count, action in enumerate(episode.actions, 1):
+    outputs = episode.policy_outputs if overlay else None
+    for step_count, action in enumerate(episode.actions):
+        _show_outputs(env, outputs, step_count, action)
+        yield step_count
         env.viewer.answer = next(answers, env.viewer.answer)
         env.sim.advance_without_observing(torch.tensor([action]))  # a step that never resets
         env.viewer.last_action = action
-        yield step_count
+    _show_outputs(env, outputs, len(episode.actions), action=None)
+    yield len(episode.actions)
+
+
+def _show_outputs(
+    env: GridEnv, outputs: list[PolicyOutputs] | None, step: int, action: int | list[int] | None
+) -> None:
+    """Have the next frames show one row of each agent's outputs, if there are any.
+
+    `action` is what is played in that state, or None in the episode's last state.
+    """
+    if not outputs:
+        return
+    actions = action if isinstance(action, list) else [action] * len(outputs)
+    env.viewer.policy_steps = [
+        select_step(agent_outputs, step, agent_action, env.sim.game.actions)
+        for agent_outputs, agent_action in zip(outputs, actions, strict=True)
+    ]
 
 
 def _draw_frames(
@@ -275,20 +315,34 @@ def _record_episode(
     # The caption shows a language model's answer. "" keeps room for one, and None keeps none.
     env.viewer.answer = None if runner.language_policy is None else ""
     has_caption = _wants_caption(caption, env)
-    env.render(view, agent_id=agent_id, caption=has_caption)
+    latest_outputs: list[PolicyOutputs] | None = None
+
+    def render() -> None:
+        env.render(view, agent_id=agent_id, caption=has_caption)
 
     def take_step() -> Tensor:
-        nonlocal policy_input
-        transition = runner.step(policy_input)
+        nonlocal policy_input, latest_outputs
+        if runner.keeps_outputs:  # The frame shows what the policy computes, so it must wait.
+            runner.act(policy_input)
+            recorder = OutputRecorder(are_game_actions=runner.plays_policy_actions)
+            recorder.add(runner.outputs)
+            latest_outputs = recorder.episode_outputs(env_index=0, step_count=1)
+            _show_outputs(env, latest_outputs, 0, policy_input[env.action_key][0].tolist())
+            render()
+        else:
+            render()
+            runner.act(policy_input)
+        transition = runner.take_action(policy_input)
         policy_input = runner.next_input(transition)
         env.viewer.last_action = runner.played_actions(transition)[0].tolist()
         if runner.language_policy is not None:
             env.viewer.answer = runner.language_policy.answers[0]
-        env.render(view, agent_id=agent_id, caption=has_caption)
         return policy_input["done"][0] | env.window_closed
 
     if not env.window_closed:
         play_episodes(take_step)
+    _show_outputs(env, latest_outputs, 0, action=None)
+    render()
 
 
 def _wants_caption(caption: bool | None, env: GridEnv) -> bool:

@@ -446,7 +446,7 @@ def _paint_masonry(pen: _Pen, colour: Rgb) -> None:
 
 
 def _paint_doorway(pen: _Pen, colour: Rgb) -> None:
-    """Paint an open door from the side, for the perspective view."""
+    """Paint an open door from the side."""
     pen.square(0, colour)
     pen.rectangle(0.1, 0.12, 0.9, 1, None)
 

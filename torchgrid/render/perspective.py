@@ -21,7 +21,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from torchgrid.game import Shape, Thing
 from torchgrid.game.parts import Rgb
@@ -36,7 +36,7 @@ from torchgrid.render.scene import (
     quarter_turns_between,
     rotate_heading,
 )
-from torchgrid.render.tiles import draw_agent_with_look, draw_tile
+from torchgrid.render.tiles import draw_agent_with_look, draw_badge, draw_tile
 
 Point = tuple[float, float, float]
 Corners = tuple[Point, Point, Point, Point]
@@ -44,31 +44,35 @@ Corners = tuple[Point, Point, Point, Point]
 CellOffset = tuple[int, int]
 """How many cells something lies (right, ahead) of the agent."""
 
-_CAMERA = np.array([0.0, -3.3, 4.0])  # from the middle of the agent's cell
-_PITCH = math.radians(39)  # below the horizontal
-_FOCAL_LENGTH = 0.92  # in frame heights
+_CAMERA = np.array([0.0, -4.1, 7.0])  # from the middle of the agent's cell
+_PITCH = math.radians(53)  # below the horizontal
+_FOCAL_LENGTH = 1.05  # in frame heights
+_MAX_ZOOM = 1.3  # A wide frame zooms in by up to this factor, since its cells would be small.
 
-# How far the view reaches, in cells.
-_CELLS_BEHIND = 2
-_CELLS_AHEAD = 16
+# How far the view may reach, in cells. Only a very wide frame would show more.
+_CELLS_BEHIND = 4
+_CELLS_AHEAD = 12
 _CELLS_ASIDE = 14
 
 # A camera that does not turn stands so many cells further back, since the agent may face it.
 _FIXED_CAMERA_SETBACK = 1
 
 # With distance, things fade into the sky's colour. Both distances are in cells.
-_HAZE_START = 5
-_HAZE_END = 18
+_HAZE_START = 7
+_HAZE_END = 24
 _SKY: Rgb = (214, 223, 235)
 
-_WALL_HEIGHT = 0.9  # cells
-_LOWERED_HEIGHT = 0.2  # cells, for a wall or door that would otherwise hide something
-_TABLE_HEIGHT = 0.28  # cells
+# These sizes are in cells. Walls are so low that the floor behind them always shows.
+_WALL_HEIGHT = 0.34
+_DOOR_HEIGHT = 0.4
+_DOORPOST_WIDTH = 0.12
+_TABLE_HEIGHT = 0.28
+_TALLEST_HEIGHT = 1.0  # of anything that is drawn
+
 _TEXTURE_SIZE = 96  # pixels
 _OVERSAMPLING = 2  # A patch is drawn this many times too large and then shrunk, to smooth it.
 _UP_THE_BOARD: Heading = (-1, 0)
-_SCENERY_KINDS = {"wall", "floor", "open door", "closed door", "locked door"}
-"""The kinds of thing that a wall may hide. A wall that would hide any other kind is lowered."""
+_SOLID_KINDS = {"wall", "closed door", "locked door"}
 
 
 class _Face(NamedTuple):
@@ -77,6 +81,15 @@ class _Face(NamedTuple):
     corners: Corners
     texture: Image.Image
     brightness: float = 1.0
+
+
+class _Footprint(NamedTuple):
+    """The rectangle that a block stands on: its middle within the cell, and half of each side."""
+
+    right: float
+    ahead: float
+    half_width: float
+    half_depth: float
 
 
 class _Patch(NamedTuple):
@@ -98,10 +111,6 @@ def draw_perspective(scene: Scene, frame_shape: Shape) -> np.ndarray:
     quarter_turns = quarter_turns_between(forward, _UP_THE_BOARD)
     positions = _positions_in_frame(scene, forward, setback, frame_shape)
     things_at = {offset: scene.things_at(position) for offset, position in positions.items()}
-    blocking_offsets: set[CellOffset] = set()
-    for offset, things in things_at.items():
-        if {thing.kind for thing in things} - _SCENERY_KINDS:
-            blocking_offsets |= _offsets_that_hide(offset)
 
     overlays = scene.overlays()
     ground_patches = []
@@ -112,13 +121,14 @@ def draw_perspective(scene: Scene, frame_shape: Shape) -> np.ndarray:
             overlay = _rotate_overlay(overlay, quarter_turns)
         things, table_things = _split_at_table(things)
         flat_things = tuple(thing for thing in things if sprites.is_flat(thing))
-        ground_patches.append(_ground_patch(flat_things, overlay.segments, offset, frame_shape))
+        if not any(thing.kind in _SOLID_KINDS for thing in things):  # Those cover their floor.
+            ground_patches.append(_ground_patch(flat_things, overlay.segments, offset, frame_shape))
         for thing in things:
-            if thing not in flat_things or thing.kind == "open door":  # which has a door frame
-                is_blocking = offset in blocking_offsets
-                is_behind_agent = offset[1] < setback
-                patch = _thing_patch(thing, is_blocking, is_behind_agent, offset, frame_shape)
-                standing_patches.append(patch)
+            if thing.kind == "open door":
+                is_crosswise = _is_in_crosswise_wall(offset, things_at)
+                standing_patches.append(_doorposts_patch(thing, is_crosswise, offset, frame_shape))
+            elif thing not in flat_things:
+                standing_patches.append(_thing_patch(thing, offset, frame_shape))
         if table_things:
             standing_patches.append(_table_patch(table_things, offset, frame_shape))
         for index, agent in enumerate(overlay.agents):
@@ -167,29 +177,32 @@ def _positions_in_frame(
 @functools.lru_cache(maxsize=16)
 def _offsets_in_frame(frame_shape: Shape) -> list[CellOffset]:
     """List the cells that can show in the frame, so that later ones cover earlier ones."""
-    frame_width = frame_shape[1]
+    frame_height, frame_width = frame_shape
     outermost_first = sorted(range(-_CELLS_ASIDE, _CELLS_ASIDE + 1), key=abs, reverse=True)
+    cell_corners = np.array([_horizontal_square(0.5, 0), _horizontal_square(0.5, _TALLEST_HEIGHT)])
     offsets = []
     for ahead in range(_CELLS_AHEAD, -_CELLS_BEHIND - 1, -1):
         for right in outermost_first:
-            # The frame is symmetric, so a cell on the left is tested by its mirror image.
-            far_inner_corner = (max(0, abs(right) - 0.5), ahead + 0.5, 0.0)
-            x, _ = _project_points(np.array([far_inner_corner]), frame_shape)[0]
-            if x < frame_width:
+            corners = np.add(cell_corners.reshape(-1, 3), (right, ahead, 0))
+            pixels = _project_points(corners, frame_shape)
+            if (pixels.max(0) > 0).all() and (pixels.min(0) < (frame_width, frame_height)).all():
                 offsets.append((right, ahead))
     return offsets
 
 
-@functools.cache
-def _offsets_that_hide(offset: CellOffset) -> set[CellOffset]:
-    """Return the cells on which a wall would hide the middle of this cell from the camera."""
+def _is_in_crosswise_wall(
+    offset: CellOffset, things_at: dict[CellOffset, tuple[Thing, ...]]
+) -> bool:
+    """Return whether a door's wall runs from left to right, rather than away from the camera."""
     right, ahead = offset
-    # These are four points on the floor, around the middle of the cell.
-    targets = np.array([(right + x, ahead + y) for x in (-0.2, 0.2) for y in (-0.2, 0.2)])
-    # Sample the ray from each target to the camera, until it has risen above the walls.
-    fractions = np.linspace(0, _WALL_HEIGHT / _CAMERA[2], 24)[:, None, None]
-    samples = targets + fractions * (_CAMERA[:2] - targets)
-    return {(x, y) for x, y in samples.round().astype(int).reshape(-1, 2).tolist()}
+
+    def count_walls(*neighbours: CellOffset) -> int:
+        things = [thing for neighbour in neighbours for thing in things_at.get(neighbour, ())]
+        return sum(thing.kind == "wall" for thing in things)
+
+    walls_beside = count_walls((right - 1, ahead), (right + 1, ahead))
+    walls_in_line = count_walls((right, ahead - 1), (right, ahead + 1))
+    return walls_beside >= walls_in_line
 
 
 def _rotate_overlay(overlay: Overlay, quarter_turns: int) -> Overlay:
@@ -210,47 +223,69 @@ def _ground_patch(
     frame_shape: Shape,
 ) -> _Patch | None:
     """Project a cell's floor, with the flat things and the traces on it."""
+    # An open door's floor has its colour, and `_doorposts_patch` draws the rest of it.
+    flat_things = tuple(
+        thing._replace(kind="floor") if thing.kind == "open door" else thing
+        for thing in flat_things
+    )
     texture = draw_tile(flat_things, Overlay(segments), _TEXTURE_SIZE // 2)
+    if not flat_things and not segments:
+        # A tile has grid lines on two sides only, which a neighbour's overlap could cover.
+        last_pixel = texture.width - 1
+        ImageDraw.Draw(texture).rectangle((0, 0, last_pixel, last_pixel), outline=sprites.GRID_LINE)
     corners = _horizontal_square(half_width=0.51, height=0)  # Neighbours overlap, to leave no seam.
     return _project_faces([_Face(corners, texture)], offset, frame_shape)
 
 
 @functools.lru_cache(maxsize=2048)
-def _thing_patch(
-    thing: Thing, is_blocking: bool, is_behind_agent: bool, offset: CellOffset, frame_shape: Shape
+def _doorposts_patch(
+    door: Thing, is_crosswise: bool, offset: CellOffset, frame_shape: Shape
 ) -> _Patch | None:
-    """Project a thing that stands on a cell. `is_blocking` says that it may hide an object."""
+    """Project the two posts of an open door, each of which stands against the door's wall."""
+    right, _ = offset
+    colour = sprites.colour_of(door)
+    side = _plain_texture(colour, lighter_by=-0.25)
+    top = _plain_texture(colour, lighter_by=0)
+    half_post = _DOORPOST_WIDTH / 2
+    middle = 0.5 - half_post
+    if is_crosswise:
+        footprints = [_Footprint(x, 0, half_post, 0.5) for x in (-middle, middle)]
+    else:
+        footprints = [_Footprint(0, y, 0.5, half_post) for y in (middle, -middle)]
+    faces = []
+    for footprint in footprints:
+        faces += _block_faces(footprint, _DOOR_HEIGHT, side, top, right)
+    return _project_faces(faces, offset, frame_shape)
+
+
+@functools.lru_cache(maxsize=2048)
+def _thing_patch(thing: Thing, offset: CellOffset, frame_shape: Shape) -> _Patch | None:
+    """Project a thing that stands on a cell."""
     right, _ = offset
     sprite = sprites.draw_sprite(thing, _TEXTURE_SIZE)
     colour = sprites.colour_of(thing)
-    # Blocks between the camera and the agent are lowered, so that they never hide it. So are
-    # walls in front of a goal or an object.
-    is_lowered = is_behind_agent or (is_blocking and thing.kind == "wall")
-    height = _LOWERED_HEIGHT if is_lowered else _WALL_HEIGHT
 
     if thing.kind == "wall":
-        bricks = sprites.draw_sprite(thing._replace(kind="masonry"), _TEXTURE_SIZE)
-        side = sprite if is_lowered else bricks
-        faces = _block_faces(0.505, height, side, _plain_texture(colour, lighter_by=0.3), right)
-    elif thing.kind == "open door":
-        doorway = sprites.draw_sprite(thing._replace(kind="doorway"), _TEXTURE_SIZE)
-        faces = _block_faces(0.5, height, doorway, None, right)
-    elif thing.kind in ("closed door", "locked door") or (thing.look and thing.look.form):
+        side, top = _wall_textures(thing)
+        faces = _block_faces(_centred_square(0.505), _WALL_HEIGHT, side, top, right)
+    elif thing.kind in _SOLID_KINDS or (thing.look and thing.look.form):
         # A user-defined thing has a `look`. Its `form` is "block" here, since flat things and
-        # tables are drawn elsewhere.
-        top = sprite if is_behind_agent else _plain_texture(colour, lighter_by=0.25)
-        faces = _block_faces(0.5, height, sprite, top, right)
+        # tables are drawn elsewhere. The sprite goes on top, the one face that always shows.
+        side = _plain_texture(colour, lighter_by=-0.3)
+        top = Image.new("RGBA", sprite.size, sprites.shade(colour, 0.25))
+        top.alpha_composite(sprite)
+        faces = _block_faces(_centred_square(0.5), _DOOR_HEIGHT, side, top, right)
     elif thing.kind in ("box", "crate", "body"):
         opaque = Image.new("RGBA", sprite.size, sprites.shade(colour, -0.2))
         opaque.alpha_composite(sprite)
         side = ImageOps.crop(opaque, round(_TEXTURE_SIZE * 0.14))  # without the sprite's margin
-        top = _plain_texture(colour, lighter_by=0.15) if thing.kind == "box" else side
         if thing.kind == "body":  # a segment of a snake, which is wide and low
-            faces = _block_faces(half_width=0.42, height=0.3, side=side, top=top, right=right)
+            faces = _block_faces(_centred_square(0.42), 0.25, side, side, right)
         else:
-            faces = _block_faces(half_width=0.32, height=0.6, side=side, top=top, right=right)
+            front = _plain_texture(colour, lighter_by=-0.35)
+            faces = _block_faces(_centred_square(0.33), 0.45, front, side, right)
     else:
-        faces = [_shadow_face(0.27), _billboard_face(sprite, half_width=0.48, bottom=-0.08)]
+        faces = [_shadow_face(0.27), _billboard_face(sprite, half_width=0.48, bottom=0.12)]
     return _project_faces(faces, offset, frame_shape)
 
 
@@ -267,9 +302,9 @@ def _table_patch(
     # The block is as wide as the table's sprite, without the margin around that.
     sprite_box = sprites.draw_sprite(table, _TEXTURE_SIZE).getbbox()
     margin = 0 if sprite_box is None else min(sprite_box[0], _TEXTURE_SIZE // 4)
-    half_width = 0.505 - margin / _TEXTURE_SIZE
+    footprint = _centred_square(0.505 - margin / _TEXTURE_SIZE)
     side = _plain_texture(colour, lighter_by=-0.3)
-    faces = _block_faces(half_width, _TABLE_HEIGHT, side, ImageOps.crop(top, margin), offset[0])
+    faces = _block_faces(footprint, _TABLE_HEIGHT, side, ImageOps.crop(top, margin), offset[0])
     return _project_faces(faces, offset, frame_shape)
 
 
@@ -283,7 +318,7 @@ def _agent_patch(
     # The front face also shows what the agent holds, and its label.
     front = draw_agent_with_look(agent, _TEXTURE_SIZE)
     if agent.heading is None:
-        faces = [_shadow_face(0.3), _billboard_face(front, half_width, bottom=-0.1)]
+        faces = [_shadow_face(0.3), _billboard_face(front, half_width, bottom=0)]
         return _project_faces(faces, offset, frame_shape)
     # The sprite is given thickness by stacking copies of it, darker towards the floor.
     faces = [_shadow_face(0.33)]
@@ -297,9 +332,24 @@ def _agent_patch(
 @functools.lru_cache(maxsize=256)
 def _badge_patch(thing: Thing, offset: CellOffset, frame_shape: Shape) -> _Patch | None:
     """Project a carried or hidden object, which floats above its cell."""
-    sprite = sprites.draw_sprite(thing, _TEXTURE_SIZE)
-    face = _billboard_face(sprite, half_width=0.24, bottom=0.6)
-    return _project_faces([face], offset, frame_shape)
+    face = _billboard_face(draw_badge(thing, _TEXTURE_SIZE // 2), half_width=0.26, bottom=0.6)
+    # It is moved to the right, so that it does not cover the tip of an agent's arrow.
+    corners = np.add(face.corners, (0.32, 0, 0)).tolist()
+    return _project_faces([face._replace(corners=corners)], offset, frame_shape)
+
+
+@functools.lru_cache(maxsize=64)
+def _wall_textures(wall: Thing) -> tuple[Image.Image, Image.Image]:
+    """Return the textures of a wall's side, which has two rows of bricks, and of its top."""
+    bricks = sprites.draw_sprite(wall._replace(kind="masonry"), _TEXTURE_SIZE)
+    side = bricks.resize(bricks.size, box=(0, 0, _TEXTURE_SIZE, _TEXTURE_SIZE * 2 // 3))
+    sprite = sprites.draw_sprite(wall, _TEXTURE_SIZE)
+    top = Image.blend(sprite, Image.new("RGBA", sprite.size, sprites.WHITE), 0.33)
+    return side, top
+
+
+def _centred_square(half_width: float) -> _Footprint:
+    return _Footprint(0, 0, half_width, half_width)
 
 
 def _plain_texture(colour: Rgb, lighter_by: float) -> Image.Image:
@@ -322,7 +372,7 @@ def _shadow_face(radius: float) -> _Face:
 
 def _billboard_face(texture: Image.Image, half_width: float, bottom: float) -> _Face:
     """Return a square picture that stands on the cell, and leans back to face the camera."""
-    near = -0.1
+    near = -0.85 * half_width
     far = near + 2 * half_width * math.sin(_PITCH)
     top = bottom + 2 * half_width * math.cos(_PITCH)
     corners = (
@@ -335,28 +385,31 @@ def _billboard_face(texture: Image.Image, half_width: float, bottom: float) -> _
 
 
 def _block_faces(
-    half_width: float, height: float, side: Image.Image, top: Image.Image | None, right: int
+    footprint: _Footprint, height: float, side: Image.Image, top: Image.Image, right: int
 ) -> list[_Face]:
-    """Return the visible faces of a block that stands `right` cells to the agent's right.
+    """Return the visible faces of a block on the cell that lies `right` cells to the right.
 
-    `side` and `top` are textures. With no `top`, the block is open above.
+    `side` and `top` are textures.
     """
-    near = -half_width
-    far = half_width
+    left_x = footprint.right - footprint.half_width
+    right_x = footprint.right + footprint.half_width
+    near = footprint.ahead - footprint.half_depth
+    far = footprint.ahead + footprint.half_depth
     faces = []
-    if right != 0:  # The camera also sees the side that is towards the middle of the frame.
-        x = -half_width if right > 0 else half_width
+    # The camera also sees the side that is towards the middle of the frame.
+    if right + left_x > 0 or right + right_x < 0:
+        x = left_x if right + left_x > 0 else right_x
         inner_side = (x, far, height), (x, near, height), (x, near, 0), (x, far, 0)
         faces.append(_Face(inner_side, side, brightness=0.8))
-    front = (
-        (-half_width, near, height),
-        (half_width, near, height),
-        (half_width, near, 0),
-        (-half_width, near, 0),
-    )
+    front = (left_x, near, height), (right_x, near, height), (right_x, near, 0), (left_x, near, 0)
     faces.append(_Face(front, side))
-    if top is not None:
-        faces.append(_Face(_horizontal_square(half_width, height), top))
+    top_corners = (
+        (left_x, far, height),
+        (right_x, far, height),
+        (right_x, near, height),
+        (left_x, near, height),
+    )
+    faces.append(_Face(top_corners, top))
     return faces
 
 
@@ -402,7 +455,8 @@ def _project_points(points: np.ndarray, frame_shape: Shape) -> np.ndarray:
     right, ahead, up = (points - _CAMERA).T
     depth = ahead * math.cos(_PITCH) - up * math.sin(_PITCH)
     above_axis = ahead * math.sin(_PITCH) + up * math.cos(_PITCH)
-    scale = _FOCAL_LENGTH * frame_height / depth
+    zoom = min(_MAX_ZOOM, math.sqrt(max(1, frame_width / frame_height)))
+    scale = zoom * _FOCAL_LENGTH * frame_height / depth
     return np.stack([frame_width / 2 + right * scale, frame_height / 2 - above_axis * scale], 1)
 
 

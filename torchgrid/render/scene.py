@@ -299,19 +299,17 @@ class Scene:
             captions.append(caption)
         return captions
 
-    def caption_header(self, player_name: str, last_action: int | None) -> list[str]:
-        """Return a line with the player and the level, and one with the action and the outcome."""
-        title = [player_name] if player_name else []
-        title.append(f"level {self.engine_field('level_id')}")
+    def events_caption(self, last_action: int | None) -> str:
+        """Return a line with the action that led to this state, and any outcome of the episode."""
         events = []
         if last_action is not None:
-            events.append(f"action: {self.game.actions[last_action]}")
+            events.append(f"last action: {self.game.actions[last_action]}")
         ending = self.engine_field("ending")
         for bit, word in _OUTCOME_WORDS.items():
             if ending & bit:
                 events.append(word)
                 break
-        return [_CAPTION_GAP.join(title), _CAPTION_GAP.join(events)]
+        return _CAPTION_GAP.join(events)
 
 
 def _check_agent_look(look: object) -> AgentLook:

@@ -149,7 +149,7 @@ def draw_tile(
         image.alpha_composite(draw_agent_with_look(agent, agent_size), (margin, margin))
     if overlay.badge is not None and size >= _SMALLEST_TILE_WITH_BADGE:
         badge_size = size // 2
-        image.alpha_composite(_draw_badge(overlay.badge, badge_size), (size - badge_size, 0))
+        image.alpha_composite(draw_badge(overlay.badge, badge_size), (size - badge_size, 0))
     return image
 
 
@@ -191,7 +191,7 @@ def _draw_segment(segment: TraceSegment, size: int) -> Image.Image:
     return image.reduce(_OVERSAMPLING)
 
 
-def _draw_badge(thing: Thing, size: int) -> Image.Image:
+def draw_badge(thing: Thing, size: int) -> Image.Image:
     """Draw a thing on a white disc."""
     large_size = size * _OVERSAMPLING
     disc = Image.new("RGBA", (large_size, large_size))

@@ -28,7 +28,8 @@ from torchgrid.errors import InputError
 from torchgrid.files.numbered import unused_path
 from torchgrid.game import Shape
 from torchgrid.observe import sprites
-from torchgrid.render import compose, perspective, popup, top_down, video
+from torchgrid.render import captions, compose, perspective, popup, text, top_down, video
+from torchgrid.render.policy_panel import PolicyStep, draw_panel
 from torchgrid.render.scene import GHOST_COLOUR, Scene, Trace
 from torchgrid.render.views import RenderView, parse_view, wants_window
 from torchgrid.validation import check_int
@@ -77,11 +78,13 @@ class Viewer:
         fps: The frames per second of the video and the window.
 
     Attributes:
-        player_name: For captions: who is playing. This attribute and the next three are set by
+        player_name: For captions: who is playing. This attribute and the next four are set by
             the code that records a video.
         last_action: For captions: the action that led to this frame, or each agent's action.
         answer: For captions: if the policy is a language model, its answer that chose that action.
             With None, frames have no strip for an answer.
+        policy_steps: What each agent's policy computes in the state that is drawn. With None,
+            frames have no strip for that.
         as_ghost: Whether to draw the agents themselves in the ghost's colour.
         uses_window: Whether frames are shown on the screen.
         popup: The window, once it is open.
@@ -99,6 +102,7 @@ class Viewer:
         self.player_name = ""
         self.last_action: int | list[int] | None = None
         self.answer: str | None = None
+        self.policy_steps: list[PolicyStep] | None = None
         self.as_ghost = False
         self._frame_size = check_int("frame_size", frame_size, _MIN_FRAME_SIDE, 2048)
         self._fps = check_int("fps", fps, 1, 100)
@@ -178,8 +182,8 @@ class Viewer:
                     scene.traces.append((agent.colour, trace))
                 scene.focus_trace = traces[scene.focus_index]
             picture = draw_view(scene, picture_shape)
-            if caption:
-                picture = self._add_caption(picture, scene)
+            if caption or self.policy_steps is not None:
+                picture = self._add_strips(picture, sim, scene, caption)
             pictures.append(picture)
         return compose.side_by_side(pictures)
 
@@ -214,32 +218,52 @@ class Viewer:
         no_outputs = {"_video": None, "popup": None, "video_path": None, "uses_window": False}
         return vars(self) | no_outputs
 
-    def _add_caption(self, picture: np.ndarray, scene: Scene) -> np.ndarray:
+    def _add_strips(
+        self, picture: np.ndarray, sim: Simulator, scene: Scene, has_caption: bool
+    ) -> np.ndarray:
+        """Add the caption and the policy's numbers below a picture, where each is wanted."""
+        picture = compose.widen(picture, text.MIN_WIDTH)
+        width = picture.shape[1]
+        gap = text.draw_gap(width)
+        lines = []
+        if has_caption:
+            lines += self._draw_caption(sim, scene, width)
+        if self.policy_steps is not None:
+            if scene.is_multi_agent:
+                step = self.policy_steps[scene.focus_index]
+                lines += draw_panel(step, width, owner=f"agent {scene.focus_index}")
+            else:
+                lines += draw_panel(self.policy_steps[0], width)
+        if has_caption:
+            lines += captions.draw_footer(width, self.player_name, scene.engine_field("level_id"))
+        return np.concatenate([picture, gap, *lines, gap])
+
+    def _draw_caption(self, sim: Simulator, scene: Scene, width: int) -> list[np.ndarray]:
+        # The caption has the same height in every frame, so it needs room for the longest mission
+        # of any task in the batch.
+        token_count = len(scene.fields.get("mission", ()))
+        max_letters = max(
+            captions.count_mission_letters(part.game, token_count) for part in sim.parts
+        )
+        status, mission = scene.caption()
         if scene.is_multi_agent:
-            return self._add_multi_agent_caption(picture, scene)
-        # The caption has the same height in every frame, so it needs room for the longest goal.
-        missions = scene.parts.missions  # the game's helper that puts its goal into words
-        max_mission_words = missions.caption_words  # for a goal that is not stored as words
-        if missions.mission_vocabulary:  # The mission is a sentence, with one token for each word.
-            max_mission_words += len(scene.fields["mission"])
+            status = f"{status}    {scene.events_caption(last_action=None)}"
+            lines = captions.draw_team_caption(width, mission, max_letters, status)
+            return lines + self._draw_legend(scene, width)
+
         assert not isinstance(self.last_action, list)
-        lines = scene.caption_header(self.player_name, self.last_action) + scene.caption()
-        picture = compose.add_caption(picture, lines, max_mission_words)
+        events = scene.events_caption(self.last_action)
+        lines = captions.draw_caption(width, mission, max_letters, status, events)
         if self.answer is not None:
-            picture = compose.add_answer(picture, self.answer)
-        return picture
+            lines += captions.draw_answer(width, self.answer)
+        return lines
 
-    def _add_multi_agent_caption(self, picture: np.ndarray, scene: Scene) -> np.ndarray:
-        """Add the team's progress, and then each agent's colour, return and last action."""
-        title, outcome = scene.caption_header(self.player_name, last_action=None)
-        status, goal = scene.caption()
-        lines = [title, f"{status}    {outcome}", goal]
-        picture = compose.add_team_caption(picture, lines, scene.parts.missions.caption_words)
-
+    def _draw_legend(self, scene: Scene, width: int) -> list[np.ndarray]:
+        """Draw each agent's colour, return and last action."""
         colours = [sprites.agent_rgb(agent.colour) for agent in scene.agents]
         entries = list(zip(colours, scene.agent_captions(self.last_actions), strict=True))
         max_action_letters = max(len(name) for name in scene.game.actions)
-        return compose.add_legend(picture, entries, max_action_letters)
+        return captions.draw_legend(width, entries, max_action_letters)
 
     def _extend_traces(self, env_index: int, scene: Scene) -> list[Trace]:
         """Extend each agent's trace to where it stands now, and return the traces.

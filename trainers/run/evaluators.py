@@ -31,6 +31,7 @@ from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.networks.agent_transfer import warn_of_unread_entries
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.run.loading import warn_if_mission_is_truncated
+from torchgrid.trainers.run.policy_outputs import options_for_values
 from torchgrid.trainers.run_files import MetricsRow
 
 FALLBACK_EPISODES = 256
@@ -69,6 +70,10 @@ def make_evaluators(
         level_sets[prefix] = (config.env.id, options)
     for task, options in levels.other_tasks().items():
         level_sets[f"eval/{task}"] = (task, options)
+    # Only the evaluator `eval` records videos, so only it needs the policy's outputs.
+    if settings.overlay and settings.videos:
+        env_id, options = level_sets["eval"]
+        level_sets["eval"] = (env_id, options | options_for_values(config) | {"overlay": True})
     if level_ids is not None:
         level_sets = {"eval": level_sets["eval"]}
     return {

@@ -18,16 +18,11 @@ from tqdm import tqdm
 from torchgrid.files.atomic import naming_file_in_errors
 from torchgrid.game import MultiAgentGame
 from torchgrid.games import registry
-from torchgrid.trainers.algorithm import Algorithm
-from torchgrid.trainers.config import ini, layers
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.curve_plot import PendingPlot, PlotRequest
-from torchgrid.trainers.networks.agent_network import SeparateNetworks
-from torchgrid.trainers.networks.traits import network_traits
 from torchgrid.trainers.run.clock import Activity
 from torchgrid.trainers.run.dashboards import TensorBoard, Wandb
 from torchgrid.trainers.run.progress_bar import ProgressBar
-from torchgrid.trainers.run.user_code import UserCode
 from torchgrid.trainers.run_files import CURVE_FILE, METRICS_FILE, MetricsRow
 
 
@@ -38,35 +33,6 @@ def reporting_failure(activity: str) -> Iterator[None]:
         yield
     except Exception as error:
         tqdm.write(f"torchgrid: {activity} failed, and training goes on: {error}", file=sys.stderr)
-
-
-def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode) -> None:
-    """Print how a run differs from the defaults, and what prior knowledge it starts with."""
-    changes = [
-        f"{name} = {ini.format_value(value)}"
-        for name, value in layers.non_default_values(config).items()
-        if name != "env.id"
-    ]
-    lines = [f"{config.env.id} with {'; '.join(changes) or 'the default settings'}"]
-
-    # A bonus is a reward that is added in training only, such as one for exploring.
-    bonuses = list(algorithm.describe_bonuses(config))
-    if "reward" in user_code.components:
-        bonuses.append("your own reward=")
-    if bonuses:
-        lines.append(f"bonuses, which no score includes: {', '.join(bonuses)}")
-    traits = network_traits(algorithm.network)
-    has_fresh_weights = config.train.init is None  # `init` names a run to take the weights from.
-    if traits.object_prior and has_fresh_weights:
-        lines.append("a prior: the weight initialisation favours the cells that hold objects")
-    if traits.prior_knowledge is not None:
-        lines.append(f"priors: {traits.prior_knowledge}")
-    if isinstance(algorithm.network, SeparateNetworks):
-        count = len(algorithm.network.networks)
-        lines.append(f"with separate weights, the networks cost {count} times as much as with one")
-    if "transform" in user_code.components:
-        lines.append("with a transform, each step takes TorchRL's slower path")
-    sys.stderr.write("".join(f"torchgrid: {line}\n" for line in lines))
 
 
 def has_success_rate(config: Config) -> bool:

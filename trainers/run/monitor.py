@@ -60,6 +60,7 @@ class Monitor:
         sim = algorithm.sim
         transform = sim.transform if isinstance(sim, TransformedSim) else None
         self.policy = as_policy(algorithm.network, Inputs.of(sim), algorithm.choice)
+        self.policy.has_value = algorithm.learns_values
 
         self._evaluators = make_evaluators(config, self._video_folder, levels, transform=transform)
         require_other_tasks_fit(self._evaluators, algorithm.network)

@@ -31,8 +31,3 @@ class PolicyOutputs:
     per_action: Tensor | None = None
     values: Tensor | None = None
     are_game_actions: bool = True
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the policy reported nothing."""
-        return self.per_action is None and self.values is None
