@@ -11,8 +11,7 @@ from unittest import mock
 
 from benchmarks import sb3
 from benchmarks.harness import DOOR_KEY, one_core, table
-from torchgrid.trainers import train
-from torchgrid.trainers.rollout.bonuses import FirstVisit, NewObjects
+from torchgrid.trainers import FirstVisit, NewObjects, train
 from torchgrid.trainers.run.training import fill_cache
 from torchgrid.trainers.run_files import RecentMeans, read_metrics
 
@@ -112,7 +111,7 @@ def door_key() -> str:
     with contextlib.ExitStack() as stack:
         for bonus_class in (FirstVisit, NewObjects):
             stack.enter_context(
-                mock.patch.object(bonus_class, "__call__", timed(bonus_class.__call__))
+                mock.patch.object(bonus_class, "compute", timed(bonus_class.compute))
             )
         # Evaluate after every update.
         stack.enter_context(

@@ -5,9 +5,13 @@ from .bonuses.bonus import Bonus as Bonus
 from .bonuses.distillation import RandomDistillation as RandomDistillation
 from .bonuses.e3b import E3B as E3B
 from .bonuses.learner import Learner as Learner
+from .bonuses.new_events import NewEvents as NewEvents
+from .bonuses.new_objects import NewObjects as NewObjects
 from .bonuses.noveld import NovelD as NovelD
 from .bonuses.rnd import RND as RND
 from .bonuses.running_std import RunningStd as RunningStd
+from .bonuses.visits import FirstVisit as FirstVisit
+from .bonuses.visits import RareVisit as RareVisit
 from .config.recipe import recipe as recipe
 from .config.settings import RolloutSettings as RolloutSettings
 from .config.settings import Settings as Settings
@@ -27,9 +31,6 @@ from .networks.memory import StackedCells as StackedCells
 from .networks.network import Network as Network
 from .networks.observation import ObservationEncoder as ObservationEncoder
 from .rollout.agent_batch import AgentBatch as AgentBatch
-from .rollout.bonuses import FirstVisit as FirstVisit
-from .rollout.bonuses import NewObjects as NewObjects
-from .rollout.bonuses import RareVisit as RareVisit
 from .rollout.choice import Choice as Choice
 from .rollout.choice import EpsilonGreedy as EpsilonGreedy
 from .rollout.collector import Collector as Collector

@@ -23,7 +23,7 @@ BUILT_IN = {
     "first_visit": _BuiltInBonus("visits:FirstVisit", has_keys=False),
     "rare_visit": _BuiltInBonus("visits:RareVisit", has_keys=False),
     "new_objects": _BuiltInBonus("new_objects:NewObjects", has_keys=False),
-    "new_events": _BuiltInBonus("new_events:NewEvents"),
+    "new_events": _BuiltInBonus("new_events:NewEvents", has_keys=False),
     "rnd": _BuiltInBonus("rnd:RND"),
     "noveld": _BuiltInBonus("noveld:NovelD"),
     "e3b": _BuiltInBonus("e3b:E3B"),

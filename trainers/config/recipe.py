@@ -15,6 +15,7 @@ observations (`vision`) and the goals that it tells the agent (`missions`).
 
 from typing import Any
 
+from torchgrid.errors import InputError
 from torchgrid.game import Game, MultiAgentGame
 from torchgrid.game.overrides import parts_of
 from torchgrid.games import registry
@@ -27,6 +28,7 @@ from torchgrid.trainers.config.multi_agent_recipe import (
 )
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.migrations.config import format_rules
+from torchgrid.trainers.ppo_settings import PpoSettings
 
 # A key with no section is in the algorithm's own section, such as `[ppo]`.
 _FOR_EVERY_TASK = {
@@ -79,14 +81,19 @@ def resolve_with_defaults(user_settings: layers.Layer) -> Config:
     """
     config = layers.resolve(user_settings)
     algorithm = algorithms.find(config.train.algo)
+    _require_recipe_applies(config)
     defaults = default_split(config)
-    if config.train.recipe != "tuned":
-        defaults["train.object_prior"] = False
     for key, value in algorithm.defaults(config).items():
         name = key if "." in key else f"{config.train.algo}.{key}"
         defaults[name] = value
-    default_layer = layers.read_flags(defaults, source=f"{algorithm.__name__}.defaults")
-    return layers.resolve(default_layer | user_settings)
+    source = f"{algorithm.__name__}.defaults"
+    default_layer = layers.read_flags(defaults, source)
+    _require_recipe_not_overridden(default_layer, user_settings)
+
+    # How the first layer is initialised depends on the network that the other settings describe.
+    config = layers.resolve(default_layer | user_settings)
+    initialisation = layers.read_flags(_initialisation_defaults(config), source)
+    return layers.resolve(initialisation | default_layer | user_settings)
 
 
 def recipe(config: Config) -> dict[str, Any]:
@@ -108,6 +115,9 @@ def recipe(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = dict(_FOR_EVERY_TASK)
     if config.train.recipe == "tuned":
         settings |= _with_priors(game, config)
+    elif _observes_nearby_codes(game, config):
+        settings["explore"] = ("first_visit", "new_events")
+        settings["train.encoder"] = "mlp"
     # A recurrent network needs at least one environment's whole sequence in each minibatch.
     minibatches = config.algorithm.model_dump().get("minibatches", 1)
     if config.env.num_envs < minibatches:
@@ -125,6 +135,45 @@ def ppo_defaults(config: Config) -> dict[str, Any]:
     if isinstance(game, MultiAgentGame):
         return recipe(config) | multi_agent_ppo_defaults(game, config.train.recipe)
     return recipe(config) | _PPO_FOR_EVERY_TASK | late_training_defaults(config)
+
+
+def _require_recipe_applies(config: Config) -> None:
+    """Refuse a recipe that the config's format or algorithm would not follow."""
+    name = config.train.recipe
+    if name != "tuned" and not format_rules(config.train.format).uses_recipe:
+        raise InputError(f"recipe = {name} needs a later [train] format: leave `format` out")
+    if name == "plain" and not isinstance(config.algorithm, PpoSettings):
+        raise InputError(
+            f"recipe = plain is textbook PPO, and [train] algo is {config.train.algo}: use "
+            "recipe = general"
+        )
+
+
+def _require_recipe_not_overridden(defaults: layers.Layer, user_settings: layers.Layer) -> None:
+    """Refuse a recipe that is given beside a file with all of its keys, such as a config.ini."""
+    chosen = user_settings.get(("train", "recipe"))
+    if chosen is None or not defaults or not defaults.keys() <= user_settings.keys():
+        return
+    origins = {user_settings[name].origin for name in defaults}
+    files = sorted(origin for origin in origins - {layers.STORED} if not origin.startswith("--"))
+    if files and chosen.origin.startswith("--"):
+        raise InputError(
+            f"{files[0]} sets every key that the recipe {chosen.value} would: leave out the file "
+            "or the recipe, or keep only the keys that you want to change in the file"
+        )
+
+
+def _initialisation_defaults(config: Config) -> dict[str, Any]:
+    """Return whether the first layer favours MiniGrid's objects, or symbols that are rare."""
+    if config.train.recipe == "tuned":
+        return {}
+    is_general = config.train.recipe == "general"
+    game = registry.first_game(config.env.id)
+    reads_codes = not isinstance(game, MultiAgentGame) and _observes_nearby_codes(game, config)
+    return {
+        "train.object_prior": False,
+        "train.emphasise_rare": is_general and reads_codes and config.train.encoder == "mlp",
+    }
 
 
 def _with_priors(game: Game, config: Config) -> dict[str, Any]:
@@ -178,6 +227,13 @@ def _observes_minigrid_cells(game: Game, config: Config) -> bool:
     if parts_of(game).vision.symbolic_layout != "objects":
         return False
     return config.env.encoding == "symbolic" and config.env.view != "full"
+
+
+def _observes_nearby_codes(game: Game, config: Config) -> bool:
+    """Return whether the observation is a view around the agent, whose cells hold codes."""
+    vision = parts_of(game).vision
+    view = config.env.view or vision.default_view
+    return bool(vision.cell_classes) and config.env.encoding == "symbolic" and view != "full"
 
 
 def _observes_full_board(game: Game, config: Config) -> bool:

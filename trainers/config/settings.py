@@ -34,7 +34,7 @@ _BonusName = Annotated[
 
 _READERS_OF_BONUS_WEIGHTS = {
     "explore_weight": ("first_visit", "rare_visit"),
-    "object_weight": ("new_objects",),
+    "object_weight": ("new_objects", "new_events"),
 }
 
 
