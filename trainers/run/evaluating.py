@@ -60,6 +60,7 @@ from torchgrid.trainers.run.held_out import (
     require_held_out,
 )
 from torchgrid.trainers.run.loading import make_transformed_sim, policy_from_checkpoint
+from torchgrid.trainers.run.policy_outputs import options_for_values
 from torchgrid.trainers.run.user_code import (
     UserCode,
     UserNetwork,
@@ -206,8 +207,8 @@ def film_runs(
         path: The .mp4, .webm or .gif file to write.
         env_id: The task to play. None is the task of the first run.
         level_id: The level to play. None is the first level that `evaluate` plays.
-        settings: Settings of `[env]` and `[eval]`, such as `eval.views`, `eval.frame_size` and
-            `eval.fps`.
+        settings: Settings of `[env]` and `[eval]`, such as `eval.views`, `eval.frame_size`,
+            `eval.fps` and `eval.overlay`.
         network: Your network, for the runs that trained one. From a list of networks, each run
             takes the one with the same name as the network class that it trained.
         algo: Your algorithm, or a list of them, which is matched to the runs as `network` is.
@@ -228,6 +229,7 @@ def film_runs(
         "compile": False,
         "seed": config.train.seed,
         "greedy": config.eval.greedy,
+        "keep_outputs": config.eval.overlay,
         "level_ids": None if level_id is None else [level_id],
     }
 
@@ -238,7 +240,10 @@ def film_runs(
         if "transform" in contents["own_parts"]:  # That lists the components that the user gave.
             transformed_sim = _restore_transform(contents, transform, config)
         run_transform = None if transformed_sim is None else transformed_sim.transform
-        evaluator = Evaluator(config.env.id, episodes=1, transform=run_transform, **options)
+        run_options = options
+        if config.eval.overlay:
+            run_options = options | options_for_values(checkpoint.read_config(contents))
+        evaluator = Evaluator(config.env.id, episodes=1, transform=run_transform, **run_options)
 
         user_code = select_user_code(contents, networks, algorithm_classes)
         policy = policy_from_checkpoint(contents, user_code, transformed_sim or evaluator.env.sim)
@@ -251,6 +256,7 @@ def film_runs(
         path,
         video.views,
         agent_id=agent_to_follow(config),
+        overlay=video.overlay,
         frame_size=video.frame_size,
         fps=video.fps,
     )

@@ -35,6 +35,7 @@ from torchgrid.trainers.run import checkpoint, record
 from torchgrid.trainers.run.checkpoint import Checkpoint
 from torchgrid.trainers.run.factory import make_builtin_network, make_user_network
 from torchgrid.trainers.run.policy import NetworkPolicy, as_policy
+from torchgrid.trainers.run.policy_outputs import learns_values
 from torchgrid.trainers.run.user_code import UserCode, UserNetwork, make_transform
 
 
@@ -140,6 +141,7 @@ def policy_from_checkpoint(
     # These say what each action and observed integer stood for, so that a mismatch can be refused.
     # They replace those from `as_policy`, as `inputs` may describe `sim` instead of the training.
     policy.meanings = contents["meanings"]
+    policy.has_value = learns_values(config)
     # This sets eval mode as the run's evaluations did. `eval()` would call `Module.train`, which a
     # user's module may override.
     for layer in policy.modules():

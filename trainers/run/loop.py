@@ -50,6 +50,7 @@ from torchgrid.trainers.run.held_out import TrainingLevels, read_training_levels
 from torchgrid.trainers.run.kept_checkpoints import CheckpointKeeper
 from torchgrid.trainers.run.log import Log
 from torchgrid.trainers.run.monitor import Monitor
+from torchgrid.trainers.run.recipe_record import describe_recipe
 from torchgrid.trainers.run.run_state import RunState
 from torchgrid.trainers.run.task_curriculum import TaskCurriculum
 from torchgrid.trainers.run.user_code import UserCode
@@ -321,6 +322,7 @@ class Run:
             self._log = Log(
                 self._folder, self._config, progress.run_id, progress.steps, progress.metrics_bytes
             )
+        self._clock.on_switch = self._log.show_activity  # for the progress bar
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._close_log)
             cleanup.callback(self._finish_videos)
@@ -473,8 +475,9 @@ class Run:
         return not has_final_row or self._logged_eval_settings != self._config.eval
 
     def _write_settings(self) -> None:
+        recipe = describe_recipe(self._config, self.algorithm.network)
         ranks.run_on_rank_zero(
-            lambda: folder.write_settings(self._folder, self._config, self._sources)
+            lambda: folder.write_settings(self._folder, self._config, self._sources, recipe)
         )
 
     def _note_changes_to_user_code(self) -> None:
