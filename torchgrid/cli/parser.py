@@ -133,7 +133,7 @@ def _add_train(commands: "Subcommands") -> None:
         "--help",
         nargs=0,
         action=_TrainingHelp,
-        help="show this help; put --algo NAME before it to see that algorithm's settings",
+        help="show this help; put --algo NAME or --bonus NAME before it to see its settings",
     )
     parser.add_argument("id", nargs="?", metavar="ID", help="the game, unless the config names it")
     _add_training_flags(parser)
@@ -158,20 +158,25 @@ class _TrainingHelp(argparse.Action):
     """`train --help`, which lists the settings too.
 
     Listing the settings of `pqn` or of a user's algorithm needs torch, which is slow to import. So
-    they are listed only if `--algo` names that algorithm.
+    they are listed only if `--algo` names that algorithm. The same goes for a bonus and `--bonus`.
     """
 
     def __call__(
         self, parser: argparse.ArgumentParser, arguments: argparse.Namespace, *_: Any
     ) -> None:
         algorithm_sections = ["ppo", "es", "bc"]
-        if arguments.algo:
+        if arguments.algo or arguments.bonus:
+            from torchgrid.trainers.config.layers import added_bonus_names
             from torchgrid.trainers.run.training import parse_train_arguments
 
             # This imports a `module:Name`, and sets `train.algo` to the name of the algorithm's
             # config section. The None stands for the game's id, which the help does not need.
-            settings, _user_code = parse_train_arguments(None, algo=arguments.algo)
-            algorithm_sections = [settings["train", "algo"].value.lower()]
+            settings, _user_code = parse_train_arguments(
+                None, algo=arguments.algo, bonus=arguments.bonus
+            )
+            if arguments.algo:
+                algorithm_sections = [settings["train", "algo"].value.lower()]
+            algorithm_sections += added_bonus_names(settings)
         parser.epilog = _settings_help("env", "train", *algorithm_sections, "eval", "log")
         parser.print_help()
         parser.exit()
@@ -235,19 +240,16 @@ def _add_view(commands: "Subcommands") -> None:
     )
     parser.add_argument(
         "--episodes",
-        type=parse_literal,
         metavar="N",
         help="how many to show of each policy; 0 shows only the curves (default: 16)",
     )
     parser.add_argument(
         "--pick-from",
-        type=parse_literal,
         metavar="N",
         help="how many episodes to score, in search of failures to show (default: 64)",
     )
     parser.add_argument(
         "--steps",
-        type=lambda text: [parse_literal(word) for word in text.replace(",", " ").split()],
         metavar="N,N",
         help="the checkpoints to play: steps that a run has kept, last (the default) or all",
     )
@@ -494,7 +496,8 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         "--bonus",
         action="append",
         metavar="module:Name",
-        help="an exploration bonus of your own; repeat the flag for several",
+        help="an exploration bonus to add: your own, or a built-in one such as rnd; repeat the "
+        "flag for several",
     )
 
 

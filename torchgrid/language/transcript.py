@@ -24,7 +24,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -210,6 +210,17 @@ class Transcript:
         self._number = number
 
 
+def read_lines(path: Path) -> list[Line]:
+    """Read a transcript's replies, outcomes and status lines, as the current version has them.
+
+    Raises:
+        InputError: The file is not a transcript, or one of its lines is damaged.
+    """
+    lines: list[Line] = []
+    _TranscriptFile(path, on_line=lines.append)
+    return lines
+
+
 @dataclass
 class _UnfinishedEvaluation:
     """What the file has of an evaluation that has started and not finished.
@@ -231,13 +242,18 @@ class _UnfinishedEvaluation:
 class _TranscriptFile:
     """Appends to the file, and follows its contents by reading each new line once.
 
+    Args:
+        path: The file.
+        on_line: If given, it is called with each line that is read, apart from headers.
+
     Attributes:
         unfinished: The evaluations that have started and not finished, by their numbers.
         latest_number: The highest number of an evaluation.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_line: Callable[[Line], None] | None = None) -> None:
         self.path = path
+        self._on_line = on_line
         self._forget_contents()
         self._read_new_lines()
 
@@ -336,6 +352,8 @@ class _TranscriptFile:
 
     def _index_line(self, line: Line) -> None:
         """Update `unfinished` with a line of the current version."""
+        if self._on_line is not None:
+            self._on_line(line)
         number = line.get("evaluation")
         if not isinstance(number, int):  # It was written outside any evaluation.
             return

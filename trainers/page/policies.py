@@ -1,0 +1,141 @@
+"""Playing every checkpoint and reading every transcript, and recording the chosen episodes.
+
+A policy that fails, even by an error in the user's code, is named in a list `notes` and left out.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from torchgrid.errors import InputError
+from torchgrid.trainers.page.checkpoints import ScoredCheckpoint
+from torchgrid.trainers.page.contents import EpisodeBlock, EpisodeData, EpisodeSummary, PolicyEntry
+from torchgrid.trainers.page.options import PlayOptions
+from torchgrid.trainers.page.packing import json_number
+from torchgrid.trainers.page.pictures import TileAtlas
+from torchgrid.trainers.page.runs import Inputs, Run
+from torchgrid.trainers.page.selection import ScoredPolicy, Selection, select_episodes
+from torchgrid.trainers.page.transcripts import read_evaluations
+from torchgrid.trainers.run import checkpoint
+from torchgrid.trainers.run.checkpoint import Checkpoint
+from torchgrid.trainers.run.user_code import resolve_algorithm, resolve_bonuses, resolve_network
+from torchgrid.trainers.run_files import kept_steps
+
+
+def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> EpisodeData:
+    """Return the episodes to show of every checkpoint and every transcript.
+
+    Raises:
+        InputError: The user's code can't be imported. Or no policy can be shown, and either the
+            options may be why, or there is nothing else to show.
+    """
+    options = _import_user_code(options)
+    failures: list[str] = []
+    policies: list[ScoredPolicy] = []
+    for run_index, run in enumerate(inputs.runs):
+        for contents in _load_checkpoints(run, options, failures):
+            name = f"{run.name} at step {contents['progress']['steps']:,}"
+            with _noting_failure(name, failures):
+                if options.seed is None:  # All runs play the levels of the first.
+                    options = replace(options, seed=contents["config"]["train"]["seed"])
+                policy = ScoredCheckpoint(contents, name, run_index, options)
+                if (
+                    options.steps == ("last",)
+                    and not run.checkpoint_files
+                    and kept_steps(run.folder)
+                ):
+                    policy.protocol += " To see this run's earlier checkpoints, add --steps all."
+                policies.append(policy)
+    for name, path in inputs.transcripts.items():
+        with _noting_failure(name, failures):
+            policies += read_evaluations(path, name, options.level_ids, options.settings)
+    if failures and not policies and (options.changes_what_is_played or not inputs.runs):
+        raise InputError(failures[0])
+
+    atlas = TileAtlas()
+    entries = []
+    blocks: list[EpisodeBlock] = []
+    selections = select_episodes(policies, options.episodes)
+    for policy, selection in zip(policies, selections, strict=True):
+        with _noting_failure(policy.name, failures):
+            entries.append(_record_policy(policy, selection, atlas, blocks))
+    notes += failures
+    return EpisodeData(entries, blocks, atlas.shape, atlas.to_png())
+
+
+def _import_user_code(options: PlayOptions) -> PlayOptions:
+    """Import each `module:Name` now, so that a mistyped one is an error and not a note."""
+    resolve_bonuses(options.bonus)  # This makes them known by name.
+    networks = options.network if isinstance(options.network, list | tuple) else [options.network]
+    algorithms = options.algo if isinstance(options.algo, list | tuple) else [options.algo]
+    return replace(
+        options,
+        network=[resolve_network(network) for network in networks],
+        algo=[resolve_algorithm(algorithm) for algorithm in algorithms],
+    )
+
+
+@contextlib.contextmanager
+def _noting_failure(name: str, failures: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        failures.append(f"{name} has no episodes: {error}")
+    except Exception as error:
+        failures.append(f"{name} has no episodes: {type(error).__name__}: {error}")
+
+
+def _load_checkpoints(run: Run, options: PlayOptions, failures: list[str]) -> Iterator[Checkpoint]:
+    """Yield each checkpoint that is asked for of a run, once."""
+    requests: list[tuple[Path, int | None]] = [(path, None) for path in run.checkpoint_files]
+    if run.is_whole:
+        steps = [step for step in options.steps if isinstance(step, int)]
+        if "all" in options.steps:
+            steps += kept_steps(run.folder)
+        requests += [(run.folder, step) for step in sorted(set(steps))]
+        if "all" in options.steps or "last" in options.steps:
+            requests.append((run.folder, None))
+
+    loaded_steps = set()
+    for path, step in requests:
+        contents = None
+        with _noting_failure(
+            run.name if step is None else f"{run.name} at step {step:,}", failures
+        ):
+            contents = checkpoint.load(path, step)
+        if contents is not None and contents["progress"]["steps"] not in loaded_steps:
+            loaded_steps.add(contents["progress"]["steps"])
+            yield contents
+
+
+def _record_policy(
+    policy: ScoredPolicy, selection: Selection, atlas: TileAtlas, blocks: list[EpisodeBlock]
+) -> PolicyEntry:
+    """Add the selected episodes to `blocks`, and return the policy's entry in the index."""
+    level_keys = policy.level_keys()
+    summaries = []
+    recordings = policy.record(selection.indices, atlas)
+    for index, recorded in zip(selection.indices, recordings, strict=True):
+        episode = policy.episodes[index]
+        summary = EpisodeSummary(
+            block=len(blocks),
+            level=level_keys[index],
+            level_id=str(episode.level_id),
+            task=episode.task,
+            mission=recorded.mission,
+            outcome=episode.outcome,
+            length=episode.length,
+            total_reward=json_number(episode.total_reward),
+        )
+        summaries.append(summary)
+        blocks.append(recorded.block)
+    return PolicyEntry(
+        name=policy.name,
+        run=policy.run_index,
+        selection=selection.description,
+        action_label=policy.action_label,
+        agent_names=policy.agent_names,
+        notes=list(dict.fromkeys(policy.notes)),
+        episodes=summaries,
+    )
