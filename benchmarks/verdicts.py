@@ -12,6 +12,7 @@ from scipy import special
 
 from benchmarks.harness import table
 from torchgrid.intervals import mean_interval
+from torchgrid.trainers.experiments.reports.curves import band_edges
 from torchgrid.trainers.experiments.reports.statistics import (
     Scores,
     compare_with_best,
@@ -119,7 +120,7 @@ def verdicts() -> str:
 
 
 def intervals() -> str:
-    """Make the table of how often an interval over seeds, or over episodes, holds the true mean."""
+    """Make the tables of how often an interval over seeds or episodes holds the true mean."""
     seed_counts = (2, 3, 5, 10)
     episode_counts = (10, 256)
     rows = []
@@ -132,7 +133,21 @@ def intervals() -> str:
         rows.append((kind, *(f"{fraction:.1%}" for fraction in fractions)))
     header = [f"{count} seeds" for count in seed_counts]
     header += [f"{count} episodes" for count in episode_counts]
-    return table(("intervals that hold the mean", *header), rows)
+    t_rows = []
+    for kind in KINDS:
+        fractions = [_t_interval_coverage(kind, seeds) for seeds in seed_counts]
+        t_rows.append((kind, *(f"{fraction:.1%}" for fraction in fractions)))
+    cautious = table(("cautious intervals that hold the mean", *header), rows)
+    student = table(("t intervals that hold the mean", *header[: len(seed_counts)]), t_rows)
+    return f"{cautious}\n\n{student}"
+
+
+def _t_interval_coverage(kind: str, seeds: int) -> float:
+    """Return how often the band `interval` of a report's figure holds the mean of one task."""
+    samples = Case(kind, seeds, groups=1).simulate(REPORTS)[:, 0, 0]
+    low, high = band_edges(samples.T, "interval")
+    true_mean = _true_mean(kind)
+    return ((low <= true_mean) & (true_mean <= high)).mean()
 
 
 def _episode_coverage(kind: str, episodes: int) -> float:

@@ -5,42 +5,38 @@ resolved values. Working out the recipe's own values takes the game, and so torc
 release may change them. So the run records them, and a report can then show every override.
 """
 
-from typing import Any, get_args
+from typing import Any
 
 from torch import nn
 
 from torchgrid.errors import InputError
 from torchgrid.game import MultiAgentGame
 from torchgrid.games import registry
-from torchgrid.trainers.config import bonuses, ini, layers
-from torchgrid.trainers.config.recipe import resolve_with_defaults
-from torchgrid.trainers.config.schema import Config, Train
+from torchgrid.trainers.config import algorithms, bonuses, ini, layers
+from torchgrid.trainers.config.recipe import recipe, resolve_with_defaults
+from torchgrid.trainers.config.schema import Config
+from torchgrid.trainers.config.settings import RolloutSettings
 from torchgrid.trainers.networks.traits import network_traits
 
-_RECIPE_NAMES = get_args(Train.model_fields["recipe"].annotation)
 # These keys of `[train]` say which defaults apply, or which run this is. No recipe chooses them.
-_IDENTIFYING_KEYS = ("format", "algo", "own_network", "seed", "label", "init")
+_IDENTIFYING_KEYS = ("format", "algo", "recipe", "own_network", "seed", "label", "init")
 
 
 def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
     """Return the entry, which holds only plain values.
 
     Returns:
-        `name` is the recipe's name. It is None if the algorithm's defaults are the same under
-        every recipe, as for evolution strategies. `values` has the text of each of the recipe's
-        values, by a name such as `ppo.gamma`. `priors` has a phrase for each kind of prior
-        knowledge in the network, and `bonuses_with_priors` names the bonuses that declare some.
+        `name` is the recipe's name. It is None if the algorithm takes no defaults from a recipe,
+        as with evolution strategies. `values` has the text of each of the recipe's values, by a
+        name such as `ppo.gamma`. `priors` has a phrase for each kind of prior knowledge in the
+        network, and `bonuses_with_priors` names the bonuses that declare some.
         `has_shaped_reward` says whether the game offers such a reward.
     """
-    values_by_recipe = {name: _recipe_values(config, name) for name in _RECIPE_NAMES}
-    values = values_by_recipe[config.train.recipe]
-    has_recipe = bool(values) and any(
-        _differ_in_section(values, other, config.train.algo) for other in values_by_recipe.values()
-    )
+    values = _recipe_values(config)
     game = registry.first_game(config.env.id)
     return {
-        "name": config.train.recipe if has_recipe else None,
-        "values": values if has_recipe else {},
+        "name": config.train.recipe if values else None,
+        "values": values,
         "priors": _list_priors(config, network),
         "bonuses_with_priors": [
             name for name in config.bonus_class_names() if bonuses.find(name).prior is not None
@@ -49,20 +45,18 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
     }
 
 
-def _recipe_values(config: Config, recipe_name: str) -> dict[str, str]:
-    """Return the values that a run of this task would have if it only named the recipe.
-
-    There are none if the algorithm refuses that recipe.
-    """
+def _recipe_values(config: Config) -> dict[str, str]:
+    """Return the values that a run of this task would have if it only named its recipe."""
     task_settings = {
         (section, key): setting
         for (section, key), setting in layers.from_config(config).items()
         if not _is_chosen_by_recipe(section, key)
     }
-    task_settings["train", "recipe"] = layers.Setting(recipe_name, layers.STORED)
     try:
+        if not _follows_recipe(layers.resolve(task_settings)):
+            return {}
         unchanged = resolve_with_defaults(task_settings)
-    except InputError:
+    except InputError:  # A user's algorithm may have defaults that are invalid without overrides.
         return {}
     return {
         f"{section}.{key}": ini.format_value(setting.value)
@@ -79,8 +73,12 @@ def _is_chosen_by_recipe(section: str, key: str) -> bool:
     return section not in ("eval", "log")
 
 
-def _differ_in_section(first: dict[str, str], second: dict[str, str], section: str) -> bool:
-    return any(first[name] != second.get(name) for name in first if name.startswith(f"{section}."))
+def _follows_recipe(config: Config) -> bool:
+    """Return whether the algorithm's defaults set every key that the recipe does."""
+    if not isinstance(config.algorithm, RolloutSettings):
+        return False
+    defaults = algorithms.find(config.train.algo).defaults(config)
+    return recipe(config).keys() <= defaults.keys()
 
 
 def _list_priors(config: Config, network: nn.Module) -> list[str]:

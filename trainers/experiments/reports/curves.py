@@ -70,7 +70,7 @@ def average_curves(
     edges = np.zeros((2, _NUM_POINTS))
     for weight, (sample,) in split_into_blocks(values):
         mean += weight * sample.mean(0)
-        edges += weight * _band_edges(sample, band)
+        edges += weight * band_edges(sample, band)
     complete_seeds = sorted(set.intersection(*(set(by_seed) for by_seed in values.values())))
     seeds = [np.mean([by_seed[seed] for by_seed in values.values()], 0) for seed in complete_seeds]
     seed_counts = {len(by_seed) for by_seed in values.values()}
@@ -86,7 +86,7 @@ def _thin_out(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.add.reduceat(x, starts) / counts, np.add.reduceat(y, starts) / counts
 
 
-def _band_edges(sample: np.ndarray, band: str) -> np.ndarray:
+def band_edges(sample: np.ndarray, band: str) -> np.ndarray:
     """Return the edges `[2, P]` of a band, from the seeds' values `[S, P]`."""
     num_seeds = len(sample)
     if band in ("seeds", "none") or num_seeds < 2:

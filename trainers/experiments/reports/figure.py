@@ -6,6 +6,7 @@ each task and x axis, or for the mean over the tasks if there are many.
 
 import math
 import textwrap
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,6 +55,7 @@ _COLUMN_WIDTH = 3.25  # of a paper with two columns
 _PAGE_WIDTH = 6.75
 _MIN_PANEL_WIDTH = 2.2
 _PANEL_HEIGHT = 2.0
+_Y_AXIS_WIDTH = 0.3
 _CHARACTER_WIDTH = 0.065  # a little over the mean
 _LEGEND_HANDLE_WIDTH = 0.6  # with the gaps around it
 
@@ -76,13 +78,17 @@ class _Panel(NamedTuple):
 
 def draw_curves(groups: list[Group], options: FigureOptions, out: Path) -> None:
     """Write the figure into the folder `out`, as `curves.png` and so on for each format."""
-    import matplotlib.style
-
-    # The user's own matplotlibrc could bring back Type 3 fonts, or run the names through TeX.
-    with matplotlib.style.context(["default", _STYLE]):
-        figure = make_figure(groups, options)
+    figure = make_figure(groups, options)
+    with _paper_style():
         for extension in options.formats:
             save_figure(figure, out / f"curves.{extension}", dpi=_DOTS_PER_INCH)
+
+
+def _paper_style() -> AbstractContextManager[None]:
+    """Replace the user's matplotlibrc, which could bring Type 3 fonts or run names through TeX."""
+    import matplotlib.style
+
+    return matplotlib.style.context(["default", _STYLE])
 
 
 def make_figure(groups: list[Group], options: FigureOptions) -> "Figure":
@@ -95,14 +101,15 @@ def make_figure(groups: list[Group], options: FigureOptions) -> "Figure":
     num_rows = math.ceil(len(panels) / num_columns)
     styles = {group.name: _line_style(index) for index, group in enumerate(groups)}
 
-    figure = Figure(figsize=(width, _PANEL_HEIGHT * num_rows), layout="constrained")
-    for index, panel in enumerate(panels):
-        plot = figure.add_subplot(num_rows, num_columns, index + 1)
-        _draw_panel(plot, panel, styles, options.band)
-        plot.set_title(_wrap(panel.title, width / num_columns - 0.3))
-        if index % num_columns == 0:
-            plot.set_ylabel(_wrap(title_of(options.metric), _PANEL_HEIGHT))
-    _add_legend(figure, panels, styles, options.band)
+    with _paper_style():
+        figure = Figure(figsize=(width, _PANEL_HEIGHT * num_rows), layout="constrained")
+        for index, panel in enumerate(panels):
+            plot = figure.add_subplot(num_rows, num_columns, index + 1)
+            _draw_panel(plot, panel, styles, options.band)
+            plot.set_title(_wrap(panel.title, width / num_columns - _Y_AXIS_WIDTH))
+            if index % num_columns == 0:
+                plot.set_ylabel(_wrap(title_of(options.metric), _PANEL_HEIGHT))
+        _add_legend(figure, panels, styles, options.band)
     return figure
 
 

@@ -194,7 +194,7 @@ def _read_curve_rows(
         else:
             notes.append(f"{run} has no curve, as [eval] curve_episodes is 0")
         return []
-    notes.append(f"{run} has no curve of its own, so that of its training episodes is drawn")
+    notes.append(f"{run} has no curve of its own, so that of its training episodes is used")
     return _curve_from_training(lines, window_episodes=config.env.num_envs)
 
 
