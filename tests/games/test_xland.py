@@ -283,8 +283,10 @@ def test_a_drawn_ruleset_is_told_solved_and_filmed(tmp_path):
         assert len(decode(tmp_path / f"{view}.mp4")) == 2
 
 
-def test_the_longest_ruleset_fits_its_caption():
+def test_the_longest_ruleset_fits_its_caption(monkeypatch):
     env = eager(ONE_ROOM, 512, benchmark="high")
     row = int((env.sim.world["rule_kind"] > 0).sum(1).argmax())
-    last_lines = env.render(env_id=row, caption=True)[-24:]
-    assert (last_lines == 255).all() and (env.sim.world["rule_kind"][row] > 0).sum() >= 14
+    caption = env.render(env_id=row, caption=True)
+    monkeypatch.setattr(torchgrid.render.text, "shorten", lambda lines, count: lines)
+    assert (env.render(env_id=row, caption=True) == caption).all()
+    assert (env.sim.world["rule_kind"][row] > 0).sum() >= 14

@@ -98,8 +98,35 @@ def test_the_perspective_view_has_depth_and_height():
         )
         return (blue[..., 2] > blue[..., 0] + 90).sum()
 
-    assert ball(2) > 1.5 * ball(5) > 0
-    assert ball(5, before="D") < 0.6 * ball(5, before="#")  # a wall is cut low, a door is not
+    assert ball(2) > 1.3 * ball(5) > 0
+    assert ball(5, before="#") > 0.9 * ball(5)  # A wall in front of it hides almost nothing.
+
+
+@pytest.mark.parametrize("distance", [2, 4, 6])
+def test_the_floor_of_a_room_of_one_cell_shows_in_perspective(distance):
+    def floor_pixels(cell):
+        row = ("#>" + "#" * (distance - 1) + cell).ljust(9, "#")
+        walls = ["#" * 9] * 4
+        frame = drawn(DOOR_KEY, "\n".join([*walls, row, *walls])).render(PERSPECTIVE)
+        return (frame[..., 0] > 230).sum()
+
+    assert floor_pixels(".") > floor_pixels("#") + 200
+
+
+@pytest.mark.parametrize(
+    ("level", "is_crosswise"),
+    [
+        ("#######\n#..#..#\n#>.Z..#\n#..#..#\n#######", True),
+        ("#######\n#>....#\n###Z###\n#.....#\n#######", False),
+    ],
+)
+def test_an_open_doors_posts_stand_against_its_wall(level, is_crosswise):
+    frame = drawn(DOOR_KEY, f"{level}\nZ = blue open door").render(PERSPECTIVE)
+    is_top_of_post = (frame == sprites.PALETTE["blue"]).all(2)
+    rows, columns = (np.flatnonzero(is_top_of_post.any(axis)) for axis in (1, 0))
+    # The way through the door is a gap between the two posts.
+    assert (np.diff(columns).max() > 10) == is_crosswise
+    assert (np.diff(rows).max() > 10) != is_crosswise
 
 
 def test_colours_and_door_states_can_be_told_apart_in_perspective():

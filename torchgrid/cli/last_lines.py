@@ -31,7 +31,7 @@ def print_for_seeds(folder: Path, arguments: argparse.Namespace) -> None:
 
 def _describe_mean_scores(runs: list[Path]) -> list[str]:
     """Return a line for each final score, with its mean and its range over the finished runs."""
-    from torchgrid.trainers.config import ini, layers
+    from torchgrid.trainers.experiments.reports.setups import read_config
     from torchgrid.trainers.run.log import has_success_rate
 
     final_rows = []
@@ -43,7 +43,7 @@ def _describe_mean_scores(runs: list[Path]) -> list[str]:
         return []
 
     scores = [("mean return", "eval/mean_return", ".3f")]
-    if has_success_rate(layers.resolve(ini.read_file(runs[0] / CONFIG_FILE))):
+    if has_success_rate(read_config(runs[0])):
         scores.insert(0, ("success", "eval/success_rate", ".1%"))
     seeds = "1 seed" if len(final_rows) == 1 else f"{len(final_rows)} seeds"
     lines = []
@@ -57,23 +57,21 @@ def _describe_mean_scores(runs: list[Path]) -> list[str]:
 
 
 def _describe_training(run: Path) -> str:
-    """Return the algorithm, recipe, bonuses and priors of a run, from its files."""
+    """Return the algorithm, recipe, bonuses and priors of a run, in the words of a report."""
     # These load torch, which `train` must not do before it has started its plotting process.
-    from torchgrid.trainers.config import ini, layers
-    from torchgrid.trainers.experiments.reports.results import read_record
-    from torchgrid.trainers.run.announcement import describe_method, list_changes, wrap
+    from torchgrid.trainers.experiments.reports import results, setups
+    from torchgrid.trainers.run.announcement import wrap
 
-    config = layers.resolve(ini.read_file(run / CONFIG_FILE))
-    recipe = read_record(run, notes=[]).get("recipe")
-    if recipe is None:  # An earlier release trained this seed.
-        return f"  with the settings in {run / CONFIG_FILE}"
-    method = describe_method(config, recipe["name"])
-    if recipe["name"] is not None and list_changes(config, recipe["values"]):
-        method += " and your changes"
-    bonuses = ", ".join(config.bonus_names()) or "none"
-    priors = ", ".join(recipe["priors"]) or "none"
-    lines = [f"by {method}", f"bonuses: {bonuses}; priors in the network: {priors}"]
-    return "\n".join(wrap(line, indent="  ") for line in lines)
+    config = setups.read_config(run)
+    setup = setups.make_setups(run, config, results.read_record(run, notes=[]))[0]
+    method = setups.describe_method(setup)
+    recipe = method.recipe.replace(" = ", "=")  # Then no line breaks within a setting.
+    lines = [
+        wrap(f"trained by {config.train.algo.upper()}; recipe: {recipe}"),
+        wrap(f"bonuses: {method.bonuses}", indent="  "),
+        wrap(f"priors: {method.priors}", indent="  "),
+    ]
+    return "\n".join(lines)
 
 
 def _view_command(folder: Path, arguments: argparse.Namespace) -> str:
@@ -88,4 +86,6 @@ def _view_command(folder: Path, arguments: argparse.Namespace) -> str:
         words += ["--network", arguments.network]
     if ":" in (arguments.algo or ""):  # A built-in algorithm goes by its bare name.
         words += ["--algo", arguments.algo]
+    for bonus in arguments.bonus or ():
+        words += ["--bonus", bonus]
     return shlex.join(words)

@@ -34,7 +34,9 @@ def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode, fold
     """Print a run's task, algorithm, recipe, bonuses and priors, and what the user has changed."""
     recipe = describe_recipe(config, algorithm.network)
     train = config.train
-    method = describe_method(config, recipe["name"])
+    method = train.algo.upper()
+    if recipe["name"] is not None:  # Some algorithms, such as evolution strategies, have none.
+        method += f" with the {recipe['name']} recipe"
     threads = "1 thread" if train.threads == 1 else f"{train.threads} threads"
 
     bonuses = list(algorithm.describe_bonuses(config))
@@ -50,7 +52,7 @@ def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode, fold
         user_roles.insert(0, "network")
     if user_roles:
         details.append(f"your own code: {', '.join(user_roles)}")
-    changes = list_changes(config, recipe["values"])
+    changes = _list_changes(config, recipe["values"])
     if changes:
         # With no recipe, some of these may be the algorithm's own defaults for the task.
         label = "settings" if recipe["name"] is None else "changed"
@@ -71,24 +73,19 @@ def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode, fold
     sys.stderr.write("\n".join(lines) + "\n")
 
 
-def describe_method(config: Config, recipe_name: str | None) -> str:
-    """Return a phrase such as "PPO with the tuned recipe". Some algorithms have no recipe."""
-    algorithm_name = config.train.algo.upper()
-    if recipe_name is None:
-        return algorithm_name
-    return f"{algorithm_name} with the {recipe_name} recipe"
-
-
-def list_changes(config: Config, recipe_values: Mapping[str, str]) -> list[str]:
+def _list_changes(config: Config, recipe_values: Mapping[str, str]) -> list[str]:
     """Return a text such as `ppo.gamma=0.9` for each setting that is not at its default.
 
     Args:
         config: The run's settings.
         recipe_values: The defaults that the run's recipe sets, as text, by name.
     """
+    # The defaults of a few keys, such as `view_size`, depend on the game.
+    only_game = layers.resolve(layers.read_flags({"env.id": config.env.id}))
+    default_layer = layers.default_layer(config) | layers.from_config(only_game)
     defaults = {
         f"{section}.{key}": ini.format_value(setting.value)
-        for (section, key), setting in layers.default_layer(config).items()
+        for (section, key), setting in default_layer.items()
     }
     defaults |= recipe_values
     changes = []

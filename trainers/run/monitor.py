@@ -168,12 +168,14 @@ class Monitor:
             _, highest_plausible_random_return = random_report.interval("return")
             if lowest_plausible_return > highest_plausible_random_return:
                 return
-            tqdm.write(
-                "torchgrid: this run is not clearly better than random play, with a mean return of "
-                f"{report.mean_return:.3f} against {random_report.mean_return:.3f}. "
-                f"Try {'; or '.join(self._list_ideas())}.",
-                file=sys.stderr,
-            )
+            first_idea, *other_ideas = self._list_ideas()
+            lines = [
+                "torchgrid: this run is not clearly better than random play",
+                f"  Its mean return is {report.mean_return:.3f}, against "
+                f"{random_report.mean_return:.3f}. Try {first_idea},",
+                *(f"  or {idea}," for idea in other_ideas),
+            ]
+            tqdm.write("\n".join(lines).removesuffix(",") + ".", file=sys.stderr)
 
     def _list_ideas(self) -> list[str]:
         train = self._config.train

@@ -66,7 +66,9 @@ class ProgressBar:
         if self._is_on_screen:
             self._bar = tqdm(mininterval=_SCREEN_REFRESH_SECONDS, **options)
         else:
-            self._bar = _LineByLine(mininterval=_FILE_REFRESH_SECONDS, leave=False, **options)
+            self._bar = _LineByLine(
+                mininterval=_FILE_REFRESH_SECONDS, leave=False, ascii=True, **options
+            )
 
         self._shows_details = (getattr(self._bar, "ncols", None) or 0) >= _COLUMNS_FOR_DETAILS
         if self._shows_details:

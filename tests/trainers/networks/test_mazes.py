@@ -233,7 +233,7 @@ def test_pqn_trains_the_maze_network_and_the_run_names_its_priors(tmp_path, caps
     own = {k.replace("ppo.", "pqn."): v for k, v in TINY.items()} | {"train.encoder": "maze"}
     rows = read_metrics(train(LOCAL, tmp_path, algo="pqn", settings=own))
     assert rows[0]["loss"] != rows[-1]["loss"] and "eval/success_rate" in rows[-1]
-    assert "priors: the maze network maps its views" in capsys.readouterr().err
+    assert "priors in the network: the maze network maps its views" in capsys.readouterr().err
 
 
 def test_dagger_refuses_a_task_that_decides_for_itself_who_wins():
