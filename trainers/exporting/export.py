@@ -158,11 +158,6 @@ def _load_original(contents: Checkpoint, user_code: UserCode, transform: Any) ->
     restored_transform = make_transformed_sim(contents, transform).transform
     transformed_sim = TransformedSim(sim, frozen_copy(restored_transform))
     policy = policy_from_checkpoint(contents, user_code, transformed_sim).cpu()
-    if transformed_sim.changes_rewards and policy.module.needs_previous_step:
-        raise InputError(
-            "can't export the policy: its network reads the previous reward, which the run's "
-            "transform changes. Train without one of the two"
-        )
     if not transformed_sim.transformed_fields:
         return _Original(policy, transformed_sim, None)
     exported_transform = frozen_copy(restored_transform)

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torchgrid.errors import InputError
 from torchgrid.game import Fields
@@ -68,9 +70,7 @@ class OnnxFormat:
         self._onnxruntime = import_extra("onnxruntime", extra="onnx")
 
     def serialise(self, program: ExportedProgram, description: str) -> bytes:
-        for node in program.graph.nodes:
-            node.target = _ONNX_SYNONYMS.get(node.target, node.target)
-        program.graph_module.recompile()
+        _simplify_for_onnx(program.graph_module)
         _, inputs = program.example_inputs
         onnx_program = torch.onnx.export(
             program,
@@ -100,6 +100,27 @@ class OnnxFormat:
             return dict(zip(output_names, map(torch.from_numpy, arrays), strict=True))
 
         return run
+
+
+def _simplify_for_onnx(module: GraphModule) -> None:
+    """Replace the operations that the converter to ONNX does not know, or converts wastefully."""
+    for node in list(module.graph.nodes):
+        node.target = _ONNX_SYNONYMS.get(node.target, node.target)
+        if _is_view_that_changes_nothing(node):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _is_view_that_changes_nothing(node: Node) -> bool:
+    """Recognise the `as_strided` of `fusion.materialize`, which ONNX would compute by a gather."""
+    if node.target is not torch.ops.aten.as_strided.default:
+        return False
+    view = node.meta["val"]  # A fake tensor, whose sizes may be symbolic.
+    base = node.all_input_nodes[0].meta["val"]
+    view_layout = (*view.shape, *view.stride(), view.storage_offset())
+    base_layout = (*base.shape, *base.stride(), base.storage_offset())
+    return view.dim() == base.dim() and statically_known_true(sym_eq(view_layout, base_layout))
 
 
 FORMATS: dict[str, Callable[[], Format]] = {".onnx": OnnxFormat, ".pt2": TorchExportFormat}
