@@ -15,8 +15,7 @@ from torchgrid.games import registry
 from torchgrid.games.minigrid import DoorKey, ObjectType, SquareTask, cells
 from torchgrid.games.minigrid.objects import object_table_for
 from torchgrid.testing import check_game
-from torchgrid.trainers import RolloutSettings
-from torchgrid.trainers.rollout.bonuses import NewObjects
+from torchgrid.trainers import NewObjects, RolloutSettings
 
 ICE = ObjectType("ice", walkable=True)
 COIN = ObjectType("coin", walkable=True, colours={"gold": (212, 175, 55)})

@@ -5,9 +5,9 @@ import torch
 
 from tests.gpu.helpers import assert_identical, gpu_and_cpu_envs
 from tests.helpers import DOOR_KEY
+from torchgrid.trainers import FirstVisit
 from torchgrid.trainers.config.settings import RolloutSettings
 from torchgrid.trainers.networks.maze import cell_classes, explored_map
-from torchgrid.trainers.rollout.bonuses import FirstVisit
 
 pytestmark = pytest.mark.cuda
 

@@ -23,6 +23,7 @@ from torchgrid.trainers.rollout.bonus_set import BonusSet
 from torchgrid.trainers.rollout.buffers import observation_buffers
 from torchgrid.trainers.rollout.new_cells import NewCells
 from torchgrid.trainers.rollout.rollout import Rollout
+from torchgrid.trainers.rollout.transformed import TransformedSim
 
 
 class RewardShaper:
@@ -40,6 +41,7 @@ class RewardShaper:
             raise InputError("the bonus for new cells takes one task, not a mixture")
         if settings.bonus:
             require_one_agent(sim.game, "the bonus for new cells")
+        self._sim = sim
         self._agent_count = sim.agents_per_env
         self._team_spirit = settings.team_spirit
         has_shaped_reward = "shaped_reward" in sim.setup.rules.result_keys
@@ -53,11 +55,12 @@ class RewardShaper:
         self._bonuses = bonuses
         self._game_observations: Fields = {}
         self._game_true_next: Fields = {}
-        if bonuses.by_name and self._game_sim is not sim:
+        if bonuses.by_name and isinstance(sim, TransformedSim):
             num_steps = settings.rollout_steps
             self._game_observations = observation_buffers(self._game_sim, num_steps + 1)
             if any(bonus.reads_true_next for bonus in bonuses.by_name.values()):
                 self._game_true_next = observation_buffers(self._game_sim, num_steps)
+                sim.keep_last_game_observations()
         self.needs_each_step = self._new_cells is not None or bool(self._game_observations)
 
         # Rewards are divided by this: the largest absolute reward so far, but at least 1.
@@ -71,7 +74,8 @@ class RewardShaper:
             for name, value in self._game_sim.observe().items():
                 self._game_observations[name][step] = value
         if self._game_true_next and step > 0:
-            for name, value in self._game_sim.last_observation().items():
+            assert isinstance(self._sim, TransformedSim)
+            for name, value in self._sim.last_game_observation().items():
                 self._game_true_next[name][step - 1] = value
 
     def shape(self, rollout: Rollout) -> Rollout:

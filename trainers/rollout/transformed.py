@@ -28,6 +28,19 @@ from torchgrid.game import Fields
 from torchgrid.render.viewer import Viewer
 
 
+class _BaseEnv(GridEnv):
+    """The environment behind a transform. On request it keeps its own latest observation."""
+
+    keeps_last_observation = False
+    last_observation: Fields
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        results = super()._step(tensordict)
+        if self.keeps_last_observation:  # TorchRL resets only after this call.
+            self.last_observation = {name: results[name].clone() for name in self.sim.sample}
+        return results
+
+
 class TransformedSim(Simulator):
     """A simulator whose observations and rewards pass through a TorchRL transform.
 
@@ -63,7 +76,8 @@ class TransformedSim(Simulator):
         self._did_auto_reset = False
 
         # `GridEnv` is the TorchRL form of a simulator. This one is never shown, so has no name.
-        base_env = GridEnv("", sim, Viewer(""))
+        base_env = _BaseEnv("", sim, Viewer(""))
+        self._base_env = base_env
         self._env = TransformedEnv(base_env, transform)
         if self._env.action_spec != base_env.action_spec:
             raise InputError("train(transform=) can't change the actions: use a network that does")
@@ -115,6 +129,14 @@ class TransformedSim(Simulator):
 
     def last_observation(self) -> Fields:
         return self._copy_observation(self._before_reset)
+
+    def keep_last_game_observations(self) -> None:
+        """Make `last_game_observation` available from the next step on."""
+        self._base_env.keeps_last_observation = True
+
+    def last_game_observation(self) -> Fields:
+        """Return what `last_observation` does, but as it was before the transform."""
+        return self._base_env.last_observation
 
     def get_state(self) -> TensorDict:
         """Take a snapshot. It leaves out the transform's own state, which its `state_dict` has."""

@@ -106,3 +106,38 @@ def test_transitions_are_those_of_a_torchrl_rollout():
     theirs = twin.rollout(12, lambda td: td.set("action", next(actions)), break_when_any_done=False)
     for key in data.keys(True, True):
         assert torch.equal(data[key], theirs[key]), key
+
+
+class TwoStates(torch.nn.Module):
+    """Counts the steps of an episode, and keeps a map, in a hidden state of two tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory_size = {"steps": 1, "map": (2, 3)}
+        self.logits = torch.nn.Parameter(torch.zeros(7))
+
+    def forward(self, observed, memory, starts):
+        steps = memory["steps"] * ~starts[0, :, None] + 1
+        logits = self.logits.expand(len(steps), -1)
+        return logits, steps[:, 0], {"steps": steps, "map": memory["map"] - 1}
+
+
+def test_transitions_have_the_hidden_state_in_its_declared_form():
+    sim = eager(SMALL_DOOR_KEY, 4, max_steps=5).sim
+    collector = Collector(sim, TwoStates(), RolloutSettings(rollout_steps=7))
+    data = torch.cat([collector.transitions()[0] for _ in range(2)], 1)
+    assert data["next", "memory", "steps"][0, :, 0].tolist() == [t % 5 + 1 for t in range(14)]
+    assert data["memory", "map"].shape == (4, 14, 2, 3)
+    assert data["memory", "map"][0, :, 0, 0].tolist() == [-t for t in range(14)]
+    assert (data["memory"][:, 1:] == data["next", "memory"][:, :-1]).all()
+
+
+def test_a_stored_hidden_state_replays_the_rest_of_its_sequence():
+    sim = eager(SMALL_DOOR_KEY, 4, max_steps=5).sim
+    network = Network(sim, recurrent=True)
+    data, rollout = Collector(sim, network, RolloutSettings(rollout_steps=9)).transitions()
+    sequence = data[:, 3:].transpose(0, 1)
+    observed = {name: sequence[name].flatten(0, 1) for name in sim.sample}
+    _, value, memory = network(observed, sequence["memory"][0], sequence["is_init"][..., 0])
+    torch.testing.assert_close(value.view(6, 4), rollout.value[3:])
+    torch.testing.assert_close(memory, data["next", "memory"][:, -1])

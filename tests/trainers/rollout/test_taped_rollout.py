@@ -23,11 +23,13 @@ def collect_four(env_id, num_threads, own=None, **settings):
     torch.manual_seed(0)  # for the weights of a user's network
     with threads.using(num_threads, by_slices=True):
         learner, _ = learner_for(env_id, own, **SETTINGS | settings)
+        learner.collector._buffers.keep_true_next()
         rollouts = []
         for _ in range(4):
             rollout = learner.collector.collect()
             tensors = {k: v for k, v in vars(rollout).items() if isinstance(v, torch.Tensor)}
             tensors |= rollout.observed | {f"results/{k}": v for k, v in rollout.results.items()}
+            tensors |= {f"true_next/{k}": v for k, v in rollout.true_next_observed.items()}
             rollouts.append({name: value.clone() for name, value in tensors.items()})
             for parameter in learner.network.parameters():
                 parameter.data.mul_(1.5)

@@ -1,4 +1,4 @@
-"""The exploration bonuses, and the scaling of rewards."""
+"""The bonuses for visits, objects and cells, and the scaling of rewards."""
 
 import collections
 import copy
@@ -16,9 +16,9 @@ from torchgrid.games import registry
 from torchgrid.games.minigrid import Empty
 from torchgrid.games.minigrid.layout import Layout
 from torchgrid.trainers import ppo
-from torchgrid.trainers.config import layers
+from torchgrid.trainers.bonuses.new_objects import count_bits
+from torchgrid.trainers.config import bonuses, layers
 from torchgrid.trainers.config.recipe import resolve_with_defaults
-from torchgrid.trainers.rollout.bonuses import BONUSES, count_bits, describe_bonuses
 from torchgrid.trainers.run.factory import make_algorithm
 
 NUM_ENVS, STEPS = 5, 7
@@ -27,7 +27,7 @@ NUM_ENVS, STEPS = 5, 7
 @pytest.mark.parametrize("name", ["first_visit", "rare_visit"])
 def test_a_bonus_equals_its_plain_form_across_rollouts(name):
     random = torch.Generator().manual_seed(0)
-    bonus = BONUSES[name](eager(DOOR_KEY, NUM_ENVS).sim, ppo.Settings())
+    bonus = bonuses.find(name)(eager(DOOR_KEY, NUM_ENVS).sim, ppo.Settings())
     keys = fold_in(torch.randint(9, (10 * STEPS + 1, NUM_ENVS), generator=random), 1)
     starts = torch.rand(keys.shape, generator=random) < 0.1
     seen, counts = [{key} for key in keys[0].tolist()], collections.Counter()
@@ -54,7 +54,7 @@ def test_the_bonus_is_in_the_rewards_and_never_in_the_returns():
 
 
 def test_new_objects_pays_once_for_each_kind_in_an_episode():
-    bonus = BONUSES["new_objects"](eager(DOOR_KEY, 1).sim, ppo.Settings(object_weight=1))
+    bonus = bonuses.find("new_objects")(eager(DOOR_KEY, 1).sim, ppo.Settings(object_weight=1))
     key, locked, opened, wall = (5, 4, 0), (4, 4, 2), (4, 4, 0), (2, 5, 0)
     shown = [[], [wall], [key, locked], [key], [opened], [key], [], [locked]]
     seen = torch.zeros(len(shown), 1, 7, 7, 3, dtype=torch.uint8)
@@ -191,8 +191,10 @@ def test_count_bits_equals_pythons():
 
 
 def test_each_bonus_is_described_with_what_it_knows():
-    settings = ppo.Settings(explore="first_visit, new_objects", bonus=0.1)
-    assert describe_bonuses(settings) == [
+    flags = {"env.id": DOOR_KEY, "ppo.explore": "first_visit, new_objects", "ppo.bonus": 0.1}
+    config = layers.resolve(layers.read_flags(flags))
+    assert config.bonus_names() == ["first_visit", "new_objects", "new_cells"]
+    assert ppo.PPO.describe_bonuses(config) == [
         "first_visit (from observations)",
         "new_objects (from observations, and a prior: which of MiniGrid's cells are objects)",
         "new cells (from the agent's position in the state)",
