@@ -30,6 +30,8 @@ from .networks.memory import MinGRU as MinGRU
 from .networks.memory import StackedCells as StackedCells
 from .networks.network import Network as Network
 from .networks.observation import ObservationEncoder as ObservationEncoder
+from .page.document import Page as Page
+from .page.viewing import view as view
 from .rollout.agent_batch import AgentBatch as AgentBatch
 from .rollout.choice import Choice as Choice
 from .rollout.choice import EpsilonGreedy as EpsilonGreedy
