@@ -86,7 +86,7 @@ def _score_cells(row: Row, metric: str) -> list[str]:
     return [
         _wrap(_escape(row.group.name), _NAME_WIDTH),
         _format_numbers(row.format_mean(metric)),
-        _wrap(_format_numbers(row.format_seeds(metric)), _SEEDS_WIDTH),
+        _wrap(rf"\footnotesize {_format_numbers(row.format_seeds(metric))}", _SEEDS_WIDTH),
     ]
 
 
@@ -101,7 +101,7 @@ def _format_row(cells: list[str]) -> str:
 
 def _format_notes(summary: Summary) -> str:
     notes = [_escape("Mean ± standard error of the final values of the seeds.")]
-    notes += summary.format_verdicts(_emphasise, _escape)
+    notes += summary.format_verdicts(_emphasise, _format_numbers)
     notes += [_describe_method(group, summary) for group in summary.groups]
     return "\n".join([r"\par\smallskip{\footnotesize\raggedright", *notes, r"\par}"])
 

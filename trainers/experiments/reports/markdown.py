@@ -8,7 +8,10 @@ _LEGEND = (
     "The table gives the mean ± the standard error of the seeds' final values. Each task weighs "
     "the same. Steps and CPU-seconds are medians, and leave out compiling and evaluation."
 )
-_ERROR_RATE = "If all the groups are equal, at most 5% of reports say that any two differ."
+_ERROR_RATE = (
+    "A gap of a few standard errors is no proof with few seeds, so go by the verdicts above. If "
+    "all the groups are equal, at most 5% of reports say that any two differ."
+)
 # An underscore inside a word, as in `learning_rate`, has no meaning in Markdown.
 _MARKDOWN_SYNTAX = re.compile(r"([\\`*|<>\[\]&$~]|\b_|_\b)")
 

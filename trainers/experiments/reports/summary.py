@@ -120,7 +120,10 @@ class Summary:
         means = f"{number(mean_over(higher, tasks))} against {number(mean_over(lower, tasks))}"
         evidence = f"The mean {title_of(self.metric)} is {means}, a difference of {number(gap)}"
         if not math.isnan(low):
-            evidence += f" (95% interval: {number(low)} to {number(high)})"
+            interval = "95% interval"
+            if len(self.pairs) > 1:
+                interval += ", adjusted for several groups"
+            evidence += f" ({interval}: {number(low)} to {number(high)})"
         return f"{scope}: {pair.comparison.reason}. {evidence}."
 
 
