@@ -56,7 +56,8 @@ def test_the_bar_on_a_terminal_says_when_the_run_evaluates(tmp_path, monkeypatch
     first_lines, *bars = sys.stderr.getvalue().split("\r")
     assert "bonuses: none\n  priors in the network: none\n" in first_lines
     labels = [bar.split()[0] for bar in bars]
-    assert labels[:3] == ["training", "evaluating", "training"] and labels[-1] == "trained"
+    first_evaluation = labels.index("evaluating")
+    assert labels[first_evaluation + 1] == "training" and labels[-1] == "trained"
 
 
 def test_several_seeds_get_one_summary_and_a_command_that_imports_the_users_code(

@@ -154,12 +154,12 @@ def test_a_torchrl_recurrent_policy_keeps_its_state_and_its_mode():
 
 
 def test_regret_and_the_expert_beside_the_agent(tmp_path):
-    options = {"max_steps": 40, "video_dir": tmp_path, "select": "regret", "frame_size": 200}
+    options = {"max_steps": 40, "video_dir": tmp_path, "select": "regret", "frame_size": 240}
     report = evaluator("MiniGrid-Empty-5x5-v0", 16, **options).run()
     scores = report.per_episode
     assert scores["optimal_return"].tolist() == pytest.approx([1 - 0.9 * 5 / 40] * 16)
     assert scores["regret"][report.filmed[0]] == (scores["optimal_return"] - scores["return"]).max()
-    on_the_goal = decode(report.videos[0])[-1][120:160, 324:364].astype(int)
+    on_the_goal = decode(report.videos[0])[-1][144:192, 388:436].astype(int)
     assert (np.abs(on_the_goal - sprites.PALETTE["pastel green"]).max(2) < 20).sum() > 80
 
 

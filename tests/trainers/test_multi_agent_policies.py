@@ -138,6 +138,7 @@ def test_ppo_says_that_its_critic_overrides_global_state(tmp_path):
         train(FORAGING, tmp_path / "run", settings=SHORT | {"env.global_state": True})
 
 
+@pytest.mark.draws
 @pytest.mark.parametrize(
     ("env_id", "has_success"), [(DOOR_KEY, True), (FORAGING, True), (RWARE, False)]
 )

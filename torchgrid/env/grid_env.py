@@ -371,7 +371,7 @@ class GridEnv(EnvBase):
             draw_traces: Draw the agent's path, through its positions in this episode's frames.
             env_id: The environment's index in the batch, or up to 64 indices to tile.
             agent_id: The agent to follow, if there are several. None is the one that moves next.
-            caption: Add the step, return, mission and what is carried.
+            caption: Add the mission, step, return, what is carried and the level's id.
             replay: A recorded `Episode` of the same level. Its agent is drawn too, in pastel green.
 
         Returns:

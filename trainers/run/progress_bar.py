@@ -70,7 +70,8 @@ class ProgressBar:
                 mininterval=_FILE_REFRESH_SECONDS, leave=False, ascii=True, **options
             )
 
-        self._shows_details = (getattr(self._bar, "ncols", None) or 0) >= _COLUMNS_FOR_DETAILS
+        columns = self._bar.format_dict["ncols"] or 0  # A file has no width.
+        self._shows_details = columns >= _COLUMNS_FOR_DETAILS
         if self._shows_details:
             self._bar.bar_format = bar_format.replace("{postfix}", ", {rate_fmt}{postfix}")
 
