@@ -10,7 +10,7 @@ one of a rollout's E * A environments.
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from torchgrid.engine.sim import Sim
 from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.game import Fields, MultiAgentGame
+from torchgrid.trainers.bonuses.bonus import Bonus
 from torchgrid.trainers.config import bonuses as bonus_table
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import RolloutSettings
@@ -38,6 +39,13 @@ CollectorState = dict[str, Any]
 """What `Collector.state_dict` returns."""
 
 _PER_AGENT_FIELDS = ("observation", "action_mask", "reward", "shaped_reward")
+
+
+class RecomputedBonus(NamedTuple):
+    """One bonus on some episodes."""
+
+    rewards: Tensor  # [T, E, A]
+    has_value_head: bool  # If so, it is no part of the reward that the network's value is of.
 
 
 class _StateDictReader(Restorer):
@@ -71,8 +79,10 @@ def read_collector_state(contents: Checkpoint) -> CollectorState:
     return states[0]
 
 
-def recompute_bonuses(config: Config, state: CollectorState, replay: Replay) -> dict[str, Tensor]:
-    """Return each exploration bonus of a run by its name, as `[T, E, A]`.
+def recompute_bonuses(
+    config: Config, state: CollectorState, replay: Replay
+) -> dict[str, RecomputedBonus]:
+    """Return each exploration bonus of a run, by its name.
 
     Args:
         config: The run's config.
@@ -94,7 +104,13 @@ def recompute_bonuses(config: Config, state: CollectorState, replay: Replay) -> 
 
     with global_generators.preserved(sim.device):
         global_generators.seed_all(config.train.seed, sim.device)
-        shaper = _restore_shaper(sim, config, settings, state)
+        bonuses = [
+            bonus_table.find(name).create(sim, config.bonus_settings(name), settings)
+            for name in config.bonus_class_names()
+        ]
+        bonus_set = BonusSet(sim, settings, bonuses, has_value_heads=True)
+        shaper = RewardShaper(sim, settings, bonus_set)
+        _restore(shaper, bonuses, state, sim.num_envs)
         # The bonus for new cells reads the simulator at each step, and any other sees its end.
         first_step = 0 if shaper.needs_each_step else step_count
         for step in range(first_step, step_count + 1):
@@ -102,19 +118,19 @@ def recompute_bonuses(config: Config, state: CollectorState, replay: Replay) -> 
                 live.copy_(replay.states[name][step])
             shaper.record_step(step)
         with torch.no_grad():
-            bonuses = shaper.shape(_make_rollout(replay, sim)).bonuses
-    return {name: bonuses[name].unflatten(1, (episode_count, -1)) for name in config.bonus_names()}
+            rewards = shaper.shape(_make_rollout(replay, sim)).bonuses
+    return {
+        name: RecomputedBonus(
+            rewards[name].unflatten(1, (episode_count, -1)), name in bonus_set.with_value_head
+        )
+        for name in config.bonus_names()
+    }
 
 
-def _restore_shaper(
-    sim: Simulator, config: Config, settings: RolloutSettings, state: CollectorState
-) -> RewardShaper:
-    """Make the run's bonuses for a smaller batch, and give them what the run's had learnt."""
-    bonuses = [
-        bonus_table.find(name).create(sim, config.bonus_settings(name), settings)
-        for name in config.bonus_class_names()
-    ]
-    shaper = RewardShaper(sim, settings, BonusSet(sim, settings, bonuses, has_value_heads=True))
+def _restore(
+    shaper: RewardShaper, bonuses: list[Bonus], state: CollectorState, env_count: int
+) -> None:
+    """Give a shaper's bonuses what the run's had learnt, although the batches differ in size."""
     initial = {path: tensor.clone() for path, tensor in _find_tensors(bonuses).items()}
     shaper.load_state_dict(state | {"visited": shaper.state_dict()["visited"]})
 
@@ -122,14 +138,13 @@ def _restore_shaper(
     # episodes that are not these, so it gets its initial values back.
     run_env_count = len(state["starts"])
     for path, tensor in _find_tensors(bonuses).items():
-        had_one_per_env = path in initial and initial[path].shape[:1] == (sim.num_envs,)
+        had_one_per_env = path in initial and initial[path].shape[:1] == (env_count,)
         has_run_size = tensor.shape[:1] == (run_env_count,)
-        if had_one_per_env and has_run_size and run_env_count != sim.num_envs:
+        if had_one_per_env and has_run_size and run_env_count != env_count:
             tensor.data = initial[path]
-    return shaper
 
 
-def _find_tensors(bonuses: list[Any]) -> dict[str, Tensor]:
+def _find_tensors(bonuses: list[Bonus]) -> dict[str, Tensor]:
     """Return every tensor that a checkpoint holds of the bonuses, by its path of attributes."""
     roots = Roots({f"bonus {index}": bonus for index, bonus in enumerate(bonuses)})
     graph = ObjectGraph(roots, CodeIndex(bonuses))

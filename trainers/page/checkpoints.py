@@ -7,6 +7,7 @@ starts eager, so nothing waits for the compiler.
 
 import contextlib
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -19,12 +20,17 @@ from torchgrid.engine.recording.policy_outputs import PolicyOutputs
 from torchgrid.errors import InputError
 from torchgrid.evaluation.evaluator import Evaluator
 from torchgrid.evaluation.report import Report
-from torchgrid.game import Fields, Game, MultiAgentGame
+from torchgrid.game import Game, MultiAgentGame
 from torchgrid.observe import sprites
 from torchgrid.trainers.config import layers
 from torchgrid.trainers.config.level_choice import LevelChoice
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.page.bonuses import CollectorState, read_collector_state, recompute_bonuses
+from torchgrid.trainers.page.bonuses import (
+    CollectorState,
+    RecomputedBonus,
+    read_collector_state,
+    recompute_bonuses,
+)
 from torchgrid.trainers.page.contents import AgentSteps, EpisodeBlock, Outcome, Series
 from torchgrid.trainers.page.options import PlayOptions
 from torchgrid.trainers.page.packing import pack_array, pack_indices, pack_json, pack_probabilities
@@ -48,8 +54,9 @@ _ACTION_LABELS = {
     "score": "Scores that the algorithm selects by",
     None: "Actions",
 }
-_VALUE_LABEL = "the network's estimate of the discounted training reward: scaled, with any bonuses"
-_BONUS_LABEL = "recomputed from the checkpoint, at full weight, before any annealing"
+_VALUE_LABEL = "of the training reward: scaled, with bonuses"
+_BONUS_LABEL = "recomputed, before annealing"
+_SEPARATE_BONUS_LABEL = f"{_BONUS_LABEL}; it has a value head of its own, which is not plotted"
 _REWARD_SERIES = {  # by the key of a step's results
     "reward": ("Reward", "the game's own, for this step's action"),
     "shaped_reward": ("Shaped reward", "the game's own, before any weight; no part of the return"),
@@ -63,7 +70,7 @@ class ScoredCheckpoint(ScoredPolicy):
         contents: The checkpoint.
         name: What the page calls it.
         run_index: Its run's index in the table.
-        options: How to play.
+        options: How to play. Its `seed` must be set.
 
     Raises:
         InputError: The user's code is missing, or the weights don't fit the task.
@@ -72,6 +79,7 @@ class ScoredCheckpoint(ScoredPolicy):
     def __init__(
         self, contents: Checkpoint, name: str, run_index: int, options: PlayOptions
     ) -> None:
+        assert options.seed is not None
         self.name = name
         self.run_index = run_index
         self.notes = []
@@ -79,7 +87,8 @@ class ScoredCheckpoint(ScoredPolicy):
 
         trained_config = checkpoint.read_config(contents)
         config = _make_config(trained_config, options)
-        levels = _choose_levels(contents, trained_config, config, options)
+        with self._noting_warnings():
+            levels = _choose_levels(contents, trained_config, config, options)
         transformed_sim = None
         if "transform" in contents["own_parts"]:
             if options.transform is None:
@@ -89,7 +98,7 @@ class ScoredCheckpoint(ScoredPolicy):
         self._evaluator = Evaluator(
             config.env.id,
             options.pick_from,
-            seed=options.seed or 0,
+            seed=options.seed,
             greedy=config.eval.greedy,
             keep_outputs=True,
             level_ids=options.level_ids,
@@ -98,7 +107,8 @@ class ScoredCheckpoint(ScoredPolicy):
         )
         sim = self._evaluator.env.sim
         user_code = select_user_code(contents, options.network, options.algo)
-        policy = policy_from_checkpoint(contents, user_code, transformed_sim or sim)
+        with self._noting_warnings():
+            policy = policy_from_checkpoint(contents, user_code, transformed_sim or sim)
         report = self._evaluator.score(policy.to(config.env.device))
 
         self.episodes = _list_episodes(self._evaluator, report)
@@ -144,6 +154,17 @@ class ScoredCheckpoint(ScoredPolicy):
         return [recorded[index] for index in indices]
 
     @contextlib.contextmanager
+    def _noting_warnings(self) -> Iterator[None]:
+        """Repeat on the page any warning, such as that a test split is not held out."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=1)
+            if warning.category is UserWarning:
+                self.notes.append(f"Warning: {warning.message}.")
+
+    @contextlib.contextmanager
     def _noting_missing_bonuses(self) -> Iterator[None]:
         """Turn any error, which may come from a user's bonus, into a note below each episode."""
         try:
@@ -157,7 +178,7 @@ class ScoredCheckpoint(ScoredPolicy):
         self,
         episode: Episode,
         replayed: Replay,
-        bonuses: Fields,
+        bonuses: dict[str, RecomputedBonus],
         column: int,
         pictures: EpisodePictures,
     ) -> EpisodeBlock:
@@ -181,8 +202,9 @@ class ScoredCheckpoint(ScoredPolicy):
             for key, (name, label) in _REWARD_SERIES.items():
                 if key in replayed.results:
                     series.append(_make_series(name, label, of_agent(replayed.results[key], agent)))
-            for name, values in bonuses.items():
-                series.append(_make_series(f"Bonus {name}", _BONUS_LABEL, of_agent(values, agent)))
+            for name, bonus in bonuses.items():
+                label = _SEPARATE_BONUS_LABEL if bonus.has_value_head else _BONUS_LABEL
+                series.append(_make_series(f"Bonus {name}", label, of_agent(bonus.rewards, agent)))
             steps = AgentSteps(
                 boards=pack_indices(pictures.boards[agent]),
                 observations=pack_indices(pictures.observations[agent]),

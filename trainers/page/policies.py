@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.trainers.page.checkpoints import ScoredCheckpoint
 from torchgrid.trainers.page.contents import EpisodeBlock, EpisodeData, EpisodeSummary, PolicyEntry
 from torchgrid.trainers.page.options import PlayOptions
@@ -20,7 +20,7 @@ from torchgrid.trainers.page.transcripts import read_evaluations
 from torchgrid.trainers.run import checkpoint
 from torchgrid.trainers.run.checkpoint import Checkpoint
 from torchgrid.trainers.run.user_code import resolve_algorithm, resolve_bonuses, resolve_network
-from torchgrid.trainers.run_files import kept_steps
+from torchgrid.trainers.run_files import CHECKPOINT_FILE, kept_steps
 
 
 def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> EpisodeData:
@@ -33,9 +33,11 @@ def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> E
     options = _import_user_code(options)
     failures: list[str] = []
     policies: list[ScoredPolicy] = []
+    user_code_roles: set[str] = set()
     for run_index, run in enumerate(inputs.runs):
         for contents in _load_checkpoints(run, options, failures):
             name = f"{run.name} at step {contents['progress']['steps']:,}"
+            user_code_roles |= _list_user_code(contents)
             with _noting_failure(name, failures):
                 if options.seed is None:  # All runs play the levels of the first.
                     options = replace(options, seed=contents["config"]["train"]["seed"])
@@ -52,6 +54,14 @@ def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> E
             policies += read_evaluations(path, name, options.level_ids, options.settings)
     if failures and not policies and (options.changes_what_is_played or not inputs.runs):
         raise InputError(failures[0])
+    given_code = {
+        "network": options.network,
+        "bonus": options.bonus,
+        "transform": options.transform,
+    }
+    for role, code in given_code.items():
+        if code not in (None, []) and role not in user_code_roles:
+            warn_no_effect(role, f"no run that is shown had a {role} of yours")
 
     atlas = TileAtlas()
     entries = []
@@ -67,13 +77,27 @@ def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> E
 def _import_user_code(options: PlayOptions) -> PlayOptions:
     """Import each `module:Name` now, so that a mistyped one is an error and not a note."""
     resolve_bonuses(options.bonus)  # This makes them known by name.
-    networks = options.network if isinstance(options.network, list | tuple) else [options.network]
-    algorithms = options.algo if isinstance(options.algo, list | tuple) else [options.algo]
     return replace(
         options,
-        network=[resolve_network(network) for network in networks],
-        algo=[resolve_algorithm(algorithm) for algorithm in algorithms],
+        network=[resolve_network(network) for network in _as_list(options.network)],
+        algo=[resolve_algorithm(algorithm) for algorithm in _as_list(options.algo)],
     )
+
+
+def _as_list(one_or_several: object) -> list[object]:
+    if one_or_several is None:
+        return []
+    return list(one_or_several) if isinstance(one_or_several, list | tuple) else [one_or_several]
+
+
+def _list_user_code(contents: Checkpoint) -> set[str]:
+    """Return the arguments of `train`, such as "network", by which a run got the user's code."""
+    roles = set(contents["own_parts"])
+    if contents["own_network"]:
+        roles.add("network")
+    if contents["config"]["train"].get("bonuses"):
+        roles.add("bonus")
+    return roles
 
 
 @contextlib.contextmanager
@@ -104,6 +128,8 @@ def _load_checkpoints(run: Run, options: PlayOptions, failures: list[str]) -> It
             run.name if step is None else f"{run.name} at step {step:,}", failures
         ):
             contents = checkpoint.load(path, step)
+        if contents is None and step is None and (run.folder / CHECKPOINT_FILE).exists():
+            run.has_damaged_checkpoint = True
         if contents is not None and contents["progress"]["steps"] not in loaded_steps:
             loaded_steps.add(contents["progress"]["steps"])
             yield contents

@@ -40,12 +40,14 @@ class Run:
         name: What the page calls it.
         is_whole: Whether the user named its folder, or a folder above it.
         checkpoint_files: Those of its checkpoint files that the user named.
+        has_damaged_checkpoint: Whether a checkpoint exists that could not be loaded.
     """
 
     folder: Path
     name: str = ""
     is_whole: bool = False
     checkpoint_files: list[Path] = field(default_factory=list)
+    has_damaged_checkpoint: bool = False
 
 
 @dataclass

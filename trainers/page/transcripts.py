@@ -122,7 +122,9 @@ class TranscriptEvaluation(ScoredPolicy):
             series=[Series(name="Reward", label="as the transcript has it", values=rewards)],
         )
         exchanges = [
-            Exchange(prompt=step["prompt"], answer=step["answer"], readable=step["readable"])
+            Exchange(
+                prompt=step["prompt"], answer=step["answer"], readable=step.get("readable", True)
+            )
             for step in steps
         ]
         block = EpisodeBlock(

@@ -87,9 +87,15 @@ def view(
     inputs = find_inputs([Path(path).expanduser() for path in paths], notes)
     table = make_table(inputs.runs, notes)
     if options.episodes > 0:
+        if not inputs.runs:
+            for name in sorted(given_arguments.keys() & {"pick_from", "steps", "seed"}):
+                warn_no_effect(name, "a transcript's episodes have been played already")
         from torchgrid.trainers.page.policies import record_policies  # This imports torch.
 
         episode_data = record_policies(inputs, options, notes)
+        for run, row in zip(inputs.runs, table, strict=True):
+            if run.has_damaged_checkpoint:
+                row["status"] = "damaged"
     else:
         for name in [*given_arguments, *inputs.transcripts]:
             warn_no_effect(name, "no episodes are shown")

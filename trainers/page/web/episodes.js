@@ -20,9 +20,12 @@ class EpisodesScreen {
     this.listed = []; // the episodes that pass the filters, in order
     this.current = undefined;
     setOptions(byId("policy"), INDEX.policies.map((policy, index) => [index, policy.name]));
-    byId("policy").value = INDEX.policies.findLastIndex(({ run }) => run === INDEX.policies[0].run);
+    const firstRun = INDEX.policies[0].run; // Its last checkpoint is shown first.
+    byId("policy").value = INDEX.policies.findLastIndex((policy) => policy.run === firstRun);
 
-    byId("policy").addEventListener("change", () => this.showPolicy(episodeOnLevel(this.policy, this.current)));
+    byId("policy").addEventListener("change", () => {
+      this.showPolicy(episodeOnLevel(this.policy, this.current)); // This stays on the same level.
+    });
     byId("rival").addEventListener("change", () => this.showPolicy(this.current));
     byId("agent").addEventListener("change", () => this.open(this.current, this.player.step));
     byId("outcome").addEventListener("change", () => this.showList(this.current));
@@ -91,7 +94,8 @@ class EpisodesScreen {
     const episodes = this.policy.episodes;
     this.listed = episodes.filter((summary) => this.passesFilters(summary)).sort(compareEpisodes);
     byId("episode-list").replaceChildren(...this.listed.map((summary) => this.makeItem(summary)));
-    byId("episode-count").textContent = `${this.listed.length} of ${counted(episodes.length, "episode")}`;
+    const total = counted(episodes.length, "episode");
+    byId("episode-count").textContent = `${this.listed.length} of ${total}`;
     const summary = this.listed.includes(preferred) ? preferred : this.listed[0];
     this.open(summary, summary === this.current ? this.player.step : 0);
   }
@@ -100,12 +104,16 @@ class EpisodesScreen {
     const outcome = element("span", { class: summary.outcome }, summary.outcome);
     const length = element("span", { class: "muted" }, counted(summary.length, "step"));
     const beside = episodeOnLevel(this.rival, summary);
-    const detail = beside === undefined ? summary.mission : `beside: ${beside.outcome}`;
+    const details = [
+      `return ${formatShort(summary.total_reward)}`,
+      beside === undefined ? summary.mission : `beside: ${beside.outcome}`,
+    ];
+    const title = `${summary.mission}\nlevel ${summary.level_id} of ${summary.task}`;
     const button = element(
       "button",
-      { type: "button", title: `${summary.mission}\nlevel ${summary.level_id} of ${summary.task}` },
+      { type: "button", title },
       element("span", { class: "spread" }, outcome, length),
-      element("span", { class: "fine" }, `return ${formatShort(summary.total_reward)} · ${detail}`),
+      element("span", { class: "fine" }, details.filter(Boolean).join(" · ")),
     );
     button.addEventListener("click", () => this.open(summary, 0));
     return element("li", {}, button);

@@ -115,7 +115,8 @@ class Exchange {
 }
 
 function makePanelHeader(policy, summary) {
-  const scores = ` · ${counted(summary.length, "step")} · return ${formatNumber(summary.total_reward)}`;
+  const length = counted(summary.length, "step");
+  const scores = ` · ${length} · return ${formatNumber(summary.total_reward)}`;
   const outcome = element("span", { class: summary.outcome }, summary.outcome);
   const result = element("span", { class: "result" }, outcome, scores);
   return element("header", { class: "spread" }, element("h2", {}, policy.name), result);
@@ -130,7 +131,7 @@ class Panel {
     if (episode.boards !== null) {
       this.pictures = [
         new Picture(episode.boards, "board", "Board"),
-        new Picture(episode.observations, "observation", "What the agent observes"),
+        new Picture(episode.observations, "observation", "Observation"),
       ];
     }
     const actionBars = new ActionBars(episode, policy.action_label);

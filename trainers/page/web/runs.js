@@ -99,24 +99,29 @@ class Curves {
   }
 }
 
-/** A column has a `title` and a function for a run's `value`. A column of numbers has a `format`. */
-function tableColumns() {
-  const columns = [
-    { title: "run", value: (run) => run.name },
-    { title: "success", value: (run) => run.success_rate, format: formatPercent },
-    { title: "return", value: (run) => run.mean_return, format: formatNumber },
-    { title: "scored on", value: (run) => run.scored_on },
-    { title: "steps", value: (run) => run.steps, format: formatShort },
-    { title: "task", value: (run) => run.task },
-    { title: "recipe", value: (run) => run.recipe },
-    { title: "bonuses", value: (run) => run.bonuses },
-    { title: "priors", value: (run) => run.priors },
-    { title: "seed", value: (run) => run.seed },
-  ];
-  for (const name of INDEX.differing_settings) {
-    columns.push({ title: name, value: (run) => run.settings[name] ?? null });
-  }
-  return columns;
+// A column has a `title` and a function for a run's `value`. A column of numbers has a `format`.
+const SCORE_COLUMNS = [
+  { title: "run", value: (run) => run.name },
+  { title: "success", value: (run) => run.success_rate, format: formatPercent },
+  { title: "return", value: (run) => run.mean_return, format: formatNumber },
+  { title: "steps", value: (run) => run.steps, format: formatShort },
+  { title: "seed", value: (run) => run.seed },
+];
+const SETTING_COLUMNS = INDEX.differing_settings.map((name) => ({
+  title: name,
+  value: (run) => run.settings[name] ?? null,
+}));
+// Each of these moves above the table if it is the same in every run.
+const TEXT_COLUMNS = [
+  { title: "task", value: (run) => run.task },
+  { title: "recipe", value: (run) => run.recipe },
+  { title: "bonuses", value: (run) => run.bonuses },
+  { title: "priors", value: (run) => run.priors },
+  { title: "scored on", value: (run) => run.scored_on },
+];
+
+function isSameInEveryRun(column) {
+  return new Set(INDEX.runs.map(column.value)).size === 1;
 }
 
 const NATURAL_ORDER = new Intl.Collator("en", { numeric: true });
@@ -133,7 +138,12 @@ class RunsScreen {
     this.watch = watch;
     this.hiddenRuns = new Set();
     this.curves = new Curves(this.hiddenRuns);
-    this.columns = tableColumns();
+    const differingColumns = TEXT_COLUMNS.filter((column) => !isSameInEveryRun(column));
+    this.columns = [...SCORE_COLUMNS, ...SETTING_COLUMNS, ...differingColumns];
+    for (const column of TEXT_COLUMNS.filter(isSameInEveryRun)) {
+      const value = element("dd", {}, column.value(INDEX.runs[0]) ?? NO_VALUE);
+      byId("shared").append(element("div", {}, element("dt", {}, column.title), value));
+    }
     this.rows = new Map(INDEX.runs.map((run, index) => [run, this.makeRow(run, index)]));
     this.header = element("tr", {}, ...this.columns.map((column) => this.makeHeading(column)));
     this.header.firstChild.after(element("td"));
@@ -142,7 +152,7 @@ class RunsScreen {
 
     let note = "The scores are those that each run logged, on its own levels.";
     if (INDEX.differing_settings.length > 0) {
-      note += " The columns after the seed are the settings in which the runs differ.";
+      note += " The columns after the seed are what the runs differ in.";
       note += ` A setting is ${NO_VALUE} where it follows from the recipe, or had no effect.`;
     }
     byId("table-note").textContent = note;
