@@ -1,4 +1,4 @@
-"""Training on BabyAI's hard tasks, for the tables of docs/mazes.md.
+"""Training on BabyAI's hard tasks, for the tables of docs/mazes.md and docs/babyai.md.
 
 The runs are kept in `runs/mazes`, so a second call does only what is left.
 """
@@ -9,6 +9,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 
 import torchgrid
 from benchmarks.harness import IMAGES, RUNS, table
@@ -28,6 +29,8 @@ _ONCE = "--eval.interval 1e12 --eval.videos 0"  # Evaluate only at the end.
 _SHORT = f"BossLevel {_DAGGER} --train.total-steps 2e6 {_ONCE} --eval.curve-episodes 0"
 COMMANDS = {
     "boss": f"BossLevel {_DAGGER} --train.total-steps 2e7",
+    "general": f"BossLevel {_DAGGER} --train.recipe general --train.total-steps 2e7 {_ONCE} "
+    "--eval.curve-episodes 0",
     "paper": f"{','.join(_PAPER)} {_DAGGER} --train.total-steps 1e7 --env.weights {_WEIGHTS} "
     f"{_ONCE} --eval.curve-episodes 0",
     "pickup": f"Pickup {_DAGGER} --train.total-steps 2e6 {_ONCE}",
@@ -94,10 +97,6 @@ def boss_kinds() -> str:
     evaluator = Evaluator("BabyAI-BossLevel-v0", 512)
     scores = evaluator.score(load_policy(FOLDER / "boss")).per_episode
     missions = evaluator.missions()
-    successes = collections.defaultdict(list)
-    for mission, success in zip(missions, scores["success"].tolist(), strict=True):
-        for kind in _kinds_of(mission):
-            successes[kind].append(success)
 
     shutil.copy(FOLDER / "boss" / "curve.png", IMAGES / "boss_curve.png")
     # The video shows a success of moderate length, on a mission of several clauses.
@@ -114,9 +113,32 @@ def boss_kinds() -> str:
         caption=True,
         frame_size=352,
     )
+    return _success_by_kind(missions, scores["success"].tolist())
+
+
+def general_boss() -> str:
+    """Make the tables of the general network on BossLevel: its result, and that by mission."""
+    metrics = final_metrics("general")
+    policy = load_policy(FOLDER / "general")
+    greedy = Evaluator("BabyAI-BossLevel-v0", 512, greedy=True).score(policy).per_episode
+    greedy_success = f"{greedy['success'].float().mean():.3f}"
+    row = f"{metrics['step'] / 1e6:.0f} M", *_cost_and_success(metrics), greedy_success
+    header = "steps", "CPU-minutes", "success, with sampled actions", "with the likeliest actions"
+
+    evaluator = Evaluator("BabyAI-BossLevel-v0", 512)
+    successes = evaluator.score(policy).per_episode["success"].tolist()
+    return f"{table(header, [row])}\n\n{_success_by_kind(evaluator.missions(), successes)}"
+
+
+def _success_by_kind(missions: Sequence[str], successes: Sequence[bool]) -> str:
+    """Make the table of the success rate for each kind of mission."""
+    outcomes_by_kind = collections.defaultdict(list)
+    for mission, success in zip(missions, successes, strict=True):
+        for kind in _kinds_of(mission):
+            outcomes_by_kind[kind].append(success)
     rows = [
         (kind, len(outcomes), f"{statistics.mean(outcomes):.2f}")
-        for kind, outcomes in sorted(successes.items())
+        for kind, outcomes in sorted(outcomes_by_kind.items())
     ]
     return table(("the mission has", "levels", "success"), rows)
 

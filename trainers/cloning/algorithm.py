@@ -52,8 +52,15 @@ _MAZE_NETWORK_DEFAULTS = {
     "train.hidden": (128, 128, 128),
     "train.layer_norm": True,
 }
+_FILM_DEFAULTS = {
+    "train.encoder": "film",
+    "train.hidden": (128, 128, 128),
+    "train.memory": "gru",
+    "train.layer_norm": True,
+    "train.previous": True,
+}
 _MAZE_NETWORK_VIEW_SIZE = 7
-_MAZE_SAMPLES_PER_THREAD = 256  # The maze network is large, so few samples keep a thread busy.
+_SAMPLES_PER_THREAD = 256  # With the maze network or film, few samples keep a thread busy.
 
 
 class CloningWeights(NamedTuple):
@@ -91,12 +98,15 @@ class Cloning(Algorithm):
     slices_batches = True  # `Collector` and `Updater` give each thread a slice of a batch.
     accepted_user_code = ()  # It takes none of `train`'s sampler, transform, parts, reward or loss.
     supports_multi_agent = False
+    learns_values = True
     not_saved = ("demos",)  # Checkpoints skip them, and a resume reads their folders again.
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         if not _settings_in(config).dagger:
             return _DEFAULTS
+        if _uses_film(config):
+            return _DEFAULTS | _DAGGER_DEFAULTS | _FILM_DEFAULTS
         if _suits_maze_network(config):
             return _DEFAULTS | _DAGGER_DEFAULTS | _MAZE_NETWORK_DEFAULTS
         return _DEFAULTS | _DAGGER_DEFAULTS
@@ -107,10 +117,10 @@ class Cloning(Algorithm):
 
     @classmethod
     def useful_threads(cls, config: Config) -> int:
-        if config.train.encoder != "maze":
+        if config.train.encoder not in ("maze", "film"):
             return super().useful_threads(config)
         minibatch_size = config.env.num_envs * config.ppo.rollout_steps // config.ppo.minibatches
-        return max(1, minibatch_size // _MAZE_SAMPLES_PER_THREAD)
+        return max(1, minibatch_size // _SAMPLES_PER_THREAD)
 
     @classmethod
     def data_files(cls, config: Config) -> dict[str, DataFile]:
@@ -218,6 +228,20 @@ def _settings_in(config: Config) -> CloningSettings:
     return config.algorithm
 
 
+def _uses_film(config: Config) -> bool:
+    """Return whether the user has chosen the encoder "film", or the recipe "general" chooses it."""
+    if "encoder" in config.train.model_fields_set:
+        return config.train.encoder == "film"
+    if config.train.recipe != "general" or config.env.encoding != "symbolic":
+        return False
+    return _all_follow_instructions(config)
+
+
+def _all_follow_instructions(config: Config) -> bool:
+    tasks = registry.task_ids(config.env.id)
+    return all(registry.find(str(task)).follows_instructions for task in tasks)
+
+
 def _suits_maze_network(config: Config) -> bool:
     """Return whether every task is BabyAI's, with its usual view and moves.
 
@@ -233,7 +257,7 @@ def _suits_maze_network(config: Config) -> bool:
     # These options select other actions, move by compass directions, or make actions random.
     if "actions" in game_options or "compass" in game_options or game_options.get("slip"):
         return False
-    return all(registry.find(str(task)).follows_instructions for task in registry.task_ids(env.id))
+    return _all_follow_instructions(config)
 
 
 def _loss_with_logit_check(num_actions: int, min_logits: int) -> Loss:

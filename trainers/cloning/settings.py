@@ -27,6 +27,8 @@ class CloningSettings(Settings):
         "ppo.minibatches",
         "ppo.learning_rate",
         "ppo.anneal",
+        "ppo.weight_decay",
+        "ppo.warmup_updates",
         "ppo.gamma",
         "ppo.value_weight",
         "ppo.max_grad_norm",

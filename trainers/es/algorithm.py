@@ -94,6 +94,10 @@ class ES(Algorithm):
     @classmethod
     def make_environments(cls, config: Config, make_sim: Callable[[int], Simulator]) -> Simulator:
         assert isinstance(config.algorithm, EsSettings)
+        if config.train.encoder == "film":
+            raise InputError(
+                "ES can't perturb the layers of the film encoder: choose another [train] encoder"
+            )
         population = config.algorithm.population
         if population % (2 * ranks.size()) != 0:
             raise InputError(

@@ -140,6 +140,12 @@ def unique_of_selected(values: Tensor, selection: Tensor, limit: int) -> tuple[T
     return torch.from_numpy(unique), torch.from_numpy(inverse)
 
 
+def unique_small(values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Compute `values.unique(return_inverse=True)` on the CPU, for whole numbers below `limit`."""
+    unique, inverse = _unique_small(values.long().numpy(), limit)
+    return torch.from_numpy(unique), torch.from_numpy(inverse)
+
+
 def _unique_small(values: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Compute `np.unique(values, return_inverse=True)` for whole numbers below `limit`.
 

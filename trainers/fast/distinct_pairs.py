@@ -12,25 +12,32 @@ from torch.nn import functional
 from torchgrid.trainers.fast.deduplication import (
     group_duplicates,
     hash_observations,
-    unique_of_selected,
+    unique_small,
 )
 from torchgrid.trainers.fast.embedding_bags import traced_embedding_sum
-from torchgrid.trainers.fast.layer_structure import layer_structure
+from torchgrid.trainers.fast.layer_structure import LayerStructure, layer_structure
 from torchgrid.trainers.fast.tracing import current_trace
 
 _MIN_SIZE = 2  # A tracer must know that a size is not 1, as such a dimension would broadcast.
 
 
-def apply_to_cells(layer: nn.Module, ids: Tensor, missions: Tensor) -> Tensor:
+def apply_to_cells(
+    layer: nn.Module, original_structure: LayerStructure, ids: Tensor, missions: Tensor
+) -> Tensor:
     """Compute `layer(ids, missions)`, which is `[B, cells, width]`.
 
     Args:
-        layer: Its output for a cell depends only on that cell's id and on the mission's words.
+        layer: Its output for a cell depends only on that cell's id and on the mission's words. It
+            must also take ids `[1, cells]`, which then hold for every mission.
+        original_structure: The layer's structure when it was made. If it has changed since, as it
+            does with a new hook, the layer is called on the whole batch.
         ids: Int32 `[B, cells]`.
         missions: Int64 `[B, L]`.
     """
-    # Finding duplicates would make a GPU synchronise with the host. A hook must see the real batch.
-    if current_trace() is None or not ids.is_cpu or layer_structure(layer).is_customised:
+    # Finding duplicates would make a GPU synchronise with the host.
+    if current_trace() is None or not ids.is_cpu:
+        return layer(ids, missions)
+    if not layer_structure(layer).allows_shortcuts(original_structure):
         return layer(ids, missions)
     distinct_ids, distinct_missions, rows = torch.ops.torchgrid.distinct_pairs(ids, missions)
     table = layer(distinct_ids, distinct_missions).flatten(0, 1)
@@ -41,7 +48,7 @@ def _distinct_pairs(ids: Tensor, missions: Tensor) -> tuple[Tensor, Tensor, Tens
     """Pair each of the `M` distinct missions with each of the `U` distinct ids.
 
     Returns:
-        The ids `[M, U]`; the missions `[M, words]`, without the padding that all of them have; and
+        The ids `[1, U]`; the missions `[M, words]`, without the padding that all of them have; and
         the index of each cell's pair among the `M * U`, as int32 `[B, cells]`.
     """
     used_positions = missions.sum(0).nonzero()
@@ -50,15 +57,15 @@ def _distinct_pairs(ids: Tensor, missions: Tensor) -> tuple[Tensor, Tensor, Tens
     first_indices, mission_index = group_duplicates(hash_observations({"mission": missions}))
     distinct_missions = missions[_pad_to_min_size(first_indices)]
 
-    every_id = torch.arange(int(ids.max()) + 1)
-    distinct_ids, id_index = unique_of_selected(every_id, ids, limit=len(every_id))
+    distinct_ids, id_index = unique_small(ids, limit=int(ids.max()) + 1)
     distinct_ids = _pad_to_min_size(distinct_ids.int())
 
     rows = mission_index[:, None] * len(distinct_ids) + id_index
-    return distinct_ids.repeat(len(distinct_missions), 1), distinct_missions, rows.contiguous()
+    return distinct_ids[None], distinct_missions, rows.contiguous()
 
 
 def _pad_to_min_size(values: Tensor) -> Tensor:
+    """Append zeros to the last dimension, if it is too short."""
     return functional.pad(values, (0, max(0, _MIN_SIZE - values.shape[-1])))
 
 
@@ -66,7 +73,7 @@ def _distinct_pairs_shapes(ids: Tensor, missions: Tensor) -> tuple[Tensor, Tenso
     context = torch.library.get_ctx()
     num_missions, num_ids, length = (context.new_dynamic_size(min=_MIN_SIZE) for _ in range(3))
     return (
-        ids.new_empty(num_missions, num_ids),
+        ids.new_empty(1, num_ids),
         missions.new_empty(num_missions, length),
         ids.new_empty(ids.shape),
     )

@@ -18,6 +18,7 @@ from torchgrid.errors import InputError
 from torchgrid.trainers.fast.codes import cell_ids, one_hot_cells
 from torchgrid.trainers.fast.distinct_pairs import apply_to_cells
 from torchgrid.trainers.fast.layer_lookups import one_hot_linear
+from torchgrid.trainers.fast.layer_structure import layer_structure
 from torchgrid.trainers.networks.encoders import orthogonal_linear
 from torchgrid.trainers.networks.inputs import Inputs
 
@@ -39,16 +40,19 @@ class WordEncoder(nn.Module):
 
     def __init__(self, num_words: int, key_width: int, value_width: int) -> None:
         super().__init__()
-        self._widths = [key_width, value_width]
         self.embedding = nn.Parameter(torch.randn(num_words, _WORD_WIDTH))
-        self.convolution = nn.Linear(_WORD_WIDTH, _WORD_WINDOW * sum(self._widths), bias=False)
+        self.key_kernel = nn.Linear(_WORD_WIDTH, _WORD_WINDOW * key_width, bias=False)
+        self.value_kernel = nn.Linear(_WORD_WIDTH, _WORD_WINDOW * value_width, bias=False)
         self.order_embedding = nn.Linear(_WORD_WIDTH, _ORDER_WIDTH, bias=False)
-        self.from_prefix = orthogonal_linear(_ORDER_WIDTH, value_width, gain=0.5)
+        self.from_prefix = nn.Linear(_ORDER_WIDTH, value_width, bias=False)
+        nn.init.orthogonal_(self.from_prefix.weight, gain=0.5)
         self.from_sentence = orthogonal_linear(_ORDER_WIDTH, value_width, gain=0.1)
 
     def forward(self, missions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the keys and the values, each `[M, L, width]`, of missions `[M, L]`."""
-        keys, values = self._convolve(missions).split(self._widths, 2)
+        windows = _word_windows(missions)
+        keys = self._convolve(self.key_kernel, windows)
+        values = self._convolve(self.value_kernel, windows)
         is_word = (missions != 0)[:, :, None]
         order = functional.embedding(missions, self.order_embedding(self.embedding))
         order = order * is_word / math.sqrt(_ORDER_WIDTH)
@@ -56,20 +60,15 @@ class WordEncoder(nn.Module):
         values = values + self.from_sentence(order.sum(1))[:, None]
         return keys, values * is_word
 
-    def _convolve(self, missions: Tensor) -> Tensor:
-        """Compute the convolution as a sum of table rows, one for each word of the window.
+    def _convolve(self, kernel: nn.Linear, windows: Tensor) -> Tensor:
+        """Compute a convolution as a sum of table rows, one for each word of the window.
 
         The vocabulary is small, so this takes far less arithmetic than `nn.Conv1d`.
         """
-        num_missions, length = missions.shape
-        table = self.convolution(self.embedding) / math.sqrt(_WORD_WINDOW)
-        table = table.view(-1, sum(self._widths))  # a row for each word at each offset
-        offsets = torch.arange(_WORD_WINDOW, device=missions.device)
-        positions = torch.arange(length, device=missions.device)[:, None] + offsets
-        padded = functional.pad(missions, (_WORD_WINDOW // 2, _WORD_WINDOW // 2))
-        rows = padded[:, positions] * _WORD_WINDOW + offsets  # [M, L, window]
-        sums = one_hot_linear(rows.flatten(0, 1).int(), table)
-        return sums.view(num_missions, length, table.shape[1])
+        width = kernel.out_features // _WORD_WINDOW
+        table = kernel(self.embedding).view(-1, width) / math.sqrt(_WORD_WINDOW)
+        sums = one_hot_linear(windows.flatten(0, 1), table)
+        return sums.view(*windows.shape[:2], width)
 
 
 class CellModulation(nn.Module):
@@ -86,10 +85,16 @@ class CellModulation(nn.Module):
         self.embedding = orthogonal_linear(inputs.channels, _CELL_WIDTH)
 
     def forward(self, ids: Tensor, missions: Tensor) -> Tensor:
-        """Return `[M, cells, width]`, for `cell_ids` `[M, cells]` and missions `[M, L]`."""
+        """Return the features `[M, cells, width]`.
+
+        Args:
+            ids: The result of `cell_ids`, `[M, cells]`. It may be `[1, cells]` for all missions.
+            missions: `[M, L]`.
+        """
         keys, values = self.words(missions)
         queries = functional.embedding(ids, one_hot_cells(ids.device, self._classes, keys.dtype))
-        weights = torch.sigmoid(torch.bmm(queries, keys.mT) + _SCORE_BIAS)  # [M, cells, L]
+        scores = torch.bmm(queries.expand(keys.shape[0], -1, -1), keys.mT)  # [M, cells, L]
+        weights = torch.sigmoid(scores + _SCORE_BIAS)
         scale, shift = torch.bmm(weights, values).chunk(2, 2)
         features = self.embedding(queries)
         return (features + scale * features + shift).relu()
@@ -116,17 +121,29 @@ class Film(nn.Module):
         self.modulation = CellModulation(inputs)
         self.spatial_maps = nn.Parameter(_cosine_maps(inputs.rows, inputs.columns))
         self.merge = orthogonal_linear(len(self.spatial_maps) * _CELL_WIDTH, width, gain=1)
+        self._original_structure = layer_structure(self.modulation)
 
     def forward(self, observation: Tensor, mission: Tensor) -> Tensor:
         ids = cell_ids(observation, self._classes)  # [B, cells]
         # This is `self.modulation(ids, mission)`, without the work that would be repeated.
-        cells = apply_to_cells(self.modulation, ids, mission.long())
+        cells = apply_to_cells(self.modulation, self._original_structure, ids, mission.long())
         # Equal cells share one unit of weight. Otherwise the commonest would drown out the rest.
         counts = cells.new_zeros(ids.shape[0], math.prod(self._classes))
         counts = counts.scatter_add(1, ids.long(), torch.ones_like(ids, dtype=cells.dtype))
         cells = cells / counts.gather(1, ids.long())[:, :, None]
         pooled = functional.linear(cells.mT, self.spatial_maps)  # [B, channels, maps]
         return self.merge(pooled.flatten(1))
+
+
+def _word_windows(missions: Tensor) -> Tensor:
+    """List the words around each word, as int32 `[M, L, window]`.
+
+    Each entry numbers a word together with its offset in the window.
+    """
+    offsets = torch.arange(_WORD_WINDOW, device=missions.device)
+    positions = torch.arange(missions.shape[1], device=missions.device)[:, None] + offsets
+    padded = functional.pad(missions, (_WORD_WINDOW // 2, _WORD_WINDOW // 2))
+    return (padded[:, positions] * _WORD_WINDOW + offsets).int()
 
 
 def _cosine_maps(rows: int, columns: int) -> Tensor:
