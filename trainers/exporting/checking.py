@@ -21,7 +21,7 @@ _OTHER_BATCH_SIZES = (1, 2, 7, 300)
 
 def require_same_outputs(
     run_export: Callable[[Fields], Fields], policy: NetworkPolicy, examples: list[Example]
-) -> dict[str, float]:
+) -> None:
     """Compare an export with the original, on every example and at several batch sizes.
 
     Both get the original's hidden state at each step, and their next hidden states are compared.
@@ -30,9 +30,6 @@ def require_same_outputs(
         run_export: Computes the export's outputs from its inputs.
         policy: The original.
         examples: Consecutive steps of the original's episodes.
-
-    Returns:
-        The largest absolute difference in each output.
 
     Raises:
         InputError: An output differs by more than the tolerance, or is NaN.
@@ -43,15 +40,12 @@ def require_same_outputs(
     for batch_size in _OTHER_BATCH_SIZES:
         cases.append((last_step, last_example.select(torch.arange(batch_size) % num_samples)))
 
-    largest_differences: dict[str, float] = {}
     for step, example in cases:
         expected_outputs = run_original(policy, example)
         outputs = run_export(example.inputs)
         for name, expected in expected_outputs.items():
             place = f"at step {step} with a batch of {len(expected)}"
-            difference = _compare(name, outputs[name], expected, place)
-            largest_differences[name] = max(difference, largest_differences.get(name, 0.0))
-    return largest_differences
+            _require_close(name, outputs[name], expected, place)
 
 
 def require_repeatable(policy: NetworkPolicy, example: Example) -> None:
@@ -65,8 +59,8 @@ def require_repeatable(policy: NetworkPolicy, example: Example) -> None:
             )
 
 
-def _compare(name: str, actual: Tensor, expected: Tensor, place: str) -> float:
-    """Return the largest difference in one output, or raise an `InputError` if it is too large."""
+def _require_close(name: str, actual: Tensor, expected: Tensor, place: str) -> None:
+    """Compare one output. `place` says for the error message which example it came from."""
     if expected.isnan().any():
         raise InputError(f"the original's `{name}` has a NaN {place}")
     if actual.shape != expected.shape:
@@ -78,10 +72,9 @@ def _compare(name: str, actual: Tensor, expected: Tensor, place: str) -> float:
     differences = torch.where(actual == expected, 0, (actual - expected).abs())
     magnitudes = expected.abs().nan_to_num(posinf=0)
     tolerances = (_RELATIVE_TOLERANCES[name] * magnitudes).clamp(min=TOLERANCE)
-    largest_difference = float(differences.max())
     if not (differences <= tolerances).all():
+        largest_difference = float(differences.max())
         raise InputError(
             f"its `{name}` would differ from the original's by {largest_difference:.2g} {place}, "
             f"and {TOLERANCE:g} is allowed"
         )
-    return largest_difference

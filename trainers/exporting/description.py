@@ -45,7 +45,8 @@ _TEMPLATE_MEANING = (
     "word that each number stands for."
 )
 _SYMBOLIC_LAYOUTS = {
-    "objects": "Each cell as [x, y, (object type, colour, state)], like MiniGrid's `image`.",
+    "objects": "Each cell as [x, y, (object type, colour, state)], like MiniGrid's `image`. "
+    "The types 0, 1 and 10 are unseen, empty and the agent, and a task's `codes` has the others.",
     "layers": "Planes of zeros and ones, [plane, row, column]: one for each agent, and then one "
     "for each layer.",
 }
