@@ -34,7 +34,7 @@ class BonusSet:
     Args:
         sim: The environments.
         settings: The algorithm's settings.
-        given: Bonuses that exist already. One whose name is in `explore` takes that place.
+        instances: Bonuses that exist already. One whose name is in `explore` takes that place.
         has_value_heads: Whether the caller gives a value head to each bonus with a `discount`.
 
     Attributes:
@@ -49,10 +49,10 @@ class BonusSet:
         self,
         sim: Simulator,
         settings: RolloutSettings,
-        given: Sequence[Bonus],
+        instances: Sequence[Bonus],
         has_value_heads: bool,
     ) -> None:
-        given_by_name = _name_bonuses(given)
+        given_by_name = _name_bonuses(instances)
         self.by_name: dict[str, Bonus] = {}
         for name in dict.fromkeys([*settings.explore, *given_by_name]):
             if name in given_by_name:

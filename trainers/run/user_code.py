@@ -198,7 +198,8 @@ def resolve_bonuses(bonus: UserBonuses | None) -> dict[str, type[Bonus]]:
     if bonus is None:
         return {}
     by_name: dict[str, type[Bonus]] = {}
-    for reference in bonus if isinstance(bonus, list | tuple) else [bonus]:
+    references = bonus if isinstance(bonus, list | tuple) else [bonus]
+    for reference in references:
         bonus_class = _find_bonus_class(reference)
         name = bonus_table.register(bonus_class)
         if name in by_name:

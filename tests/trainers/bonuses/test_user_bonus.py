@@ -2,10 +2,12 @@
 
 import collections
 import csv
+import multiprocessing
 import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -29,6 +31,7 @@ from torchgrid.trainers import (
     load_policy,
     report,
     train,
+    train_seeds,
 )
 from torchgrid.trainers.config import algorithms, bonuses, ini, layers
 from torchgrid.trainers.config.effects import without_effect
@@ -172,12 +175,36 @@ def test_the_bonus_of_the_manual_is_swept_killed_resumed_and_compared_with_plain
     assert not torch.equal(saved_weights(plain), saved_weights(whole))
 
     bonuses._user_bonuses.clear()
+    assert not cli.main(["export", "killed", "--out", "policy.pt2"])
+    assert not cli.main(["view", "both", "--out", "page.html"])
     assert not cli.main(["report", "both", "--out", "report"])
     text = Path("report/report.md").read_text()
-    assert "surprise" in text and "plain" in text
+    assert re.search(r"\| plain[^|]*\| surprise \|", text)
+    assert re.search(r"\| plain[^|]*\| none \|", text)
+
+
+def test_worker_processes_train_a_bonus_that_they_cant_import(tmp_path):
+    class Local(Bonus):
+        class Settings(Settings):
+            weight: float = 1.0
+
+        def forward(self, rollout):
+            return torch.full(rollout.done.shape, self.settings.weight)
+
+    settings = QUICK | ONE_UPDATE | {"local.weight": 3}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        train_seeds(ROOM, [0], tmp_path, bonus=Local, settings=settings, executor=executor)
+    assert read_metrics(tmp_path / "seed-0")[-1]["bonus/local"] == 3
 
 
 # Settings.
+
+
+def test_the_help_lists_a_bonuss_settings(capsys):
+    with pytest.raises(SystemExit):
+        cli.parse(["train", "--bonus", f"{__name__}:Counting", "--bonus", "rnd", "--help"])
+    text = capsys.readouterr().out
+    assert "--counting.is-noisy true" in text and "--rnd.weight" in text
 
 
 def test_a_key_without_effect_gets_a_warning(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import ROOM, SMALL_DOOR_KEY
+from tests.helpers import DOOR_KEY, ROOM, SMALL_DOOR_KEY
 from tests.trainers.helpers import Tempered, learner_for
 from tests.trainers.run.helpers import saved_weights, train_quickly, untimed_metrics
 from torchgrid import InputError
@@ -97,6 +97,15 @@ def test_a_head_works_with_agents_mixtures_and_level_replay(env_id, settings):
     learner = learner_with(Constant, env_id, **settings)
     losses = [learner.update(0)[1]["bonus/constant/value_loss"] for _ in range(2)]
     assert min(losses) > 0
+
+
+@pytest.mark.compiled
+def test_a_head_is_compiled_and_leaves_the_rollout_on_tapes():
+    settings = {"env.compile": True, "env.num_envs": 256, "ppo.rollout_steps": 32}
+    learner = learner_with(Constant, DOOR_KEY, **settings)
+    learner.update(0)
+    assert learner.value_heads["constant"].updater.ran_compiled()
+    assert learner.collector._taped_rollout is not None
 
 
 def test_a_head_resumes(tmp_path):
