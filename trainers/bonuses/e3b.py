@@ -46,9 +46,9 @@ class E3B(Bonus):
         ridge: float = Field(0.1, gt=0, description="the covariance's regulariser: the paper's λ")
         width: int = Field(64, ge=1, description="the size of the networks' hidden layers")
         features: int = Field(32, ge=1, description="the number of features")
-        learning_rate: float = Field(3e-4, gt=0, description="the features' learning rate")
-        batch_size: int = Field(512, ge=1, description="the samples in each gradient step")
-        steps: int = Field(1, ge=1, description="the gradient steps after each rollout")
+        learning_rate: float = Field(2e-3, gt=0, description="the features' learning rate")
+        batch_size: int = Field(256, ge=1, description="the samples in each gradient step")
+        steps: int = Field(4, ge=1, description="the gradient steps after each rollout")
 
     def __init__(self, sim: Simulator) -> None:
         super().__init__(sim)

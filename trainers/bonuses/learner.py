@@ -7,7 +7,7 @@ It uses the same parts as `Updater`: the compiled gradient, and Adam as one comp
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -171,7 +171,7 @@ class Learner:
         Compiled code does not check its arguments, so their dtypes and shapes are checked here.
         """
         examples = self._sim.sample
-        if not examples.keys() <= observed.keys():
+        if not isinstance(observed, Mapping) or not examples.keys() <= observed.keys():
             raise InputError(f"a Learner takes a dict with the fields {', '.join(examples)}")
         num_leading = observed["observation"].dim() - examples["observation"][0].dim()
         batch_shape = observed["observation"].shape[:num_leading]

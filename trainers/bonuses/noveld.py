@@ -31,13 +31,16 @@ class NovelD(Bonus):
 
         weight: float = Field(0.05, ge=0, description="the factor on the bonus")
         alpha: float = Field(
-            0.5, ge=0, description="the fraction of the previous novelty that is subtracted"
+            1.0,
+            ge=0,
+            description="the fraction of the previous novelty that is subtracted; the authors' "
+            "code has 0.5",
         )
         width: int = Field(64, ge=1, description="the size of the networks' hidden layers")
         features: int = Field(32, ge=1, description="the size of the networks' outputs")
-        learning_rate: float = Field(3e-4, gt=0, description="the predictor's learning rate")
-        batch_size: int = Field(512, ge=1, description="the samples in each gradient step")
-        steps: int = Field(1, ge=1, description="the gradient steps after each rollout")
+        learning_rate: float = Field(2e-3, gt=0, description="the predictor's learning rate")
+        batch_size: int = Field(256, ge=1, description="the samples in each gradient step")
+        steps: int = Field(4, ge=1, description="the gradient steps after each rollout")
 
     def __init__(self, sim: Simulator) -> None:
         super().__init__(sim)

@@ -32,12 +32,18 @@ class RND(Bonus):
         weight: float = Field(
             0.5, ge=0, description="the factor on the bonus's advantage; the game's has 1"
         )
-        gamma: float = Field(0.99, ge=0, lt=1, description="the discount factor of the bonus")
+        gamma: float | None = Field(
+            0.99,
+            ge=0,
+            lt=1,
+            description="the discount factor of the bonus's value head; none: no such head, and "
+            "`weight` times the bonus is added to the game's rewards",
+        )
         width: int = Field(64, ge=1, description="the size of the networks' hidden layers")
         features: int = Field(32, ge=1, description="the size of the networks' outputs")
-        learning_rate: float = Field(3e-4, gt=0, description="the predictor's learning rate")
-        batch_size: int = Field(512, ge=1, description="the samples in each gradient step")
-        steps: int = Field(1, ge=1, description="the gradient steps after each rollout")
+        learning_rate: float = Field(2e-3, gt=0, description="the predictor's learning rate")
+        batch_size: int = Field(256, ge=1, description="the samples in each gradient step")
+        steps: int = Field(4, ge=1, description="the gradient steps after each rollout")
 
     episodic = False
     not_saved = ("discount", "advantage_weight")  # They come from the settings.
@@ -63,11 +69,15 @@ class RND(Bonus):
         errors = self.learner.predict(rollout.next_observed).square().mean(2)  # `[T, N]`
 
         # The sums look back in time, as the future is unknown. They serve only to set the scale.
+        gamma = self.algorithm_settings.gamma if self.discount is None else self.discount
         discounted_sums = []
         for error in errors:
-            self.discounted_sum = self.settings.gamma * self.discounted_sum + error
+            self.discounted_sum = gamma * self.discounted_sum + error
             discounted_sums.append(self.discounted_sum)
         std = self.running_std(torch.stack(discounted_sums))
+        bonus = errors / std
+        if self.discount is None:  # Without a value head, there is no advantage to weight.
+            bonus = self.settings.weight * bonus
 
         loss = self.learner.fit(rollout.next_observed)
-        return errors / std, {"loss": loss, "std": std}
+        return bonus, {"loss": loss, "std": std}
