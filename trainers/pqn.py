@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from torchgrid import InputError, Simulator
+from torchgrid import Simulator
 from torchgrid.trainers import (
     Algorithm,
     Collector,
@@ -65,8 +65,6 @@ class PQN(Algorithm):
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
-        if config.train.recipe == "plain":
-            raise InputError("the recipe plain is textbook PPO: use general or tuned with PQN")
         # `recipe` returns the defaults shared with PPO, such as the network and the bonuses for
         # exploring. A key with no prefix is one of `Settings`.
         return recipe(config) | {

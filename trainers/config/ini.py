@@ -28,6 +28,9 @@ _ESCAPES = {"#": r"\u0023", ";": r"\u003b", "\n": r"\u000a"}
 _NEEDS_QUOTES = re.compile(r"""[#;\n]|^[\s"']|\s$""")
 """Matches text that has a character of `_ESCAPES`, starts with a quote, or has space at an end."""
 
+LAST_KEY = ("log", "wandb_mode")
+"""The key that ends a run's `config.ini`, which has every key."""
+
 
 def read_file(path: str | os.PathLike[str], with_sweep: bool = False) -> Layer:
     """Read the settings in an .ini file, without checking their names or values.

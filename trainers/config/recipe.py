@@ -13,6 +13,7 @@ each cycle is twice as long as the last. `parts_of(game)` has the objects that d
 observations (`vision`) and the goals that it tells the agent (`missions`).
 """
 
+import math
 from typing import Any
 
 from torchgrid.errors import InputError
@@ -28,6 +29,7 @@ from torchgrid.trainers.config.multi_agent_recipe import (
 )
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.migrations.config import format_rules
+from torchgrid.trainers.networks.encoders import MAX_MLP_CELLS
 from torchgrid.trainers.ppo_settings import PpoSettings
 
 # A key with no section is in the algorithm's own section, such as `[ppo]`.
@@ -43,8 +45,8 @@ _FOR_EVERY_TASK = {
 }
 _PPO_FOR_EVERY_TASK = {"entropy": 0.0, "barrier": 0.04, "learning_rate": 4e-3}
 
-# These are the defaults of rl-starter-files, the PPO that MiniGrid's documentation points to. They
-# were not tuned here. Keys that `Settings` switches off anyway are listed for the reader.
+# The numbers are the defaults of rl-starter-files, a widely used PPO for MiniGrid, and were not
+# tuned here. Keys that `Settings` switches off anyway are listed for the reader.
 _PLAIN = {
     "train.recurrent": False,
     "train.grounding": False,
@@ -88,7 +90,6 @@ def resolve_with_defaults(user_settings: layers.Layer) -> Config:
         defaults[name] = value
     source = f"{algorithm.__name__}.defaults"
     default_layer = layers.read_flags(defaults, source)
-    _require_recipe_not_overridden(default_layer, user_settings)
 
     # How the first layer is initialised depends on the network that the other settings describe.
     config = layers.resolve(default_layer | user_settings)
@@ -115,9 +116,8 @@ def recipe(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = dict(_FOR_EVERY_TASK)
     if config.train.recipe == "tuned":
         settings |= _with_priors(game, config)
-    elif _observes_nearby_codes(game, config):
+    elif _observes_codes(game, config) and _view_of(game, config) != "full":
         settings["explore"] = ("first_visit", "new_events")
-        settings["train.encoder"] = "mlp"
     # A recurrent network needs at least one environment's whole sequence in each minibatch.
     minibatches = config.algorithm.model_dump().get("minibatches", 1)
     if config.env.num_envs < minibatches:
@@ -149,31 +149,33 @@ def _require_recipe_applies(config: Config) -> None:
         )
 
 
-def _require_recipe_not_overridden(defaults: layers.Layer, user_settings: layers.Layer) -> None:
-    """Refuse a recipe that is given beside a file with all of its keys, such as a config.ini."""
-    chosen = user_settings.get(("train", "recipe"))
-    if chosen is None or not defaults or not defaults.keys() <= user_settings.keys():
-        return
-    origins = {user_settings[name].origin for name in defaults}
-    files = sorted(origin for origin in origins - {layers.STORED} if not origin.startswith("--"))
-    if files and chosen.origin.startswith("--"):
-        raise InputError(
-            f"{files[0]} sets every key that the recipe {chosen.value} would: leave out the file "
-            "or the recipe, or keep only the keys that you want to change in the file"
-        )
-
-
 def _initialisation_defaults(config: Config) -> dict[str, Any]:
     """Return whether the first layer favours MiniGrid's objects, or symbols that are rare."""
-    if config.train.recipe == "tuned":
-        return {}
-    is_general = config.train.recipe == "general"
-    game = registry.first_game(config.env.id)
-    reads_codes = not isinstance(game, MultiAgentGame) and _observes_nearby_codes(game, config)
+    train = config.train
+    has_mlp_on_codes = _has_mlp_on_codes(config)
+    if train.recipe == "tuned":
+        return {"train.object_prior": train.recurrent and has_mlp_on_codes}
     return {
         "train.object_prior": False,
-        "train.emphasise_rare": is_general and reads_codes and config.train.encoder == "mlp",
+        "train.emphasise_rare": train.recipe == "general" and bool(has_mlp_on_codes),
     }
+
+
+def _has_mlp_on_codes(config: Config) -> bool | None:
+    """Return whether the built-in network's first layer is an mlp on cells that hold codes.
+
+    The result is None if that depends on the size of the levels, which are not loaded yet.
+    """
+    game = registry.first_game(config.env.id)
+    if isinstance(game, MultiAgentGame) or not _observes_codes(game, config):
+        return False
+    if config.train.encoder != "auto":
+        return config.train.encoder == "mlp"
+    size = config.env.view_size
+    if size is None or _view_of(game, config) == "full":
+        return None
+    num_cells = size**2 if isinstance(size, int) else math.prod(size)
+    return num_cells <= MAX_MLP_CELLS
 
 
 def _with_priors(game: Game, config: Config) -> dict[str, Any]:
@@ -229,17 +231,17 @@ def _observes_minigrid_cells(game: Game, config: Config) -> bool:
     return config.env.encoding == "symbolic" and config.env.view != "full"
 
 
-def _observes_nearby_codes(game: Game, config: Config) -> bool:
-    """Return whether the observation is a view around the agent, whose cells hold codes."""
-    vision = parts_of(game).vision
-    view = config.env.view or vision.default_view
-    return bool(vision.cell_classes) and config.env.encoding == "symbolic" and view != "full"
+def _observes_codes(game: Game, config: Config) -> bool:
+    """Return whether the observation's cells hold integer codes, and not planes or pixels."""
+    return bool(parts_of(game).vision.cell_classes) and config.env.encoding == "symbolic"
+
+
+def _view_of(game: Game, config: Config) -> str:
+    return config.env.view or parts_of(game).vision.default_view
 
 
 def _observes_full_board(game: Game, config: Config) -> bool:
     """Return whether the observation is the whole board, with one plane for each type of object."""
-    vision = parts_of(game).vision
-    if vision.symbolic_layout != "layers":
+    if parts_of(game).vision.symbolic_layout != "layers":
         return False
-    view = config.env.view or vision.default_view
-    return config.env.encoding != "rgb" and view == "full"
+    return config.env.encoding != "rgb" and _view_of(game, config) == "full"

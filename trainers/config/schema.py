@@ -239,7 +239,7 @@ class Train(Section):
     object_prior: bool | None = config_key(
         None,
         "initialise the first layer with larger weights for objects, such as keys and doors, than "
-        "for walls and floor; none: yes for a `recurrent` mlp on MiniGrid's symbolic cells",
+        "for walls and floor; none: yes for a `recurrent` mlp on symbolic cells, as in `tuned`",
     )
     emphasise_rare: bool = config_key(
         False,

@@ -152,7 +152,9 @@ class RolloutSettings(Settings):
         0.01, "the largest bonus that `first_visit` or `rare_visit` pays for one step", ge=0
     )
     object_weight: float = config_key(
-        0.05, "the bonus that `new_objects` pays for each new type of object", ge=0
+        0.05,
+        "what `new_objects` pays for each new kind of object, and `new_events` for each new event",
+        ge=0,
     )
     bonus: float = config_key(
         0.0,

@@ -81,7 +81,7 @@ class ES(Algorithm):
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         preset = PRESETS / f"{config.env.id}.es.ini"
-        if not preset.exists():
+        if config.train.recipe != "tuned" or not preset.exists():
             return {}
         defaults = {}
         for (section, key), setting in ini.read_file(preset).items():

@@ -20,7 +20,7 @@ from torchgrid.trainers.networks.inputs import Inputs
 
 CONV_CHANNELS = 16
 """The output channels of every convolution."""
-_MAX_MLP_CELLS = 256  # "auto" chooses convolutions for an observation with more cells.
+MAX_MLP_CELLS = 256  # "auto" chooses convolutions for an observation with more cells.
 _MAX_FLATTENED_CELLS = 100  # The convolutions halve the grid until it is no larger than this.
 _OBJECT_PRIOR_STD = 0.7
 
@@ -137,7 +137,7 @@ def make_encoder(inputs: Inputs, choice: str, width: int) -> nn.Module:
 def uses_convolutions(inputs: Inputs, choice: str) -> bool:
     """Return whether this `choice` of `make_encoder` means convolutions for these inputs."""
     if choice == "auto":
-        return inputs.kind == "pixels" or inputs.rows * inputs.columns > _MAX_MLP_CELLS
+        return inputs.kind == "pixels" or inputs.rows * inputs.columns > MAX_MLP_CELLS
     return choice not in ("mlp", "centred", "film")
 
 

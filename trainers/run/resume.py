@@ -36,8 +36,6 @@ _CHANGEABLE_KEYS = (
     ("train", "min_steps"),
     ("train", "max_seconds"),
 )
-# A `config.ini` that a run wrote ends with this key. If the key is missing, the file is cut off.
-_LAST_KEY = ("log", "wandb_mode")
 
 
 @contextlib.contextmanager
@@ -146,7 +144,7 @@ def _read_config_file(path: Path) -> layers.Layer:
     if not path.exists():
         return {}
     layer = ini.read_file(path)
-    if _LAST_KEY not in layer:
+    if ini.LAST_KEY not in layer:
         raise InputError(
             f"{path} is cut off, as it lacks [log] wandb_mode: mend it, or remove it to go on with "
             "the checkpoint's settings"

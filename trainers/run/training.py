@@ -190,11 +190,34 @@ def parse_train_arguments(
         arguments["env.id"] = registry.import_id_modules(env_id)
     flags |= {name: value for name, value in arguments.items() if value is not None}
     file_layer = {} if config is None else ini.read_file(config)
-    layer = file_layer | layers.read_flags(flags)
+    flag_layer = layers.read_flags(flags)
+    _require_recipe_has_effect(file_layer, flag_layer)
+    layer = file_layer | flag_layer
     if bonus_classes:
         names = dict.fromkeys([*layers.added_bonus_names(layer), *bonus_classes])
         layer |= layers.read_flags({"train.bonuses": tuple(names)}, source="--bonus")
     return layer, user_code
+
+
+def _require_recipe_has_effect(file_layer: layers.Layer, flag_layer: layers.Layer) -> None:
+    """Refuse another recipe beside a run's config.ini, whose keys would override all of it."""
+    chosen = flag_layer.get(("train", "recipe"))
+    if chosen is None or ini.LAST_KEY not in file_layer or ("train", "format") not in file_layer:
+        return
+    in_file = file_layer.get(("train", "recipe"))
+    recipe_in_file = "tuned" if in_file is None else in_file.value
+    if str(chosen.value).lower() != recipe_in_file.lower():
+        raise InputError(
+            f"{file_layer[ini.LAST_KEY].origin} sets every key that the recipe {chosen.value} "
+            "would: leave the recipe out, or keep only the keys that you want to change in the file"
+        )
+
+
+def _leave_object_prior_to_network(layer: layers.Layer) -> layers.Layer:
+    """Let the network decide on `object_prior`, since a transform may change what it reads."""
+    if layers.resolve(layer).train.recipe != "tuned":
+        return layer
+    return layers.read_flags({"train.object_prior": None}, source=layers.STORED) | layer
 
 
 def require_bonus_classes(config: Config, user_code: UserCode) -> None:
@@ -242,6 +265,8 @@ def start_run(
     with ranks.process_group(), contextlib.ExitStack() as cleanup:
         if has_all_cores and not resume and ranks.size() == 1:
             layer = with_default_threads(layer, user_code)
+        if "transform" in user_code.components and not resume:
+            layer = _leave_object_prior_to_network(layer)
         config, run_folder, saved = ranks.run_on_rank_zero(
             lambda: _open_run_folder(layer, out, resume, cleanup)
         )

@@ -139,9 +139,14 @@ def make_setups(run: Path, config: Config, record: dict[str, Any]) -> list[Setup
     recipe_entry = record.get("recipe") or {}  # `run/recipe_record.py` describes it.
     recipe = _compare_with_recipe(settings, recipe_entry)
 
-    # `object_prior`, a weight initialisation, defaults to the value of `recurrent`. A run that
-    # sets it to that value is the same as one that leaves it unset.
-    if config.train.object_prior == config.train.recurrent and not has_user_network:
+    # Earlier releases left `object_prior`, a weight initialisation, unset. That means the same as
+    # the value of `recurrent`, and as the value that the recipe `tuned` now gives it.
+    tuned_value = recipe_entry.get("values", {}).get("train.object_prior")
+    is_off_in_tuned = config.train.recipe == "tuned" and tuned_value == "false"
+    is_unset = config.train.object_prior == config.train.recurrent or (
+        is_off_in_tuned and not config.train.object_prior
+    )
+    if is_unset and not has_user_network:
         settings["train.object_prior"] = "none"
     settings["mixture"] = config.env.id if registry.is_mixture(config.env.id) else "none"
 
