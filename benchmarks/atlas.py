@@ -8,7 +8,17 @@ from matplotlib.figure import Figure
 
 from benchmarks import survey
 from benchmarks.harness import IMAGES, single_agent_ids, table
-from benchmarks.survey import CAPS, LONG_SECONDS, SECONDS, SOLVED, Result, group_of, is_solved
+from benchmarks.survey import (
+    CAPS,
+    LONG_SECONDS,
+    QUICK_SECONDS,
+    SECONDS,
+    SOLVED,
+    Job,
+    Result,
+    group_of,
+    is_solved,
+)
 
 TUNED_ON = (
     *(f"MiniGrid-{name}-v0" for name in ("DoorKey-8x8", "DoorKey-16x16", "KeyCorridorS3R3")),
@@ -49,17 +59,22 @@ def written(draw: bool = True) -> str:
     """Of the runs that have ended."""
     runs: Runs = defaultdict(list)
     longer: Runs = defaultdict(list)
-    plain: Runs = defaultdict(list)
-    for job, result in survey.results().items():
-        kind = longer if job.seconds == LONG_SECONDS else runs if job.priors else plain
-        kind[job.id] += [result] * (job.algo == "ppo")
+    by_recipe: dict[str, Runs] = {"general": defaultdict(list), "plain": defaultdict(list)}
+    for job, result in sorted(survey.results().items()):
+        if job.algo != "ppo":
+            continue
+        if job.method == "tuned":
+            kind = longer if job.seconds == LONG_SECONDS else runs
+            kind[job.id].append(result)
+        elif job.method in by_recipe and job.seed == 0:
+            by_recipe[job.method][job.id] = [result]  # The highest time limit comes last.
     groups = {g: [i for i in single_agent_ids() if group_of(i) == g] for g in SECONDS}
     if draw:
         _draw(runs, groups)
 
     counts, lists, rows = [], [], []
     sets = [(group, group, runs) for group in groups]
-    sets.insert(1, ("MiniGrid without the two priors", "MiniGrid", plain))
+    sets[1:1] = [(f"MiniGrid, `{name}`", "MiniGrid", own) for name, own in by_recipe.items()]
     for name, group, own in sets:
         run = [i for i in groups[group] if own[i]]
         sides = [i for i in run if i in TUNED_ON], [i for i in run if i not in TUNED_ON]
@@ -67,11 +82,13 @@ def written(draw: bool = True) -> str:
         capped = sum(
             _solved(own[i]) and _median(own[i], "success_rate") < SOLVED for i in run if i in CAPS
         )
-        counts.append((name, SECONDS[group], *shares, capped, len(groups[group]) - len(run)))
+        limit = _describe_limit(SECONDS[group], [own[i][0] for i in run if not _solved(own[i])])
+        counts.append((name, limit, *shares, capped, len(groups[group]) - len(run)))
         if failed := [_short(i) for i in run if not _solved(own[i])]:
             line = f"- **Not solved, {name}:** {', '.join(failed)}."
             lists.append(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
-    kinds = {"": runs, ", for longer": longer, ", without the priors": plain}
+    kinds = {"": runs, ", for longer": longer}
+    kinds |= {f", `{name}`": own for name, own in by_recipe.items()}
     for i in (i for ids in groups.values() for i in ids):
         rows += [_row(i, own[i], kind) for kind, own in kinds.items() if own[i]]
     totals = (
@@ -87,6 +104,14 @@ def written(draw: bool = True) -> str:
     details = f"<details><summary>Every id</summary>\n\n{table(header, rows)}\n\n</details>"
     overview = table(totals, counts)
     return "\n\n".join([overview, "\n".join(lists), details])
+
+
+def _describe_limit(limit: int, unsolved: list[Result]) -> str:
+    """Return a group's time limit, and say if some unsolved tasks have had only a short try."""
+    cut_short = sum(Job(*result["job"]).seconds < limit for result in unsolved)
+    if not cut_short:
+        return str(limit)
+    return f"{limit}, but only {QUICK_SECONDS} for {cut_short} of the unsolved"
 
 
 def _solved(runs: list[Result]) -> bool:

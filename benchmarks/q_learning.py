@@ -72,7 +72,7 @@ def _candidates() -> list[str]:
     """Return the MiniGrid ids that PPO solves within `SECONDS` in the median, fastest first."""
     times = defaultdict(list)
     for job, result in survey.results().items():
-        if job.algo == "ppo" and job.priors and group_of(job.id) == "MiniGrid":
+        if job.algo == "ppo" and job.method == "tuned" and group_of(job.id) == "MiniGrid":
             times[job.id].append(result["seconds"] if is_solved(result) else float("inf"))
     medians = {env_id: statistics.median(seconds) for env_id, seconds in times.items()}
     return sorted(

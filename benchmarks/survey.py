@@ -1,4 +1,4 @@
-"""Training every single-agent id with the recipe.
+"""Training every single-agent id with the recipe `tuned`, and the MiniGrid ids with all three.
 
 Each run's result is added to `atlas.jsonl` as it comes, so a second call does only what is missing.
 To measure an id again, remove its lines. A line with `medians_of` stands for so many seeds, of
@@ -6,6 +6,7 @@ which only the rounded medians and the number `solved` were kept.
 """
 
 import json
+import math
 import multiprocessing
 import os
 import shutil
@@ -27,8 +28,20 @@ SECONDS = {"MiniGrid": 180, "GridWorlds": 180, "BabyAI, one room": 60, "other": 
 CAPS = {"MiniGrid-ObstructedMaze-2Dlhb-v0": 0.93, "MiniGrid-ObstructedMaze-1Q-v0": 0.93}
 """The share of levels that have their key."""
 NO_GOAL = "MiniGrid-Playground-v0"
-WITHOUT_PRIORS = {"ppo.explore": "first_visit", "train.object_prior": False}
-"""The recipe less the two things that it knows about MiniGrid's objects."""
+METHODS: dict[str, dict[str, Any]] = {
+    "plain": {"train.recipe": "plain"},
+    "plain + rnd": {"train.recipe": "plain", "ppo.explore": "rnd"},
+    "plain + noveld": {"train.recipe": "plain", "ppo.explore": "noveld"},
+    "plain + e3b": {"train.recipe": "plain", "ppo.explore": "e3b"},
+    "general": {"train.recipe": "general"},
+    "tuned": {},
+}
+"""The settings of each way to train, by the name that its results are stored under."""
+COMPARED = tuple(
+    f"MiniGrid-{name}-v0" for name in ("MultiRoom-N6", "KeyCorridorS4R3", "ObstructedMaze-2Dlh")
+)
+"""The ids on which docs/baselines.md compares all methods. Their results include a curve."""
+CURVE_POINTS = 40
 Result = dict[str, Any]
 
 
@@ -36,7 +49,7 @@ class Job(NamedTuple):
     id: str
     seed: int
     seconds: int
-    priors: bool = True
+    method: str = "tuned"
     algo: str = "ppo"
 
 
@@ -73,13 +86,24 @@ def complete() -> None:
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]
-    run_all([*(job._replace(priors=False) for job in first["MiniGrid"]), *main, *other])
+    run_all([*main, *other])
+    for method in ("general", "plain"):
+        # A short try at every id comes first, so that an interrupted survey covers them all.
+        jobs = [job._replace(method=method) for job in first["MiniGrid"]]
+        run_all(job._replace(seconds=QUICK_SECONDS) for job in jobs)
+        done = results()
+        run_all(job for job in jobs if not _has_stopped(done[job._replace(seconds=QUICK_SECONDS)]))
     done = results()
     single = (job for job in main if "medians_of" not in done[job])
     quick = [job for job in single if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
     run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
     hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
     run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
+
+
+def _has_stopped(result: Result) -> bool:
+    """Return whether a run ended before its time limit, so that a higher limit changes nothing."""
+    return result["seconds"] < Job(*result["job"]).seconds
 
 
 def run_all(jobs: Iterable[Job]) -> None:
@@ -92,16 +116,17 @@ def run_all(jobs: Iterable[Job]) -> None:
 
 def run(job: Job) -> Result:
     """A run with a longer limit goes on from the shorter one."""
-    folder = FOLDER / job.algo / f"{job.id}-{job.seed}{'' if job.priors else '-without-priors'}"
+    folder = FOLDER / job.algo / job.method.replace(" ", "") / f"{job.id}-{job.seed}"
     settings: dict[str, Any] = {"train.max_seconds": job.seconds, "log.progress": False}
     settings |= {"train.algo": job.algo, "eval.episodes": 0, "eval.curve_episodes": 0}
-    settings |= {} if job.priors else WITHOUT_PRIORS
+    settings |= METHODS[job.method]
     if not job.id.startswith("GridWorlds"):
         settings |= {"train.total_steps": 511_500_000, "train.min_steps": 500_000}
         settings["train.stop_at"] = 0.95 * CAPS.get(job.id, 1)
     resume = (folder / "config.ini").exists()
     fill_cache(job.id, settings=settings)  # or eager steps would count against its seconds
-    last = read_metrics(train(job.id, folder, seed=job.seed, settings=settings, resume=resume))[-1]
+    rows = read_metrics(train(job.id, folder, seed=job.seed, settings=settings, resume=resume))
+    last = rows[-1]
     evaluator = torchgrid.Evaluator(job.id, seed=job.seed)
     result = {
         "job": job,
@@ -110,7 +135,22 @@ def run(job: Job) -> Result:
         "scores": evaluator.score(load_policy(folder)).summary(),
         "random": evaluator.score().summary() if job.id.startswith("GridWorlds") else None,
     }
-    if is_solved(result):
+    if job.id in COMPARED:
+        result["curve"] = training_curve(rows)
+    if _has_stopped(result):
         shutil.rmtree(folder)
     print(*job, f"{result['scores']['success_rate']:.2f} in {result['seconds']:.0f} s", flush=True)
     return result
+
+
+def training_curve(rows: list[dict[str, Any]]) -> list[tuple[int, float]]:
+    """Return the steps, and the training episodes' success rate, after equal parts of a run."""
+    points = []
+    part_length = math.ceil(len(rows) / CURVE_POINTS)
+    for start in range(0, len(rows), part_length):
+        part = rows[start : start + part_length]
+        episodes = sum(row["episodes"] for row in part)
+        successes = sum(row["episodes"] * row.get("success_rate", 0) for row in part)
+        if episodes:
+            points.append((part[-1]["step"], round(successes / episodes, 3)))
+    return points
