@@ -16,12 +16,17 @@ import torch
 
 import torchgrid
 from benchmarks.harness import DOOR_KEY, IMAGES, Run, in_turns, one_core, table
-from benchmarks.waiting import QUESTION
+from benchmarks.waiting import FIVE_SEEDS, QUESTION
 from torchgrid.cli.bench import rate
 from torchgrid.trainers.run_files import read_metrics
 
 _GO_TO = "BabyAI-GoToLocal-v0"
 _MIXED = ["MiniGrid-Unlock-v0", DOOR_KEY]
+_FOR_A_PAPER = (
+    f"{FIVE_SEEDS} --out q/plain --recipe plain",
+    "report q --out paper --group Tuned=q/bonus --group No-bonus=q/no-bonus --group Plain=q/plain "
+    "--axis steps,seconds",
+)
 
 
 class _Cost(NamedTuple):
@@ -45,9 +50,9 @@ def experiments() -> str:
     """Time a large report, demonstrations and cloning, and copy the page's figure."""
     with tempfile.TemporaryDirectory() as folder:
         _run_command(folder, f"demos {_GO_TO} --episodes 100000 --out warm-demos")
-        for line in QUESTION:
+        for line in (*QUESTION, *_FOR_A_PAPER):
             _run_command(folder, line)
-        shutil.copy(Path(folder, "report", "curves.png"), IMAGES / "curves.png")
+        shutil.copy(Path(folder, "paper", "curves.png"), IMAGES / "curves.png")
 
         _copy_into_many_runs(Path(folder, "q/bonus"), Path(folder, "many"))
         report = _run_command(folder, "report many --out report")

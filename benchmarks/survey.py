@@ -86,24 +86,20 @@ def complete() -> None:
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]
-    run_all([*main, *other])
-    for method in ("general", "plain"):
-        # A short try at every id comes first, so that an interrupted survey covers them all.
-        jobs = [job._replace(method=method) for job in first["MiniGrid"]]
-        run_all(job._replace(seconds=QUICK_SECONDS) for job in jobs)
-        done = results()
-        run_all(job for job in jobs if not _has_stopped(done[job._replace(seconds=QUICK_SECONDS)]))
+    run_all([*main, *other, *(job._replace(method="general") for job in first["MiniGrid"])])
+    # Many of these runs fail. A short try at each comes first, so that an interrupted survey
+    # covers every id.
+    plain = [job._replace(method="plain", seconds=QUICK_SECONDS) for job in first["MiniGrid"]]
+    run_all(plain)
+    done = results()
+    unsolved = (job for job in plain if not is_solved(done[job]))
+    run_all(job._replace(seconds=SECONDS["MiniGrid"]) for job in unsolved)
     done = results()
     single = (job for job in main if "medians_of" not in done[job])
     quick = [job for job in single if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
     run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
     hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
     run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
-
-
-def _has_stopped(result: Result) -> bool:
-    """Return whether a run ended before its time limit, so that a higher limit changes nothing."""
-    return result["seconds"] < Job(*result["job"]).seconds
 
 
 def run_all(jobs: Iterable[Job]) -> None:
@@ -137,7 +133,7 @@ def run(job: Job) -> Result:
     }
     if job.id in COMPARED:
         result["curve"] = training_curve(rows)
-    if _has_stopped(result):
+    if is_solved(result):
         shutil.rmtree(folder)
     print(*job, f"{result['scores']['success_rate']:.2f} in {result['seconds']:.0f} s", flush=True)
     return result

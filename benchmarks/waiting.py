@@ -21,7 +21,7 @@ FIVE_SEEDS = f"train {DOOR_KEY} --seeds 0-4 --train.total-steps 5e5"
 # The commands that answer a typical question: does the exploration bonus help?
 QUESTION = (
     f"{FIVE_SEEDS} --out q/bonus",
-    f"{FIVE_SEEDS} --out q/plain --ppo.explore none",
+    f"{FIVE_SEEDS} --out q/no-bonus --ppo.explore none",
     "report q --out report",
 )
 

@@ -141,6 +141,9 @@ class Algorithm(ABC):
         """
         return {}
 
+    def check_update(self) -> None:  # noqa: B027 (most algorithms have nothing to check)
+        """Raise `InputError` if an update has ignored a setting. A run calls it after each."""
+
     def make_bonuses(self) -> list[Bonus]:
         """Make the run's exploration bonuses, for the argument `bonuses` of a `Collector`.
 

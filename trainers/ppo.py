@@ -255,6 +255,14 @@ class PPO(Algorithm):
         metrics["learning_seconds"] = cpu_time_without_compiling() - collected_time
         return rollout.steps, metrics
 
+    def check_update(self) -> None:
+        for name, head in self.value_heads.items():
+            if not head.has_been_used:
+                raise InputError(
+                    f"{type(self).__name__}.update ignores the bonus {name}, which has a discount "
+                    "of its own: call PPO.update, or use a bonus without a discount"
+                )
+
     def compiled_parts(self) -> dict[str, bool]:
         return {"policy": self.collector.ran_compiled(), "update": self.updater.ran_compiled()}
 

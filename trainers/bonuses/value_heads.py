@@ -52,7 +52,7 @@ class ValueHead:
     """
 
     # The collector saves the bonus.
-    not_saved = ("_bonus",)
+    not_saved = ("_bonus", "has_been_used")
 
     def __init__(
         self, sim: Simulator, bonus: Bonus, settings: RolloutSettings, random: torch.Generator
@@ -65,6 +65,7 @@ class ValueHead:
         if memory_size(self.network) or reads_previous(self.network):
             raise InputError(f"{method} must make a network that reads the observation alone")
         self.updater = Updater(sim, self.network, settings, random, loss=_value_loss)
+        self.has_been_used = False
         self._bonus = bonus
         self._field_names = list(sim.sample)
         self._num_minibatches = settings.minibatches
@@ -78,6 +79,7 @@ class ValueHead:
         """
         bonus = self._bonus
         assert bonus.discount is not None
+        self.has_been_used = True
         bonus_rollout = self._with_own_values(rollout, rewards)
         advantage = advantages(bonus_rollout, bonus.discount, gae_lambda)
         losses = self.updater.update(bonus_rollout, advantage, rollout.lr_scale)

@@ -153,7 +153,7 @@ class RolloutSettings(Settings):
     )
     object_weight: float = config_key(
         0.05,
-        "what `new_objects` pays for each new kind of object, and `new_events` for each new event",
+        "what `new_objects` pays for a new kind of object, and `new_events` for a new event",
         ge=0,
     )
     bonus: float = config_key(

@@ -240,6 +240,7 @@ class Run:
         with self._clock.timing("updates"):
             result = self.algorithm.update(progress.steps / total_steps)
         steps, metrics = _validate_update_result(result, self.algorithm)
+        self.algorithm.check_update()
         progress.cpu_seconds += cpu_time_without_compiling() - start_cpu_time
         progress.steps += steps
         if self._log is None or self._monitor is None:  # Only rank 0 logs and evaluates.

@@ -134,3 +134,14 @@ class Remembering(Constant):
 def test_a_head_that_cant_work_is_refused(bonus, settings, message):
     with pytest.raises(InputError, match=message):
         learner_with(bonus, **settings)
+
+
+def test_a_subclass_of_ppo_that_would_drop_the_bonus_is_refused(tmp_path):
+    class OnlyCollects(ppo.PPO):
+        def update(self, progress):
+            rollout = self.collector.collect()
+            return rollout.steps, rollout.metrics()
+
+    settings = {"env.compile": False, "env.num_envs": 4, "eval.episodes": 0}
+    with pytest.raises(InputError, match="ignores the bonus rnd"):
+        train("MiniGrid-Empty-5x5-v0", tmp_path, algo=OnlyCollects, bonus="rnd", settings=settings)
