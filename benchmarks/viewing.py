@@ -8,19 +8,19 @@ import shutil
 import statistics
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchmarks.browser import headless_chromium
 from benchmarks.harness import DOOR_KEY, IMAGES, RUNS, cache_in, in_new_process, table
 from torchgrid import trainers
-from torchgrid.trainers.run_files import kept_steps
+from torchgrid.trainers.run_files import CURVE_FILE, kept_steps
 
 if TYPE_CHECKING:
     from playwright.sync_api import Browser, Page
 
 _RECIPES = ("plain", "tuned")
 _SEEDS = range(5)
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "train.total_steps": 200_000,
     "train.stop_at": None,
     "train.keep_checkpoints": 3,
@@ -28,11 +28,14 @@ _SETTINGS = {
     "log.progress": False,
 }
 _SLIDER_STEPS = 100
+_PICTURE_TASK = "MiniGrid-KeyCorridorS3R3-v0"
+_PICTURE_SETTINGS = {"train.total_steps": 1_500_000}
 
 _WRITE_PAGE = """
-import contextlib, io, time, torchgrid.cli
+import contextlib, io, sys, time, torchgrid.cli
+sys.argv[1:] = {arguments!r}
 with contextlib.redirect_stdout(io.StringIO()):
-    assert torchgrid.cli.main({arguments!r}) == 0
+    assert torchgrid.cli.main() == 0
 print(time.process_time())
 """
 # Each step is timed from the slider's event until the browser has drawn the next frame.
@@ -95,17 +98,17 @@ def view_costs() -> str:
 
 def view_picture() -> str:
     """Save a screenshot of two checkpoints of one run side by side, and return its Markdown."""
-    run = _train_runs() / "tuned" / "seed-0"
+    run = RUNS / "viewing-picture" / "key-corridor"
+    _train_once(_PICTURE_TASK, run, seed=0, settings=_SETTINGS | _PICTURE_SETTINGS)
     with tempfile.TemporaryDirectory() as scratch, headless_chromium() as browser:
-        copy = shutil.copytree(run, Path(scratch, "door-key"))
-        page = trainers.view(copy, Path(scratch, "page.html"), steps=[kept_steps(run)[0], "last"])
+        page = trainers.view(run, Path(scratch, "page.html"), steps=[kept_steps(run)[0], "last"])
         assert page.path is not None
         tab = browser.new_page(viewport={"width": 1400, "height": 900})
         tab.goto(page.path.as_uri())
         tab.select_option("#rival", index=1)
-        tab.locator("#episode-list button", has_text="beside: failed").nth(8).click()
+        tab.locator("#episode-list button", has_text="beside: failed").last.click()
         _wait_for_episode(tab)
-        tab.fill("#slider", "40")
+        tab.fill("#slider", "12")
         tab.locator("#slider").blur()
         tab.mouse.move(0, 0)
         tab.screenshot(path=IMAGES / "view.png", full_page=True)
@@ -117,12 +120,15 @@ def _train_runs() -> Path:
     folder = RUNS / "viewing"
     for recipe in _RECIPES:
         for seed in _SEEDS:
-            out = folder / recipe / f"seed-{seed}"
-            if not (out / "curve.png").exists():  # A run draws this last.
-                shutil.rmtree(out, ignore_errors=True)
-                settings = _SETTINGS | {"train.recipe": recipe}
-                trainers.train(DOOR_KEY, out=out, seed=seed, settings=settings)
+            settings = _SETTINGS | {"train.recipe": recipe}
+            _train_once(DOOR_KEY, folder / recipe / f"seed-{seed}", seed, settings)
     return folder
+
+
+def _train_once(task: str, out: Path, seed: int, settings: dict[str, Any]) -> None:
+    if not (out / CURVE_FILE).exists():  # A run draws this last.
+        shutil.rmtree(out, ignore_errors=True)
+        trainers.train(task, out=out, seed=seed, settings=settings)
 
 
 def _measure_in_browser(browser: "Browser", path: Path) -> _BrowserCosts:

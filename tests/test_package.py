@@ -39,6 +39,8 @@ def test_a_wheel_trains_and_films(tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"torchgrid"}
     assert "torchgrid/py.typed" in names and any(name.endswith(".es.ini") for name in names)
+    page_sources = (ROOT / "trainers" / "page" / "web").iterdir()
+    assert {f"torchgrid/trainers/page/web/{path.name}" for path in page_sources} <= set(names)
 
     run(*PIP, "--target", tmp_path / "site", wheel)
     code = "import sys, torchgrid.cli as c; print(c.__file__); c.main(); print(*sys.modules)"

@@ -8,7 +8,6 @@ There are E episodes, the longest has T steps, and each has A agents. As in trai
 one of a rollout's E * A environments.
 """
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,6 +45,14 @@ class RecomputedBonus(NamedTuple):
 
     rewards: Tensor  # [T, E, A]
     has_value_head: bool  # If so, it is no part of the reward that the network's value is of.
+
+
+class _Unknown(Tensor):
+    """Stands in a rollout for what the policy computed. Any use of it raises an error."""
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        raise InputError("one reads the rollout's values, log-probabilities or hidden state")
 
 
 class _StateDictReader(Restorer):
@@ -166,11 +173,10 @@ def _make_rollout(replay: Replay, sim: Simulator) -> Rollout:
 
     done = results["done"]
     next_observed = {name: values[1:] for name, values in observed.items()}
-    # The policy's outputs are not passed on, so a bonus that reads them is refused as not finite.
-    unknown = torch.full_like(results["reward"], math.nan)
+    unknown = torch.empty(0).as_subclass(_Unknown)
     return Rollout(
         observed={name: values[:-1] for name, values in observed.items()},
-        memory=unknown.new_zeros(sim.num_envs, 0),
+        memory=unknown,
         start=torch.cat([torch.ones_like(done[:1]), done[:-1]]),
         action=replay.actions.flatten(1),
         log_prob=unknown,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.games import registry
 from torchgrid.trainers.config import layers
@@ -43,28 +45,28 @@ class PlayOptions:
         return bool(self.settings or self.env_id or self.level_ids or self.steps != ("last",))
 
 
-def make_play_options(episodes: int | None, **given: Any) -> PlayOptions:
+def make_play_options(episodes: int | None, **arguments: Any) -> PlayOptions:
     """Check the arguments that the user has given to `view`.
 
     Raises:
         InputError: One of them can't be used.
     """
-    options = PlayOptions(**given)
+    options = PlayOptions(**arguments)
     episode_count = _DEFAULT_EPISODES
     if episodes is not None:
         episode_count = check_int("episodes", parse_integer(episodes), 0, _MAX_EPISODES)
     pick_from = max(episode_count, _DEFAULT_PICK_FROM)
-    if "pick_from" in given:
+    if "pick_from" in arguments:
         pick_from = check_int(
             "pick_from",
-            parse_integer(given["pick_from"]),
+            parse_integer(arguments["pick_from"]),
             max(episode_count, 1),
             _MAX_PICK_FROM,
             "the episodes that are shown are among them",
         )
     if options.level_ids is not None and episode_count > 0:
         level_ids = _check_level_ids(options.level_ids)
-        for name, value in (("episodes", episodes), ("pick_from", given.get("pick_from"))):
+        for name, value in (("episodes", episodes), ("pick_from", arguments.get("pick_from"))):
             if value is not None:
                 warn_no_effect(name, "the level ids are given")
         episode_count = len(level_ids)
@@ -83,8 +85,8 @@ def make_play_options(episodes: int | None, **given: Any) -> PlayOptions:
 
 
 def _check_level_ids(level_ids: Any) -> list[int]:
-    listed = level_ids.tolist() if hasattr(level_ids, "tolist") else level_ids  # a tensor or array
-    if not isinstance(listed, list | tuple | range) or not 1 <= len(listed) <= _MAX_EPISODES:
+    listed = np.asarray(level_ids, dtype=object).tolist()  # It may be a tensor or a range.
+    if not isinstance(listed, list) or not 1 <= len(listed) <= _MAX_EPISODES:
         raise InputError(f"level_ids must be a list of 1 to {_MAX_EPISODES:,} whole numbers")
     return [check_int("a level id", level_id, 0, _MAX_INT64) for level_id in listed]
 

@@ -36,7 +36,7 @@ class Tally(Bonus):
 
 class OfValue(Bonus):
     def forward(self, rollout):
-        return rollout.value.abs()
+        return (rollout.value > 0).float()
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,10 @@ def test_a_bonus_that_reads_what_the_page_lacks_is_left_out_with_a_note(tmp_path
     page = trainers.view(run, episodes=1, pick_from=1, bonus=OfValue)
     ((_, block),) = episodes_of(page)
     assert series_of(block).keys() == {"Value", "Reward"}
-    assert "ofvalue) are not plotted" in index_of(page)["policies"][0]["notes"][0]
+    assert (
+        "are not plotted: one reads the rollout's values"
+        in index_of(page)["policies"][0]["notes"][0]
+    )
 
 
 def test_the_published_bonuses_and_that_for_new_cells_are_plotted(tmp_path):

@@ -188,3 +188,21 @@ def test_wandb_logs_the_page_unchanged(runs, tmp_path, monkeypatch):
         run.log({"page": wandb.Html(page.html, inject=False)})
     (logged,) = tmp_path.glob("wandb/offline-*/files/media/html/*.html")
     assert logged.read_text(encoding="utf-8") == page.html
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        ("GridWorlds-SokobanUndirected-v0", {}),  # Its levels are stored, and differ in size.
+        (TASK, {"env.encoding": "rgb", "env.tile_size": 2}),
+        (TASK, {"train.recurrent": True, "train.memory": "attention", "train.previous": True}),
+        ("rware-tiny-2ag-v2", {"train.share_weights": False}),
+    ],
+)
+def test_other_kinds_of_run_are_shown_in_full(tmp_path, task, settings):
+    run = train_small(tmp_path / "run", task, settings | {"train.total_steps": 1})
+    page = trainers.view(run, **FEW)
+    assert page.notes == []
+    assert not [note for note in index_of(page)["policies"][0]["notes"] if "not plotted" in note]
+    for summary, block in episodes_of(page):
+        assert len(series_of(block)["Value"]) == summary["length"]

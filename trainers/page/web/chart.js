@@ -45,7 +45,8 @@ class Chart {
     this.svg.setAttribute("viewBox", "0 0 100 100");
     this.svg.setAttribute("preserveAspectRatio", "none");
     this.plot = element("div", { class: "plot" }, this.svg);
-    this.root = element("div", { class: "chart", role: "img", "aria-label": description }, this.plot);
+    const attributes = { class: "chart", role: "img", "aria-label": description };
+    this.root = element("div", attributes, this.plot);
 
     for (const tick of yTicks) {
       this.addPath("grid", `M0,${this.top(tick)}H100`);

@@ -12,7 +12,7 @@ function inflate(base64) {
   return new Response(stream).arrayBuffer();
 }
 
-/** Undo `pack_array` or `pack_json` of `packing.py`. An array becomes its `shape` and flat `values`. */
+/** Undo the packing of `packing.py`. An array becomes its `shape` and flat `values`. */
 async function unpack(packed) {
   if (packed === null) {
     return null;

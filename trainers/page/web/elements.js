@@ -1,4 +1,4 @@
-// Making elements, and writing numbers. The scripts share one global scope, in `document.py`'s order.
+// Making elements, and writing numbers. All the page's scripts share one global scope.
 "use strict";
 
 const NO_VALUE = "–";

@@ -49,7 +49,7 @@ class EpisodesScreen {
     this.showPolicy();
   }
 
-  /** Fill the controls for the chosen policy, and open the `preferred` episode or else the first. */
+  /** Fill the controls for the chosen policy, and open the `preferred` or the first episode. */
   showPolicy(preferred) {
     const policy = this.policy;
     const levels = new Set(policy.episodes.map((summary) => summary.level));

@@ -1,13 +1,13 @@
 // A panel shows one policy's episode at one step.
 //
 // An episode of T actions has the steps 0 to T. Step t shows the state after t actions, what the
-// policy computed from it, the action that it then took, and the rewards for that action. Step T has
-// only the last state. Each part of a panel has a `root` element and a method `show`.
+// policy computed from it, the action that it then took, and the rewards for that action. Step T
+// has only the last state. Each part of a panel has a `root` element and a method `show`.
 "use strict";
 
 const PROBABILITY_SCALE = 65535; // Probabilities are stored as whole multiples of one over this.
 
-/** A line for each action, with a bar for its probability or its Q-value if the policy has those. */
+/** A line for each action, with a bar for its probability or its Q-value, if it has one. */
 class ActionBars {
   constructor(episode, label) {
     this.episode = episode;
@@ -55,9 +55,9 @@ class ActionBars {
 
 /** The plot of one number over the episode, such as the value. Clicking or dragging on it seeks. */
 class SeriesPlot {
-  constructor(series, colour, lastStep, hasStepLabels, seek) {
+  constructor(series, colour, hasStepLabels, seek) {
     this.values = series.values;
-    const xRange = [0, Math.max(1, lastStep)];
+    const xRange = [0, series.values.length];
     const yRange = rangeOf([series.values]);
     const xTicks = hasStepLabels ? roundTicks(xRange, 6).filter(Number.isInteger) : [];
     this.chart = new Chart(xRange, yRange, xTicks, yRange, `${series.name} at each step`);
@@ -102,6 +102,7 @@ class Exchange {
   show(step) {
     const exchange = this.exchanges[step] ?? { prompt: "", answer: "", readable: true };
     this.prompt.textContent = exchange.prompt;
+    this.prompt.scrollTop = this.prompt.scrollHeight; // The latest observation is at its end.
     this.answer.textContent = exchange.answer ?? "";
     let title = "Answer";
     if (exchange.answer === null) {
@@ -123,8 +124,8 @@ function makePanelHeader(policy, summary) {
 }
 
 class Panel {
-  /** The plots span the steps up to `lastStep`, so that those of two panels line up. */
-  constructor(policy, summary, episode, lastStep, seek) {
+  /** `seek` is called with a step that the user points at. */
+  constructor(policy, summary, episode, seek) {
     this.episode = episode;
     this.mission = element("p", { class: "mission" });
     this.pictures = [];
@@ -138,7 +139,7 @@ class Panel {
     const exchanges = episode.exchanges === null ? [] : [new Exchange(episode.exchanges)];
     const plots = episode.series.map((series, index) => {
       const isLast = index === episode.series.length - 1;
-      return new SeriesPlot(series, seriesColour(index), lastStep, isLast, seek);
+      return new SeriesPlot(series, seriesColour(index), isLast, seek);
     });
     this.parts = [actionBars, ...exchanges, ...plots];
 

@@ -1,5 +1,5 @@
-// Drawing boards and observations. A picture is a grid of indices into the atlas, which is one image
-// with every tile that torchgrid's renderer drew. So nothing here knows any game.
+// Drawing boards and observations. A picture is a grid of indices into the atlas, which is one
+// image with every tile that torchgrid's renderer drew. So nothing here knows any game.
 "use strict";
 
 const BLANK_TILE = 0; // It pads a picture that is smaller than the others of its episode.
@@ -7,7 +7,7 @@ const MAX_PICTURE_HEIGHT = 400; // CSS pixels
 
 const cutTiles = new Map();
 
-/** Return a tile as a canvas of its own. Scaling it within the atlas would blend in its neighbours. */
+/** Return a tile as a canvas of its own. Scaled within the atlas, it would blur into others. */
 function cutTile(index) {
   if (!cutTiles.has(index)) {
     const { tile_size: size, columns } = INDEX.atlas;

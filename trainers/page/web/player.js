@@ -18,8 +18,8 @@ class Player {
   }
 
   /**
-   * Show episodes side by side at a step. Each of `choices` has a `policy`, and the `summary` of its
-   * episode, which is undefined if that policy has none on the level.
+   * Show episodes side by side at a step. Each of `choices` has a `policy`, and the `summary` of
+   * its episode, which is undefined if that policy has none on the level.
    */
   async open(choices, agentIndex, step) {
     this.pause();
@@ -36,10 +36,11 @@ class Player {
     this.panels = [];
     const roots = choices.map(({ policy, summary }, index) => {
       if (summary === undefined) {
-        return element("p", { class: "card muted" }, `${policy.name} has no episode on this level.`);
+        const text = `${policy.name} has no episode on this level.`;
+        return element("p", { class: "card muted" }, text);
       }
       const seek = (target) => this.seek(target);
-      this.panels.push(new Panel(policy, summary, episodes[index], this.lastStep, seek));
+      this.panels.push(new Panel(policy, summary, episodes[index], seek));
       return this.panels.at(-1).root;
     });
     byId("panels").replaceChildren(...roots);

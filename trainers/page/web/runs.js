@@ -43,8 +43,9 @@ class Curves {
 
     const xRange = rangeOf([[0], ...this.lines.map((line) => line.xs)]);
     const yRange = rangeOf(this.lines.map((line) => line.ys));
-    const description = `${metric} against ${axis}`;
-    this.chart = new Chart(xRange, yRange, roundTicks(xRange, 5), roundTicks(yRange, 5), description);
+    const xTicks = roundTicks(xRange, 5);
+    const yTicks = roundTicks(yRange, 5);
+    this.chart = new Chart(xRange, yRange, xTicks, yTicks, `${metric} against ${axis}`);
     for (const line of this.lines) {
       line.path = this.chart.addCurve(line.xs, line.ys, seriesColour(line.run.group));
     }
