@@ -42,13 +42,13 @@ class E3B(Bonus):
     class Settings(Settings):
         """The hyperparameters, which form the section `[e3b]` of a run's config."""
 
-        weight: float = Field(0.003, ge=0, description="the factor on the normalised bonus")
+        weight: float = Field(0.005, ge=0, description="the factor on the normalised bonus")
         ridge: float = Field(0.1, gt=0, description="the covariance's regulariser: the paper's λ")
         width: int = Field(64, ge=1, description="the size of the networks' hidden layers")
         features: int = Field(32, ge=1, description="the number of features")
-        learning_rate: float = Field(2e-3, gt=0, description="the features' learning rate")
+        learning_rate: float = Field(1e-4, gt=0, description="the features' learning rate")
         batch_size: int = Field(256, ge=1, description="the samples in each gradient step")
-        steps: int = Field(4, ge=1, description="the gradient steps after each rollout")
+        steps: int = Field(1, ge=1, description="the gradient steps after each rollout")
 
     def __init__(self, sim: Simulator) -> None:
         super().__init__(sim)

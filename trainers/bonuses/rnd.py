@@ -30,7 +30,7 @@ class RND(Bonus):
         """The hyperparameters, which form the section `[rnd]` of a run's config."""
 
         weight: float = Field(
-            0.5, ge=0, description="the factor on the bonus's advantage; the game's has 1"
+            0.1, ge=0, description="the factor on the bonus's advantage; the game's has 1"
         )
         gamma: float | None = Field(
             0.99,
