@@ -35,10 +35,13 @@ def apply_to_cells(
         missions: Int64 `[B, L]`.
     """
     # Finding duplicates would make a GPU synchronise with the host.
-    if current_trace() is None or not ids.is_cpu:
+    trace = current_trace()
+    if trace is None or not ids.is_cpu:
         return layer(ids, missions)
     if not layer_structure(layer).allows_shortcuts(original_structure):
         return layer(ids, missions)
+    # This keeps the gradient off a tape, which would replay the duplicates of its first batch.
+    trace.ran_costly_layer = True
     distinct_ids, distinct_missions, rows = torch.ops.torchgrid.distinct_pairs(ids, missions)
     table = layer(distinct_ids, distinct_missions).flatten(0, 1)
     return traced_embedding_sum(rows.view(-1, 1), table).view(*ids.shape, table.shape[1])

@@ -8,7 +8,7 @@ from tests.helpers import SMALL_DOOR_KEY, eager
 from tests.trainers.helpers import learner_for, weights
 from tests.trainers.twins import Twins
 from torchgrid import InputError
-from torchgrid.trainers import Network, ObservationEncoder
+from torchgrid.trainers import Network, ObservationEncoder, threads
 from torchgrid.trainers.config import layers
 from torchgrid.trainers.config.recipe import resolve_with_defaults
 from torchgrid.trainers.fast.tracing import NetworkTrace
@@ -172,6 +172,7 @@ def test_dagger_learns_which_object_the_mission_names():
 
 
 @pytest.mark.compiled
-def test_it_trains_compiled_as_it_does_eager():
-    twins = Twins({}, **FILM | {"env.id": GO_TO})
-    assert twins.update() == twins.update() == (True, True)
+def test_it_trains_compiled_in_two_threads_as_it_does_eager():
+    with threads.using(2, by_slices=True):
+        twins = Twins({}, **FILM | {"env.id": GO_TO})
+        assert twins.update() == twins.update() == twins.update() == (True, True)
