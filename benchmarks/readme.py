@@ -36,19 +36,26 @@ def learnt() -> str:
     """Return the README's claims about learning."""
     atlas = _read("results.md", "atlas")
     _, solved, _, _, lower_threshold_count, _ = atlas["MiniGrid"]
-    solved_without_priors = atlas["MiniGrid without the two priors"][1]
+    solved_by_general = atlas["MiniGrid, `general`"][1]
+    plain_limit, solved_by_plain = atlas["MiniGrid, `plain`"][:2]
+    plain_caveat = (
+        "" if plain_limit.isdigit() else ", though most of its failures had only a minute"
+    )
     return _bullets(
-        f"With one set of default settings, PPO reaches 90% success on **{solved}** classic "
+        f"With the default recipe, `tuned`, PPO reaches 90% success on **{solved}** classic "
         "MiniGrid 3.3 tasks, within three CPU-minutes each. "
         f"{lower_threshold_count} of those tasks have unsolvable levels, so their threshold is 90% "
-        "of the solvable ones.",
-        "Those settings include an exploration bonus for new observations, and two priors about "
-        "MiniGrid: a bonus for new object types, and a weight initialisation that favours objects.",
-        f"Without the two priors, but still with the first bonus, PPO solves "
-        f"{solved_without_priors}.",
-        f"With the default settings, it solves {atlas['BabyAI, one room'][1]} one-room BabyAI "
+        "of the solvable ones. The recipe has a bonus for new observations (`first_visit`), and "
+        "two priors about MiniGrid: a bonus for new object types (`new_objects`), and a weight "
+        "initialisation that favours objects.",
+        f"The recipe `general` has no prior, and solves **{solved_by_general}** with the bonuses "
+        "`first_visit` and `new_events`.",
+        f"The recipe `plain` is textbook PPO, with no bonus. It solves {solved_by_plain}"
+        f"{plain_caveat}.",
+        f"With `tuned`, PPO solves {atlas['BabyAI, one room'][1]} one-room BabyAI "
         "tasks within a CPU-minute each.",
-        f"It beats random play on {atlas['GridWorlds'][1]} GridWorlds games, though it rarely "
+        f"With `tuned`, which there has `first_visit` and a crop around the agent, it beats random "
+        f"play on {atlas['GridWorlds'][1]} GridWorlds games, though it rarely "
         "finishes a Sokoban level.",
     )
 

@@ -12,6 +12,7 @@ import os
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torchgrid
@@ -61,8 +62,8 @@ def group_of(env_id: str) -> str:
     return "other" if "-WFC-" in env_id else family
 
 
-def results() -> dict[Job, Result]:
-    lines = RESULTS.read_text().splitlines() if RESULTS.exists() else []
+def results(path: Path = RESULTS) -> dict[Job, Result]:
+    lines = path.read_text().splitlines() if path.exists() else []
     return {Job(*result["job"]): result for result in map(json.loads, lines)}
 
 
@@ -102,11 +103,11 @@ def complete() -> None:
     run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
 
 
-def run_all(jobs: Iterable[Job]) -> None:
-    done, spawn = results(), multiprocessing.get_context("spawn")
+def run_all(jobs: Iterable[Job], path: Path = RESULTS) -> None:
+    done, spawn = results(path), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn) as pool:
         for ended in as_completed([pool.submit(run, job) for job in jobs if job not in done]):
-            with RESULTS.open("a") as file:
+            with path.open("a") as file:
                 print(json.dumps(ended.result()), file=file)
 
 

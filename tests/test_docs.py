@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import torchgrid
-from benchmarks import atlas, catalogue, drop_in, q_learning, readme, reference
+from benchmarks import atlas, baselines, catalogue, drop_in, q_learning, readme, reference
 from benchmarks.__main__ import SUITES
 from benchmarks.plain_room import PlainRoom
 from tests.helpers import ROOM, decode, drawn, random_actions
@@ -253,6 +253,7 @@ def test_the_generated_pages_are_current():
     assert reference.reference() in (ROOT / "docs" / "reference.md").read_text()
     assert atlas.written(draw=False) in (ROOT / "docs" / "results.md").read_text()
     assert all(part() in PAGES[0].read_text() for part in (readme.headlines, readme.learnt))
+    assert baselines.written() in (ROOT / "docs" / "baselines.md").read_text()
     assert q_learning.written() in (ROOT / "docs" / "results.md").read_text()
     assert catalogue.config_keys() in (ROOT / "docs" / "config.md").read_text()
 

@@ -34,6 +34,7 @@ class CloningSettings(Settings):
         "ppo.max_grad_norm",
         "ppo.gae_lambda",
     )
+    selects_variant = ("dagger",)
 
     data: AbsolutePath | tuple[AbsolutePath, ...] | None = config_key(
         None, "a folder of `torchgrid demos` or of a saved TorchRL rollout; or several, with commas"

@@ -58,6 +58,10 @@ class Settings(Section):
     """The keys that an algorithm reads from other algorithms' sections, such as `ppo.epochs`. A
     bonus lists `explore_weight` or `object_weight` here if it reads that key of the algorithm.
     """
+    selects_variant: ClassVar[tuple[str, ...]] = ()
+    """The keys that choose a variant of the algorithm, with defaults of its own, such as `dagger`.
+    A report does not count them as changes to the recipe.
+    """
     memory_advice: ClassVar[str] = "lower [env] num_envs"
     """What the error advises when a run does not fit in memory."""
 

@@ -5,6 +5,7 @@ resolved values. Working out the recipe's own values takes the game, and so torc
 release may change them. So the run records them, and a report can then show every override.
 """
 
+import dataclasses
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,7 @@ from torchgrid.trainers.config import algorithms, bonuses, ini, layers
 from torchgrid.trainers.config.recipe import recipe, resolve_with_defaults
 from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.migrations.config import format_rules
 from torchgrid.trainers.networks.traits import network_traits
 
 # These keys of `[train]` say which defaults apply, or which run this is. No recipe chooses them.
@@ -27,7 +29,7 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
 
     Returns:
         `name` is the recipe's name. It is None if the algorithm takes no defaults from a recipe,
-        as with evolution strategies. `values` has the text of each of the recipe's values, by a
+        as with evolution strategies on most tasks. `values` has the text of each of the recipe's values, by a
         name such as `ppo.gamma`. `priors` has a phrase for each kind of prior knowledge in the
         network, and `bonuses_with_priors` names the bonuses that declare some.
         `has_shaped_reward` says whether the game offers such a reward.
@@ -50,7 +52,7 @@ def _recipe_values(config: Config) -> dict[str, str]:
     task_settings = {
         (section, key): setting
         for (section, key), setting in layers.from_config(config).items()
-        if not _is_chosen_by_recipe(section, key)
+        if not _is_chosen_by_recipe(config, section, key)
     }
     try:
         if not _follows_recipe(layers.resolve(task_settings)):
@@ -61,11 +63,13 @@ def _recipe_values(config: Config) -> dict[str, str]:
     return {
         f"{section}.{key}": ini.format_value(setting.value)
         for (section, key), setting in layers.from_config(unchanged).items()
-        if _is_chosen_by_recipe(section, key)
+        if _is_chosen_by_recipe(config, section, key)
     }
 
 
-def _is_chosen_by_recipe(section: str, key: str) -> bool:
+def _is_chosen_by_recipe(config: Config, section: str, key: str) -> bool:
+    if section == config.train.algo and key in config.algorithm.selects_variant:
+        return False
     if section == "env":  # Its other keys define the task.
         return key == "num_envs"
     if section == "train":
@@ -74,11 +78,17 @@ def _is_chosen_by_recipe(section: str, key: str) -> bool:
 
 
 def _follows_recipe(config: Config) -> bool:
-    """Return whether the algorithm's defaults set every key that the recipe does."""
-    if not isinstance(config.algorithm, RolloutSettings):
+    """Return whether the algorithm's defaults are a recipe's, or depend on which recipe it is."""
+    algorithm = algorithms.find(config.train.algo)
+    if isinstance(config.algorithm, RolloutSettings):
+        return recipe(config).keys() <= algorithm.defaults(config).keys()
+    if not format_rules(config.train.format).uses_recipe:
         return False
-    defaults = algorithms.find(config.train.algo).defaults(config)
-    return recipe(config).keys() <= defaults.keys()
+    tuned, general = (
+        dataclasses.replace(config, train=config.train.model_copy(update={"recipe": name}))
+        for name in ("tuned", "general")
+    )
+    return algorithm.defaults(tuned) != algorithm.defaults(general)
 
 
 def _list_priors(config: Config, network: nn.Module) -> list[str]:
