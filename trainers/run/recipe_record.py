@@ -29,9 +29,9 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
 
     Returns:
         `name` is the recipe's name. It is None if the algorithm takes no defaults from a recipe,
-        as with evolution strategies on most tasks. `values` has the text of each of the recipe's values, by a
-        name such as `ppo.gamma`. `priors` has a phrase for each kind of prior knowledge in the
-        network, and `bonuses_with_priors` names the bonuses that declare some.
+        as with evolution strategies on most tasks. `values` has the text of each of the recipe's
+        values, by a name such as `ppo.gamma`. `priors` has a phrase for each kind of prior
+        knowledge in the network, and `bonuses_with_priors` names the bonuses that declare some.
         `has_shaped_reward` says whether the game offers such a reward.
     """
     values = _recipe_values(config)

@@ -11,6 +11,7 @@ from torchgrid.trainers.config import ini, layers
 from torchgrid.trainers.config.recipe import resolve_with_defaults
 from torchgrid.trainers.networks.rare_symbols import emphasise_rare_symbols
 from torchgrid.trainers.run.factory import make_algorithm
+from torchgrid.trainers.run.recipe_record import describe_recipe
 from torchgrid.trainers.run_files import read_metrics
 
 DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
@@ -136,3 +137,11 @@ def test_emphasising_rare_symbols_in_a_convolution_gets_a_warning():
     sim = torchgrid.make(DOOR_KEY, 4, compile=False).sim
     with pytest.warns(NoEffect, match="emphasise_rare"):
         emphasise_rare_symbols(Network(sim, encoder="conv"), sim, seed=0)
+
+
+@pytest.mark.parametrize("recipe", ["tuned", "general"])
+def test_a_run_of_dagger_records_the_recipe_that_chose_its_network(recipe):
+    config = resolve("BabyAI-BossLevel-v0", recipe, {"train.algo": "bc", "bc.dagger": True})
+    entry = describe_recipe(config, torch.nn.Identity())
+    assert entry["name"] == recipe
+    assert entry["values"]["train.encoder"] == {"tuned": "maze", "general": "film"}[recipe]
