@@ -307,7 +307,7 @@ class Evaluator:
         for index in indices:
             episode = self.episode(index)
             solution = self._solver_episode(index)
-            options = self._viewer_options | {
+            options: dict[str, Any] = self._viewer_options | {
                 "caption": self._caption,
                 "overlay": self._overlay,
                 "beside": solution,

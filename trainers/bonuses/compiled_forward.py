@@ -68,7 +68,7 @@ class CompiledForward:
         tables = [lookup.table() for lookup in self._lookups]
         weights = [tensor.detach() for tensor in self._network_tensors]
         padded_indices = functional.pad(indices, (0, -len(indices) % _CHUNK_SIZE))
-        outputs = []
+        outputs: list[Tensor] = []
         for chunk in padded_indices.split(_CHUNK_SIZE):
             fields = select_samples(observed, chunk).values()
             outputs += self._function.run(*fields, *tables, *weights)

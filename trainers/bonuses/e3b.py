@@ -8,7 +8,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from torchgrid import Simulator
-from torchgrid.trainers import Bonus, Learner, ObservationEncoder, Rollout, RunningStd, Settings
+from torchgrid.trainers import Bonus, Learner, ObservationEncoder, Rollout, RunningStd
+from torchgrid.trainers import Settings as BaseSettings
 
 
 class InverseDynamicsLoss(nn.Module):
@@ -39,7 +40,7 @@ class E3B(Bonus):
         sim: The environments.
     """
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """The hyperparameters, which form the section `[e3b]` of a run's config."""
 
         weight: float = Field(0.005, ge=0, description="the factor on the normalised bonus")

@@ -15,7 +15,7 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.game.rng import fold_in
 from torchgrid.trainers.bonuses.bonus import Bonus
-from torchgrid.trainers.config.settings import Settings
+from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.codes import cell_ids
 from torchgrid.trainers.networks.inputs import Inputs
 from torchgrid.trainers.rollout.rollout import Rollout
@@ -53,7 +53,7 @@ class NewEvents(Bonus):
     not_saved = ("_classes", "_sample", "_find_events")
     has_happened: Tensor  # `[N, events]`: 1 for each event of the current episode, and otherwise 0.
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """It has no keys of its own. Its weight is in the algorithm's section."""
 
         also_reads = ("object_weight",)

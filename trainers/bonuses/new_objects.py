@@ -22,7 +22,8 @@ from torchgrid.game.fusion import materialize
 from torchgrid.game.tables import cached_table
 from torchgrid.games.minigrid.objects import FIRST_CUSTOM_TYPE, ObjectTable, object_table_of
 from torchgrid.trainers.bonuses.observation_bonus import ObservationBonus
-from torchgrid.trainers.config.settings import RolloutSettings, Settings
+from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.codes import cell_ids
 from torchgrid.trainers.networks.inputs import Inputs
 
@@ -68,7 +69,7 @@ class NewObjects(ObservationBonus):
     prior = "which of MiniGrid's cells are objects"
     not_saved = ("_sample", "_objects", "_find_kinds")
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """It has no keys of its own. Its weight is in the algorithm's section."""
 
         also_reads = ("object_weight",)

@@ -7,7 +7,8 @@ from pydantic import Field
 from torch import Tensor
 
 from torchgrid import Simulator
-from torchgrid.trainers import Bonus, FirstVisit, Learner, RandomDistillation, Rollout, Settings
+from torchgrid.trainers import Bonus, FirstVisit, Learner, RandomDistillation, Rollout
+from torchgrid.trainers import Settings as BaseSettings
 
 
 def mean_distance(difference: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ class NovelD(Bonus):
         sim: The environments.
     """
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """The hyperparameters, which form the section `[noveld]` of a run's config."""
 
         weight: float = Field(0.05, ge=0, description="the factor on the bonus")

@@ -8,7 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from torchgrid import Simulator
-from torchgrid.trainers import Bonus, Learner, RandomDistillation, Rollout, RunningStd, Settings
+from torchgrid.trainers import Bonus, Learner, RandomDistillation, Rollout, RunningStd
+from torchgrid.trainers import Settings as BaseSettings
 
 
 def mean_squared_error(difference: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ class RND(Bonus):
         sim: The environments.
     """
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """The hyperparameters, which form the section `[rnd]` of a run's config."""
 
         weight: float = Field(

@@ -146,7 +146,7 @@ def add_bonus_advantages(
 ) -> CombinedAdvantages:
     """Train each bonus's value head, and add its advantages to the policy's own `advantage`."""
     bonus_advantage = torch.zeros_like(advantage)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, head in heads.items():
         head_advantage, losses = head.update(rollout, rollout.bonuses[name], gae_lambda)
         bonus_advantage += head_advantage

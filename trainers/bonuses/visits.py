@@ -12,7 +12,8 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.game import Fields
 from torchgrid.game.rng import fold_in
 from torchgrid.trainers.bonuses.observation_bonus import ObservationBonus
-from torchgrid.trainers.config.settings import RolloutSettings, Settings
+from torchgrid.trainers.config.settings import RolloutSettings
+from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.deduplication import ObservationHasher, is_first_occurrence
 from torchgrid.trainers.rollout.rollout import Rollout
 
@@ -48,7 +49,7 @@ class FirstVisit(ObservationBonus):
 
     not_saved = ("_hasher",)
 
-    class Settings(Settings):
+    class Settings(BaseSettings):
         """It has no keys of its own. Its weight is in the algorithm's section."""
 
         also_reads = ("explore_weight",)

@@ -9,7 +9,7 @@ one of a rollout's E * A environments.
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ from torchgrid.trainers.saving import kinds
 from torchgrid.trainers.saving.code import CodeIndex
 from torchgrid.trainers.saving.graph import ObjectGraph, Roots
 from torchgrid.trainers.saving.restoring import Restorer
+from torchgrid.trainers.saving.tables import SavedState
 
 CollectorState = dict[str, Any]
 """What `Collector.state_dict` returns."""
@@ -76,7 +77,9 @@ def read_collector_state(contents: Checkpoint) -> CollectorState:
     if isinstance(saved, dict):  # Before version 4, a checkpoint had another form.
         code_index = CodeIndex([])
         no_objects = ObjectGraph(Roots({}), code_index)
-        for state in _StateDictReader(no_objects, saved, code_index, torch.device("cpu")).read():
+        saved_state = cast(SavedState, saved)
+        reader = _StateDictReader(no_objects, saved_state, code_index, torch.device("cpu"))
+        for state in reader.read():
             if isinstance(state, dict) and {"environments", "bonuses"} <= state.keys():
                 states.append(state)
     if not states:

@@ -95,6 +95,9 @@ class ScoredCheckpoint(ScoredPolicy):
                 raise InputError("it trained behind a transform: pass transform=, from Python")
             transformed_sim = make_transformed_sim(contents, options.transform, config)
             self.notes.append("The observation is drawn as it was before the run's transform.")
+        game_options: dict[str, Any] = levels.evaluation()["eval"] | options_for_values(
+            trained_config
+        )
         self._evaluator = Evaluator(
             config.env.id,
             options.pick_from,
@@ -103,7 +106,7 @@ class ScoredCheckpoint(ScoredPolicy):
             keep_outputs=True,
             level_ids=options.level_ids,
             transform=None if transformed_sim is None else transformed_sim.transform,
-            **(levels.evaluation()["eval"] | options_for_values(trained_config)),
+            **game_options,
         )
         sim = self._evaluator.env.sim
         user_code = select_user_code(contents, options.network, options.algo)

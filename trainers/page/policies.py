@@ -67,9 +67,9 @@ def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> E
     entries = []
     blocks: list[EpisodeBlock] = []
     selections = select_episodes(policies, options.episodes)
-    for policy, selection in zip(policies, selections, strict=True):
-        with _noting_failure(policy.name, failures):
-            entries.append(_record_policy(policy, selection, atlas, blocks))
+    for scored, selection in zip(policies, selections, strict=True):
+        with _noting_failure(scored.name, failures):
+            entries.append(_record_policy(scored, selection, atlas, blocks))
     notes += failures
     return EpisodeData(entries, blocks, atlas.shape, atlas.to_png())
 

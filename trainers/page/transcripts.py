@@ -98,7 +98,7 @@ class TranscriptEvaluation(ScoredPolicy):
     def record(self, indices: list[int], atlas: TileAtlas) -> list[RecordedEpisode]:
         chosen = [self._logged[index] for index in indices]
         with_board = [episode for episode in chosen if episode.why_no_board is None]
-        pictures = {}
+        pictures: dict[int, EpisodePictures] = {}
         for task, episodes in _group_by_task(with_board).items():
             replayed = _replay(self._sims[task], episodes)
             pictures |= dict(zip(map(id, episodes), draw_episodes(replayed, atlas), strict=True))
@@ -220,7 +220,7 @@ def _group_by_task(episodes: list[_LoggedEpisode]) -> dict[str, list[_LoggedEpis
 
 def _make_sim(task: str, num_envs: int, settings: Mapping[str, Any]) -> Sim:
     config = layers.resolve(layers.read_flags({**settings, "env.id": task}))
-    options = LevelChoice(config).evaluation()["eval"] | {"compile": False}
+    options: dict[str, Any] = LevelChoice(config).evaluation()["eval"] | {"compile": False}
     (sim,) = make(task, num_envs, seed=0, **options).sim.parts
     return sim
 

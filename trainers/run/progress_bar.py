@@ -25,7 +25,7 @@ _SCREEN_REFRESH_SECONDS = 0.2
 _FILE_REFRESH_SECONDS = 10
 
 
-class _LineByLine(tqdm):  # type: ignore[type-arg]
+class _LineByLine(tqdm):
     """Prints each state of the bar on a line of its own, as a file can't be redrawn."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
