@@ -47,19 +47,30 @@ class GatedTransformer(nn.Module):
         layers: The number of layers.
         steps: How many earlier steps each layer reads. An output thus depends on up to
             `layers * steps` earlier inputs.
-        heads: The number of attention heads. Each has the width `width / heads`, rounded up.
+        heads: The number of attention heads.
+        head_width: The length of a head's queries, keys and values. None is a quarter of `width`,
+            rounded up. The size of the cache is proportional to `heads * head_width`.
 
     Attributes:
         size: The length of one environment's hidden state.
     """
 
-    def __init__(self, width: int, layers: int = 1, steps: int = 16, heads: int = 4) -> None:
+    def __init__(
+        self,
+        width: int,
+        layers: int = 1,
+        steps: int = 16,
+        heads: int = 2,
+        head_width: int | None = None,
+    ) -> None:
         super().__init__()
         check_int("width", width, 1, 2**20)
         check_int("layers", layers, 1, 2**10)
         check_int("steps", steps, 1, 2**20)
         check_int("heads", heads, 1, 2**10)
-        head_width = math.ceil(width / heads)
+        if head_width is None:
+            head_width = math.ceil(width / 4)
+        check_int("head_width", head_width, 1, 2**20)
         self.layers = nn.ModuleList(_Layer(width, steps, heads, head_width) for _ in range(layers))
         self._cache_shape = (steps, heads, head_width)
         # The hidden state has each layer's keys and then its values. Last come `steps` flags, which

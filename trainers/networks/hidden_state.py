@@ -152,8 +152,9 @@ def _entry_sizes(size: Mapping[str, Any], path: str) -> list[int]:
 
 def _shape(entry: object, path: str) -> tuple[int, ...]:
     """Return the shape that an entry declares. A number stands for a vector of that length."""
+    declared_lengths = entry if isinstance(entry, tuple | list) else [entry]
     shape = []
-    for declared_length in entry if isinstance(entry, tuple | list) else [entry]:
+    for declared_length in declared_lengths:
         length = _as_whole_number(declared_length)
         if length is None or length < 1:
             raise InputError(

@@ -24,7 +24,7 @@ STACK = {"train.recurrent": True, "train.memory": "min_gru", "train.memory_layer
 def random_transformer():
     """Return two layers in float64, with no parameter left at its initial 0 or 1."""
     torch.manual_seed(0)
-    transformer = GatedTransformer(WIDTH, layers=2, steps=WINDOW, heads=HEADS).double()
+    transformer = GatedTransformer(WIDTH, 2, WINDOW, HEADS, head_width=WIDTH // HEADS).double()
     for parameter in transformer.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return transformer
