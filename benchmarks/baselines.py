@@ -4,26 +4,28 @@
 call does only what is missing.
 """
 
+import itertools
+
 from matplotlib.figure import Figure
 
 from benchmarks import survey
 from benchmarks.harness import IMAGES, ROOT, table
-from benchmarks.survey import COMPARED, METHODS, SECONDS, Job, Result, is_solved
+from benchmarks.survey import COMPARED, METHODS, QUICK_SECONDS, SECONDS, Job, Result, is_solved
 
 RESULTS = ROOT / "benchmarks" / "baselines.jsonl"
-# The methods whose runs often take their whole time limit get only one seed.
-_SEEDS = {"plain + noveld": (0, 1, 2), "general": (0, 1, 2), "tuned": (0, 1, 2)}
+# The other methods often take their whole time limit, so they get one seed and a short limit.
+_WITH_THREE_SEEDS = ("plain + noveld", "general", "tuned")
 _COLOURS = ("#555555", "#E69F00", "#D55E00", "#CC79A7", "#0072B2", "#009E73")
 
 
 def baselines() -> str:
     """Train what is missing, draw the curves, and return the table."""
-    jobs = (
-        Job(env_id, seed, SECONDS["MiniGrid"], method)
-        for method in METHODS
-        for env_id in COMPARED
-        for seed in _SEEDS.get(method, (0,))
-    )
+    jobs = []
+    for method, env_id in itertools.product(METHODS, COMPARED):
+        if method in _WITH_THREE_SEEDS:
+            jobs += [Job(env_id, seed, SECONDS["MiniGrid"], method) for seed in (0, 1, 2)]
+        else:
+            jobs.append(Job(env_id, 0, QUICK_SECONDS, method))
     survey.run_all(jobs, RESULTS)
     draw()
     return written()
