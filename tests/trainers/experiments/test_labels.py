@@ -141,9 +141,16 @@ def test_no_recipe_is_claimed_for_a_run_of_an_earlier_release(copy, tmp_path, ru
     assert (old["recipe"], old["priors"]) == (recipe, "not recorded")
 
 
-@pytest.mark.parametrize(("algo", "recipe"), [("es", "none"), ("pqn", "tuned")])
-def test_only_an_algorithm_that_reads_a_recipe_has_one(tmp_path, algo, recipe):
-    train_quickly(tmp_path, {"train.total_steps": 1}, algo=algo)
+@pytest.mark.parametrize(
+    ("algo", "task", "recipe"),
+    [
+        ("es", "MiniGrid-LavaGapS7-v0", "none"),
+        ("es", ROOM, "tuned"),  # That recipe has a preset for this task.
+        ("pqn", ROOM, "tuned"),
+    ],
+)
+def test_only_an_algorithm_that_reads_a_recipe_has_one(tmp_path, algo, task, recipe):
+    train_quickly(tmp_path, {"train.total_steps": 1}, task, algo=algo)
     assert reported(tmp_path)[0][0]["recipe"].partition(",")[0] == recipe
 
 

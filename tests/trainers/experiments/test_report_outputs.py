@@ -268,3 +268,51 @@ def test_a_report_imports_no_torch_even_for_a_bonus(runs, tmp_path):
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert "noveld" in column(tmp_path / "report" / "report.csv", "bonuses")
+
+
+@pytest.mark.parametrize("name", ["report.tex", "report.md", "seeds.csv", "curves.pdf"])
+def test_a_report_replaces_an_earlier_one_but_no_file_of_the_users(runs, tmp_path, name):
+    paper = tmp_path / "paper"
+    paper.mkdir()
+    (paper / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name} is not from an earlier report"):
+        report(runs, paper)
+    assert [path.read_text() for path in paper.iterdir()] == ["mine"]
+
+    (paper / name).unlink()
+    report(runs, paper)
+    report(runs, paper)
+    (paper / "report.tex").unlink()  # as in a report of an earlier release
+    report(runs, paper)
+    (paper / "report.tex").write_text("mine")
+    with pytest.raises(InputError, match="is not from an earlier report"):
+        report(runs, paper)
+
+
+def test_a_groups_name_may_start_with_a_tilde(runs, tmp_path):
+    assert "Optimal" in report(runs, tmp_path, groups=[f"~Optimal={runs / 'wins'}"])
+
+
+def test_a_mixture_shows_each_tasks_own_metric_or_says_that_it_has_none(tmp_path):
+    scores = {ROOM: 0.5, DOOR_KEY: 0.5}
+    run = made_up(tmp_path / "run", scores, **{"env.id": f"{ROOM},{DOOR_KEY}"})
+    lengths = {"eval/mean_length": 20, "entropy": 1.5}
+    lengths |= {f"eval/{ROOM}/mean_length": 10, f"eval/{DOOR_KEY}/mean_length": 30}
+    for name, value in lengths.items():
+        log(run, name, [value])
+
+    text = report(run, tmp_path, metric="eval/mean_length")
+    by_task = {row["task"]: float(row["metric_value"]) for row in table(tmp_path / "seeds.csv")}
+    assert by_task == {ROOM: 10, DOOR_KEY: 30} and "for all of them" not in text
+    assert report(run, tmp_path, metric="entropy").count("one entropy for all of them") == 1
+
+
+def test_a_training_score_is_not_that_of_the_last_updates_few_episodes(tmp_path):
+    run = made_up(tmp_path / "run", 0.5, **{"env.num_envs": 8})
+    path = run / "metrics.jsonl"
+    first, last = map(json.loads, path.read_text().splitlines())
+    first |= {"episodes": 9, "mean_return": 0, "success_rate": 0}
+    last |= {"episodes": 1, "mean_return": 1, "success_rate": 1}
+    path.write_text(f"{json.dumps(first)}\n{json.dumps(last)}\n")
+    report(run, tmp_path, metric="train/success_rate")
+    assert column(tmp_path / "seeds.csv", "metric_value") == ["0.1"]

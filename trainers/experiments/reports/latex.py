@@ -8,8 +8,11 @@ import re
 from torchgrid.trainers.experiments.reports.groups import ALL_TASKS, Group
 from torchgrid.trainers.experiments.reports.summary import Row, Summary, title_of
 
-_PREAMBLE = r"""% Written by `torchgrid report`. It needs \usepackage{booktabs}.
-% Use it as \begin{table} \caption{...} \input{report.tex} \end{table}."""
+SIGNATURE = "% Written by `torchgrid report`."
+"""How the file starts, which tells it from a user's own file of that name."""
+
+_PREAMBLE = rf"""{SIGNATURE} It needs \usepackage{{booktabs}}.
+% Use it as \begin{{table}} \caption{{...}} \input{{report.tex}} \end{{table}}."""
 
 # In LaTeX's default font encoding, the characters that print as themselves are few.
 _COMMANDS = {

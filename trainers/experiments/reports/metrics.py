@@ -10,6 +10,7 @@ from torchgrid.trainers.run_files import (
     METRICS_FILE,
     SCORE_NAMES,
     MetricsRow,
+    RecentMeans,
     parse_metrics_line,
 )
 
@@ -18,20 +19,37 @@ from torchgrid.trainers.run_files import (
 _TRAINING_PREFIX = "train/"
 
 
-def read_metric(lines: list[bytes], metric: str) -> dict[str, np.ndarray]:
+def parse_rows(lines: list[bytes], window_episodes: int) -> list[MetricsRow]:
+    """Parse the lines of a run's metrics file, and leave out any that are damaged.
+
+    The training episodes' scores become moving averages over at least `window_episodes` episodes.
+    The few episodes that end in one update are no fair sample, since successes end sooner.
+    """
+    moving_average = RecentMeans(window_episodes)
+    rows = filter(None, map(parse_metrics_line, lines))
+    return [moving_average.add(row) if "episodes" in row else row for row in rows]
+
+
+def read_metric(
+    rows: list[MetricsRow], metric: str, task: str | None = None
+) -> dict[str, np.ndarray]:
     """Return the `step`, the `cpu_seconds` and the `metric` of each row that has a finite value.
 
     Args:
-        lines: The lines of a run's metrics file.
+        rows: A run's metrics.
         metric: The name of the metric, such as `entropy` or `bonus/rnd/error`.
+        task: A task of a mixture, to read only the values that were logged for it alone.
     """
     logged_name = metric
-    if metric.removeprefix(_TRAINING_PREFIX) in SCORE_NAMES:
+    if task is not None:
+        prefix, _, name = metric.partition("/")
+        logged_name = f"{prefix}/{task}/{name}"
+    elif metric.removeprefix(_TRAINING_PREFIX) in SCORE_NAMES:
         logged_name = metric.removeprefix(_TRAINING_PREFIX)
     step_name = "curve/step" if metric.startswith("curve/") else "step"
 
     columns: dict[str, list[float]] = {"step": [], "cpu_seconds": [], metric: []}
-    for row in filter(None, map(parse_metrics_line, lines)):
+    for row in rows:
         if _is_finite_number(row.get(logged_name)):
             # The curve's point at step 0 is logged with the first update, but came before it.
             seconds = row["cpu_seconds"] if row[step_name] else 0

@@ -15,7 +15,7 @@ from torchgrid.trainers.experiments.reports import figure
 from torchgrid.trainers.experiments.reports.csv_tables import write_csv_tables
 from torchgrid.trainers.experiments.reports.curves import BANDS
 from torchgrid.trainers.experiments.reports.groups import Group, group_results
-from torchgrid.trainers.experiments.reports.latex import format_latex
+from torchgrid.trainers.experiments.reports.latex import SIGNATURE, format_latex
 from torchgrid.trainers.experiments.reports.markdown import format_markdown
 from torchgrid.trainers.experiments.reports.metrics import list_metrics
 from torchgrid.trainers.experiments.reports.results import RETURN_SCORE, read_results
@@ -49,7 +49,7 @@ def report(
 
     Args:
         folders: Run folders, or folders that hold them at any depth.
-        out: The folder to write to.
+        out: The folder to write to. An earlier report in it is replaced, but no other file.
         metric: What to plot and compare. "mean_return" and "success_rate" are the scores of the
             evaluations. Any other name is a logged metric, such as "entropy" or
             "bonus/rnd/error", and the runs are compared by its last value.
@@ -69,7 +69,8 @@ def report(
         says why any runs that look alike are kept apart.
 
     Raises:
-        InputError: There is no finished run, no run logged the metric, or a choice is invalid.
+        InputError: There is no finished run, no run logged the metric, a choice is invalid, or the
+            report would replace a file of yours.
     """
     check_choice("band", band, BANDS)
     options = figure.FigureOptions(
@@ -79,6 +80,8 @@ def report(
         formats=_read_choices("format", format, figure.FORMATS),
         width=_read_width(width),
     )
+    out = Path(out).expanduser()
+    _require_no_user_files(out, options.formats)
     if isinstance(folders, str | os.PathLike):
         folders = [folders]
     notes: list[str] = []
@@ -90,13 +93,31 @@ def report(
     summary = summarise(arranged, metric, notes)
     text = format_markdown(summary)
 
-    out = Path(out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
+    write_text(out / "report.tex", format_latex(summary))  # This marks the folder as a report's.
     write_text(out / "report.md", text)
-    write_text(out / "report.tex", format_latex(summary))
     write_csv_tables(summary, out)
     figure.draw_curves(arranged, options, out)
     return text
+
+
+def _require_no_user_files(out: Path, figure_formats: list[str]) -> None:
+    """Refuse to replace files that no report wrote, such as a paper's own `report.tex`."""
+    latex_path = out / "report.tex"
+    if latex_path.exists():
+        is_earlier_report = latex_path.read_bytes().startswith(SIGNATURE.encode())
+    else:  # The user may have moved that file, and earlier releases wrote none.
+        is_earlier_report = (out / "report.csv").exists() and (out / "comparisons.csv").exists()
+    if is_earlier_report:
+        return
+    names = ["report.tex", "report.md", "report.csv", "seeds.csv", "comparisons.csv"]
+    names += [f"curves.{extension}" for extension in figure_formats]
+    for name in names:
+        if (out / name).exists():
+            raise InputError(
+                f"{out / name} is not from an earlier report, and would be replaced: move it, or "
+                "write the report to another folder"
+            )
 
 
 def _read_choices(name: str, value: str | Sequence[str], allowed: Iterable[str]) -> list[str]:

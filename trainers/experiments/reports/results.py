@@ -22,7 +22,7 @@ import numpy as np
 from torchgrid.errors import InputError
 from torchgrid.games import registry
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.experiments.reports.metrics import read_metric
+from torchgrid.trainers.experiments.reports.metrics import parse_rows, read_metric
 from torchgrid.trainers.experiments.reports.setups import Setup, make_setups, read_config
 from torchgrid.trainers.experiments.sweeps.database import was_pruned
 from torchgrid.trainers.migrations.record import record_from_checkpoint, upgrade
@@ -163,19 +163,34 @@ def _read_run(run: Path, metric: str, notes: list[str]) -> list[Result]:
         scored_levels = last_row["eval/episodes"]
         notes.append(f"{run} learnt from {shared_levels} of the {scored_levels} scored levels")
 
-    logged_curve = None if metric in SCORE_NAMES else read_metric(lines, metric)
+    logged_rows = [] if metric in SCORE_NAMES else parse_rows(lines, config.env.num_envs)
     results = []
     for setup in make_setups(run, config, read_record(run, notes)):
         score_prefix = f"{setup.task}/" if registry.is_mixture(config.env.id) else ""
         curve = _curve_of_task(curve_rows, score_prefix)
         final = _final_numbers(last_row, curve, score_prefix)
-        if logged_curve is not None:
-            curve = logged_curve
+        if metric not in SCORE_NAMES:
+            mixture_task = setup.task if registry.is_mixture(config.env.id) else None
+            curve = _read_logged_curve(logged_rows, metric, mixture_task, notes)
             if len(curve[metric]):
                 final[metric] = float(curve[metric][-1])
         last_metrics = _without_timings(last_row)
         results.append(Result(**vars(setup), final=final, curve=curve, last_metrics=last_metrics))
     return results
+
+
+def _read_logged_curve(
+    rows: list[MetricsRow], metric: str, mixture_task: str | None, notes: list[str]
+) -> dict[str, np.ndarray]:
+    """Return a logged metric's curve: for a mixture the task's own, or else the whole run's."""
+    curve = read_metric(rows, metric, mixture_task)
+    if mixture_task is None or len(curve[metric]):
+        return curve
+    curve = read_metric(rows, metric)
+    note = f"a run on several tasks logs one {metric} for all of them, so each task shows that one"
+    if len(curve[metric]) and note not in notes:
+        notes.append(note)
+    return curve
 
 
 def _read_curve_rows(

@@ -4,6 +4,7 @@ A group is *selected* by the label that the report made for it, by the key `labe
 in its runs' configs, or by a folder that holds some of its runs and none of another group's.
 """
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,7 +81,7 @@ def _select(selector: str, groups: list[Group]) -> list[Group]:
 
 
 def _has_run_of(group: Group, selector: str) -> bool:
-    folder = Path(selector).expanduser()
+    folder = Path(os.path.expanduser(selector))  # `Path.expanduser` raises for a name like "~PPO".
     for run in group.runs:
         if selector != "none" and run.settings["train.label"] == selector:
             return True
