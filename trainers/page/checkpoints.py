@@ -10,6 +10,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ _ACTION_LABELS = {
     "score": "Scores that the algorithm selects by",
     None: "Actions",
 }
-_VALUE_LABEL = "of the training reward: scaled, with bonuses"
+_VALUE_LABEL = "of the training reward, with any scaling and bonuses"
 _BONUS_LABEL = "recomputed, before annealing"
 _SEPARATE_BONUS_LABEL = f"{_BONUS_LABEL}; it has a value head of its own, which is not plotted"
 _REWARD_SERIES = {  # by the key of a step's results
@@ -86,7 +87,7 @@ class ScoredCheckpoint(ScoredPolicy):
         self.notes = []
         self.action_label = _ACTION_LABELS[None]
 
-        trained_config = checkpoint.read_config(contents)
+        trained_config = _without_other_tasks(checkpoint.read_config(contents))
         config = _make_config(trained_config, options)
         with self._noting_warnings():
             levels = _choose_levels(contents, trained_config, config, options)
@@ -231,6 +232,11 @@ class ScoredCheckpoint(ScoredPolicy):
             agents=agents,
             note=" ".join(sorted(notes)),
         )
+
+
+def _without_other_tasks(config: Config) -> Config:
+    """Drop `[eval] tasks`. A page does not play them, and a user's game may not be imported."""
+    return replace(config, eval=config.eval.model_copy(update={"tasks": ()}))
 
 
 def _make_config(trained_config: Config, options: PlayOptions) -> Config:

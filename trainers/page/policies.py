@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchgrid.errors import InputError, warn_no_effect
+from torchgrid.trainers.config import algorithms
 from torchgrid.trainers.page.checkpoints import ScoredCheckpoint
 from torchgrid.trainers.page.contents import EpisodeBlock, EpisodeData, EpisodeSummary, PolicyEntry
 from torchgrid.trainers.page.options import PlayOptions
@@ -56,12 +57,13 @@ def record_policies(inputs: Inputs, options: PlayOptions, notes: list[str]) -> E
         raise InputError(failures[0])
     given_code = {
         "network": options.network,
+        "algo": options.algo,
         "bonus": options.bonus,
         "transform": options.transform,
     }
     for role, code in given_code.items():
         if code not in (None, []) and role not in user_code_roles:
-            warn_no_effect(role, f"no run that is shown had a {role} of yours")
+            warn_no_effect(role, f"no run that is shown trained with your own {role}")
 
     atlas = TileAtlas()
     entries = []
@@ -97,6 +99,8 @@ def _list_user_code(contents: Checkpoint) -> set[str]:
         roles.add("network")
     if contents["config"]["train"].get("bonuses"):
         roles.add("bonus")
+    if contents["config"]["train"]["algo"] not in algorithms.BUILT_IN:
+        roles.add("algo")
     return roles
 
 

@@ -29,6 +29,7 @@ from torchgrid.trainers.run_files import (
 # What reading a file with the wrong contents can raise. `InputError` is a `ValueError`.
 _READ_ERRORS = (OSError, ValueError, LookupError, TypeError)
 _DEFAULT_WINDOW_EPISODES = 256
+_KEYS_WITH_OWN_COLUMN = ("train.recipe", "mixture")  # They are the columns "recipe" and "task".
 
 
 @dataclass
@@ -126,13 +127,22 @@ def make_table(runs: list[Run], notes: list[str]) -> list[RunRow]:
             notes.append(f"{run.name} has no curves, as its {METRICS_FILE} can't be read: {error}")
 
     all_settings = differing_settings([setup for _, setup in readable]) if readable else []
+    differing_keys = _find_differing_keys(all_settings)
     for (row, _), settings in zip(readable, all_settings, strict=True):
-        row["settings"] = {key: value for key, value in settings.items() if key != "train.recipe"}
+        for key, value in settings.items():
+            if key in differing_keys and key not in _KEYS_WITH_OWN_COLUMN:
+                row["settings"][key] = value
     group_numbers: dict[object, int] = {}
     for row in rows:
         group = (row["task"], row["recipe"], frozenset(row["settings"].items()))
         row["group"] = group_numbers.setdefault(group, len(group_numbers))
     return rows
+
+
+def _find_differing_keys(all_settings: list[dict[str, str]]) -> set[str]:
+    """Leave out any override of a recipe that all runs share, which a report's labels do list."""
+    keys = {key for settings in all_settings for key in settings}
+    return {key for key in keys if len({settings.get(key) for settings in all_settings}) > 1}
 
 
 def _shorten_paths(paths: list[Path]) -> tuple[str, list[str]]:
@@ -179,6 +189,9 @@ def _add_metrics(row: RunRow, run: Run, config: Config | None, notes: list[str])
     steps = int(last_metrics["step"])
     row["steps"] = steps
     _add_scores(row, metrics)
+    # Only a full evaluation logs the agents' returns, which show that the game has several agents.
+    if not row["success_rate"] and any(map(is_scored_by_return_alone, metrics)):
+        row["success_rate"] = None
 
     if config is None:
         return
@@ -206,8 +219,7 @@ def _add_scores(row: RunRow, metrics: list[MetricsRow]) -> None:
             scored_on += f", at step {logged['step']:,}"
         row["scored_on"] = scored_on
         row["mean_return"] = json_number(logged[f"{prefix}/mean_return"])
-        if not is_scored_by_return_alone(logged, prefix):
-            row["success_rate"] = json_number(logged[f"{prefix}/success_rate"])
+        row["success_rate"] = json_number(logged[f"{prefix}/success_rate"])
         return
 
     if "mean_return" in row["curves"]:

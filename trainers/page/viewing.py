@@ -12,7 +12,7 @@ from torchgrid.trainers.page import contents
 from torchgrid.trainers.page.contents import EpisodeData, Index
 from torchgrid.trainers.page.document import Page, check_page_path, render_html
 from torchgrid.trainers.page.options import make_play_options
-from torchgrid.trainers.page.runs import find_inputs, make_table
+from torchgrid.trainers.page.runs import Inputs, find_inputs, make_table
 
 PathLike = str | os.PathLike[str]
 
@@ -87,9 +87,7 @@ def view(
     inputs = find_inputs([Path(path).expanduser() for path in paths], notes)
     table = make_table(inputs.runs, notes)
     if options.episodes > 0:
-        if not inputs.runs:
-            for name in sorted(given_arguments.keys() & {"pick_from", "steps", "seed"}):
-                warn_no_effect(name, "a transcript's episodes have been played already")
+        _warn_of_unused_arguments(inputs, {*given_arguments, *options.settings})
         from torchgrid.trainers.page.policies import record_policies  # This imports torch.
 
         episode_data = record_policies(inputs, options, notes)
@@ -115,3 +113,13 @@ def view(
     if out_path is None:
         return page
     return replace(page, path=page.save(out_path))
+
+
+def _warn_of_unused_arguments(inputs: Inputs, names: set[str]) -> None:
+    """Warn of each argument or setting among `names` that applies to none of the inputs."""
+    if not inputs.runs:
+        for name in sorted(names):
+            if name in ("pick_from", "steps", "seed") or name.startswith("eval."):
+                warn_no_effect(name, "a transcript's episodes have been played already")
+    elif "steps" in names and not any(run.is_whole for run in inputs.runs):
+        warn_no_effect("steps", "a checkpoint file has only one step")

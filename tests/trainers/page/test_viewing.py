@@ -22,6 +22,7 @@ from tests.trainers.page.helpers import (
 )
 from torchgrid import InputError, cli, trainers
 from torchgrid.errors import NoEffect
+from torchgrid.games import registry
 from torchgrid.trainers.page.curves import MAX_POINTS, make_curves
 from torchgrid.trainers.run_files import kept_checkpoint_path, kept_steps, read_metrics
 
@@ -84,6 +85,14 @@ def test_a_users_network_is_needed_only_for_its_own_run(runs, tmp_path):
     assert page.notes == [] and len(index_of(page)["policies"]) == 2
 
 
+def test_a_game_that_was_only_evaluated_on_need_not_be_imported(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(registry._games, "OnlyEvaluated-v0", registry.find(TASK))
+        settings = {"env.split": "train", "eval.tasks": "OnlyEvaluated-v0", "train.total_steps": 1}
+        run = train_small(tmp_path / "run", "MiniGrid-DoorKey-6x6-v0", settings)
+    assert trainers.view(run, **FEW).notes == []
+
+
 def test_a_run_behind_a_transform_plays_behind_it(tmp_path):
     def stack_frames():
         to_float = DTypeCastTransform(torch.uint8, torch.float32, in_keys=["observation"])
@@ -141,11 +150,38 @@ def test_a_folder_without_runs_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"settings": {"eval.fps": 3}}, {"network": Tempered}, {"episodes": 0, "pick_from": 9}],
+    [
+        {"settings": {"eval.fps": 3}},
+        {"network": Tempered},
+        {"algo": "pqn"},
+        {"episodes": 0, "pick_from": 9},
+    ],
 )
 def test_an_argument_without_effect_gets_a_warning(runs, arguments):
     with pytest.warns(NoEffect):
         trainers.view(runs / "b", **(FEW | arguments))
+
+
+def test_an_argument_that_fits_no_input_gets_a_warning(runs, transcript):
+    with pytest.warns(NoEffect, match="only one step"):
+        trainers.view(runs / "a" / "checkpoint.pt", steps="all", **FEW)
+    with pytest.warns(NoEffect, match="played already"):
+        trainers.view(transcript[0], settings={"eval.greedy": True})
+
+
+def test_a_setting_that_all_runs_share_is_not_among_those_that_differ(runs, tmp_path):
+    plain = train_small(tmp_path / "plain", settings={"train.recipe": "plain"})
+    differing = index_of(trainers.view([runs / "a", plain], episodes=0))["differing_settings"]
+    assert differing == ["train.total_steps"]  # Both override `env.num_envs` and `train.hidden`.
+
+
+def test_a_game_without_success_has_no_success_rate_between_its_evaluations(tmp_path):
+    run = train_small(tmp_path / "run", "rware-tiny-2ag-v2", {"train.total_steps": 1})
+    curve_point = {"step": 999, "curve/step": 999, "curve/mean_return": 2, "curve/success_rate": 0}
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(curve_point) + "\n")
+    (row,) = index_of(trainers.view(run, episodes=0))["runs"]
+    assert (row["mean_return"], row["success_rate"]) == (2, None)
 
 
 def test_the_evaluation_curve_is_the_logged_one(runs):

@@ -2,6 +2,7 @@
 "use strict";
 
 const NO_VALUE = "–";
+const COLOUR_COUNT = 8; // The style sheet defines this many colours for curves.
 
 function byId(id) {
   return document.getElementById(id);
@@ -31,7 +32,7 @@ function setOptions(select, options) {
 
 /** Return the colour with this number, from those that the style sheet defines for curves. */
 function seriesColour(number) {
-  return `var(--series-${number % 8})`;
+  return `var(--series-${number % COLOUR_COUNT})`;
 }
 
 const FOUR_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });

@@ -57,6 +57,9 @@ class Curves {
 
   describe(metric, shownCount) {
     const sentences = [describeMetric(metric), "Seeds of the same settings share a colour."];
+    if (INDEX.runs.some((run) => run.group >= COLOUR_COUNT)) {
+      sentences.push("There are more settings than colours, so point at a curve to identify it.");
+    }
     const averaged = Math.max(...this.lines.map((line) => line.run.curves[metric].averaged));
     if (averaged > 1) {
       sentences.push(`In a long run, each point is the mean of up to ${averaged} logged values.`);
@@ -140,7 +143,10 @@ class RunsScreen {
     this.hiddenRuns = new Set();
     this.curves = new Curves(this.hiddenRuns);
     const differingColumns = TEXT_COLUMNS.filter((column) => !isSameInEveryRun(column));
-    this.columns = [...SCORE_COLUMNS, ...SETTING_COLUMNS, ...differingColumns];
+    // Scores mean little without their task, so it comes before the many settings.
+    const task = differingColumns.filter((column) => column.title === "task");
+    const others = differingColumns.filter((column) => column.title !== "task");
+    this.columns = [...SCORE_COLUMNS, ...task, ...SETTING_COLUMNS, ...others];
     for (const column of TEXT_COLUMNS.filter(isSameInEveryRun)) {
       const value = element("dd", {}, column.value(INDEX.runs[0]) ?? NO_VALUE);
       byId("shared").append(element("div", {}, element("dt", {}, column.title), value));
