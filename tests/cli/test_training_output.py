@@ -20,6 +20,13 @@ from torchgrid.games.minigrid import Empty
 
 torchgrid.register("PrintedRoom-v0", Empty(size=5))
 """
+USER_ALGORITHM = """
+from torchgrid.trainers.ppo import PPO
+
+
+class Printed(PPO):
+    pass
+"""
 
 
 class Terminal(io.StringIO):
@@ -58,6 +65,17 @@ def test_the_bar_on_a_terminal_says_when_the_run_evaluates(tmp_path, monkeypatch
     labels = [bar.split()[0] for bar in bars]
     first_evaluation = labels.index("evaluating")
     assert labels[first_evaluation + 1] == "training" and labels[-1] == "trained"
+
+
+def test_the_command_to_view_names_an_algorithm_that_was_given_as_a_setting(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "printed_algo.py").write_text(USER_ALGORITHM)
+    flags = ["--train.algo", "printed_algo:Printed", "--out", "run"]
+    assert main(["train", SMALL_DOOR_KEY, *TINY, *flags]) == 0
+    assert capsys.readouterr().out.endswith("torchgrid view run --algo printed_algo:Printed\n")
 
 
 def test_several_seeds_get_one_summary_and_a_command_that_imports_the_users_code(

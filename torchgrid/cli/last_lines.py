@@ -84,8 +84,9 @@ def _view_command(folder: Path, arguments: argparse.Namespace) -> str:
         words += ["--env", arguments.id_as_given]
     if arguments.network is not None:
         words += ["--network", arguments.network]
-    if ":" in (arguments.algo or ""):  # A built-in algorithm goes by its bare name.
-        words += ["--algo", arguments.algo]
+    algo = arguments.algo or arguments.settings.get("train.algo", "")
+    if ":" in algo:  # A built-in algorithm goes by its bare name.
+        words += ["--algo", algo]
     for bonus in arguments.bonus or ():
         words += ["--bonus", bonus]
     return shlex.join(words)
