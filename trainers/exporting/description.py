@@ -59,7 +59,7 @@ _CHOICE_RULES = {
 _OUTPUT_MEANINGS = {
     "logits": "A number for each of `actions`. `choice` says how to select one.",
     "value": "The estimate of the discounted return, in the rewards that the run learnt from. It "
-    "means nothing if the algorithm trains no value, as with es and bc.",
+    "means nothing if the algorithm trains no value, as with es.",
     "next_memory": "The `memory` to pass at the next step of the same episode.",
 }
 
