@@ -98,6 +98,12 @@ def kept_steps(folder: str | os.PathLike[str]) -> list[int]:
     """Return the steps of the earlier checkpoints that a run has kept, in ascending order.
 
     A run keeps some if `[train] keep_checkpoints` is set. Its final checkpoint is not among them.
+
+    Args:
+        folder: The run's folder.
+
+    Returns:
+        The steps, any of which `load_policy`, `evaluate` and `export` take as `step`.
     """
     paths = Path(folder, KEPT_FOLDER).expanduser().glob("step-*.pt")
     matches = [re.fullmatch(r"step-([1-9][0-9]*)\.pt", path.name) for path in paths]

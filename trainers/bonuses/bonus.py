@@ -109,6 +109,9 @@ class Bonus(nn.Module, ABC):
             settings: An instance of the bonus's `Settings`. None means the defaults.
             algorithm_settings: The algorithm's settings. None means the defaults.
 
+        Returns:
+            The bonus, for the argument `bonuses` of a `Collector`.
+
         Raises:
             InputError: The subclass's constructor did not call that of `Bonus`.
         """

@@ -76,10 +76,16 @@ class FirstVisit(ObservationBonus):
         return self._weight * lr_scale**3 * self.novelty(self._hash_all(observed), starts)
 
     def is_new(self, rollout: Rollout) -> Tensor:
-        """Return whether each step `[T, N]` led to an observation that is new in its episode.
+        """Find the steps that led to an observation that is new in its episode.
 
-        It is False where the episode ended. This is for another bonus to build on, in place of a
-        call: it remembers the observations, so use it once for each rollout.
+        This is for another bonus to build on, in place of a call. It remembers the observations, so
+        use it once for each rollout.
+
+        Args:
+            rollout: The steps that have just been played.
+
+        Returns:
+            Bool `[T, N]`. It is False where the episode ended.
         """
         return self.novelty(self._hash_all(rollout.all_observed), rollout.all_starts) > 0
 

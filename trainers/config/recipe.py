@@ -152,6 +152,8 @@ def _require_recipe_applies(config: Config) -> None:
 def _initialisation_defaults(config: Config) -> dict[str, Any]:
     """Return whether the first layer favours MiniGrid's objects, or symbols that are rare."""
     train = config.train
+    if not format_rules(train.format).uses_recipe:
+        return {}
     has_mlp_on_codes = _has_mlp_on_codes(config)
     if train.recipe == "tuned":
         return {"train.object_prior": train.recurrent and has_mlp_on_codes}

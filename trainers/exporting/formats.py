@@ -17,6 +17,7 @@ from torchgrid.validation import import_extra
 DESCRIPTION_KEY = "torchgrid"
 """The name under which a file holds its description, as JSON."""
 
+_OPERATOR_CLASS = type(torch.ops.aten.add.Tensor)  # Torch has no public name for it.
 _PORTABLE_NAMESPACES = ("aten", "prims")  # Every installation of torch has these operators.
 _ONNXRUNTIME_FATAL_ONLY = 4  # a log level
 
@@ -43,7 +44,7 @@ class TorchExportFormat:
     def serialise(self, program: ExportedProgram, description: str) -> bytes:
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It holds the paths and lines of the source files.
-            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            is_operator = isinstance(node.target, _OPERATOR_CLASS)
             if is_operator and node.target.namespace not in _PORTABLE_NAMESPACES:
                 raise InputError(
                     f"the network calls the custom operator {node.target}, which another program "

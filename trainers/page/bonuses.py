@@ -29,10 +29,9 @@ from torchgrid.trainers.rollout.bonus_set import BonusSet
 from torchgrid.trainers.rollout.reward_shaping import RewardShaper
 from torchgrid.trainers.rollout.rollout import Rollout
 from torchgrid.trainers.run.checkpoint import Checkpoint
-from torchgrid.trainers.saving import kinds
 from torchgrid.trainers.saving.code import CodeIndex
 from torchgrid.trainers.saving.graph import ObjectGraph, Roots
-from torchgrid.trainers.saving.restoring import Restorer
+from torchgrid.trainers.saving.restoring import read_state_dicts
 from torchgrid.trainers.saving.tables import SavedState
 
 CollectorState = dict[str, Any]
@@ -56,16 +55,6 @@ class _Unknown(Tensor):
         raise InputError("one reads the rollout's values, log-probabilities or hidden state")
 
 
-class _StateDictReader(Restorer):
-    """Reads what objects' `state_dict` methods gave to a checkpoint, without making the objects."""
-
-    def read(self) -> list[Any]:
-        records = [record for record in self._records if record.kind == kinds.STATEFUL.name]
-        state_dicts = [self._decode(item) for record in records for item in record.items]
-        self.restore()  # The containers were made empty, and this fills them.
-        return state_dicts
-
-
 def read_collector_state(contents: Checkpoint) -> CollectorState:
     """Return the state of the run's collector, which holds that of its bonuses.
 
@@ -75,11 +64,7 @@ def read_collector_state(contents: Checkpoint) -> CollectorState:
     saved = contents["ranks"][0]["objects"]
     states = []
     if isinstance(saved, dict):  # Before version 4, a checkpoint had another form.
-        code_index = CodeIndex([])
-        no_objects = ObjectGraph(Roots({}), code_index)
-        saved_state = cast(SavedState, saved)
-        reader = _StateDictReader(no_objects, saved_state, code_index, torch.device("cpu"))
-        for state in reader.read():
+        for state in read_state_dicts(cast(SavedState, saved)):
             if isinstance(state, dict) and {"environments", "bonuses"} <= state.keys():
                 states.append(state)
     if not states:

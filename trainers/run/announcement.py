@@ -42,10 +42,11 @@ def announce_run(config: Config, algorithm: Algorithm, user_code: UserCode, fold
     bonuses = list(algorithm.describe_bonuses(config))
     if "reward" in user_code.components:
         bonuses.append("your own reward=")
+    no_priors = "none" if user_code.network is None else "none that it declares"
     details = [
         f"{method}, seed {train.seed}, {threads}",
         f"bonuses: {', '.join(bonuses) or 'none'}",
-        f"priors in the network: {', '.join(recipe['priors']) or 'none'}",
+        f"priors in the network: {', '.join(recipe['priors']) or no_priors}",
     ]
     user_roles = list(user_code.by_role())
     if user_code.network is not None:

@@ -25,7 +25,7 @@ from torchgrid.compiler.reporting import first_line
 from torchgrid.errors import InputError
 from torchgrid.trainers.saving import arrays, attributes, kinds
 from torchgrid.trainers.saving.code import CodeIndex
-from torchgrid.trainers.saving.graph import Label, Node, ObjectGraph, Owner
+from torchgrid.trainers.saving.graph import Label, Node, ObjectGraph, Owner, Roots
 from torchgrid.trainers.saving.serialising import digest_variable
 from torchgrid.trainers.saving.tables import Location, PathStep, Record, SavedState, UnsavedObject
 
@@ -79,6 +79,13 @@ class Restorer:
         self._to_fill: list[int] = []
         # The objects that `_fill_early` has filled ahead of their turn.
         self._filled_early: set[int] = set()
+
+    def read_state_dicts(self) -> list[Any]:
+        """Return what objects' `state_dict` methods gave to the saved state."""
+        records = [record for record in self._records if record.kind == kinds.STATEFUL.name]
+        state_dicts = [self._decode(item) for record in records for item in record.items]
+        self.restore()  # The containers were made empty, and this fills them.
+        return state_dicts
 
     def find_obstacles(self) -> list[UnsavedObject]:
         """Return the unsaved objects that prevent a resume, as the user has applied no remedy."""
@@ -418,3 +425,10 @@ class Restorer:
                 f"can't resume: {self._existing_nodes[index].path()} does not take its saved state "
                 f"({first_line(error)}): mend its load_state_dict, or make it as the run did"
             ) from error
+
+
+def read_state_dicts(saved: SavedState) -> list[Any]:
+    """Return the saved results of all `state_dict` methods, without making the objects."""
+    code_index = CodeIndex([])
+    no_objects = ObjectGraph(Roots({}), code_index)
+    return Restorer(no_objects, saved, code_index, torch.device("cpu")).read_state_dicts()

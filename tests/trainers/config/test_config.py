@@ -99,11 +99,8 @@ def test_a_written_config_reads_back_the_same(tmp_path):
 def test_every_preset_is_valid_and_found(path):
     env_id, algo = path.stem.split(".")
     assert env_id in IDS
-    assert resolve_with_defaults(
-        layers.read_flags({"env.id": env_id, "train.algo": algo})
-    ) == layers.resolve(
-        ini.read_file(path) | layers.read_flags({"env.id": env_id, "train.algo": algo})
-    )
+    task = layers.read_flags({"env.id": env_id, "train.algo": algo, "train.object_prior": False})
+    assert resolve_with_defaults(task) == layers.resolve(ini.read_file(path) | task)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_nothing_that_it_writes_or_prints_has_those_keys(run, capsys):
     scored_with = json.loads((run / "evals" / "1" / "scores.json").read_text())["settings"]
     saved, printed = checkpoint.load(run)["config"]["train"], capsys.readouterr().err
     assert not network_keys_in(run) and saved["own_network"]
-    assert "train.own_network = true" in printed and "maze" not in printed
+    assert "your own code: network" in printed and "maze" not in printed
     for key in NETWORK_KEYS:
         assert key not in saved and f"train.{key}" not in [*scored_with, *printed.split()]
 
