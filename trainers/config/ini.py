@@ -32,6 +32,11 @@ LAST_KEY = ("log", "wandb_mode")
 """The key that ends a run's `config.ini`, which has every key."""
 
 
+def has_every_key(layer: Layer) -> bool:
+    """Return whether a file's settings are a run's `config.ini`, or a copy of one."""
+    return LAST_KEY in layer and ("train", "format") in layer
+
+
 def read_file(path: str | os.PathLike[str], with_sweep: bool = False) -> Layer:
     """Read the settings in an .ini file, without checking their names or values.
 

@@ -153,9 +153,13 @@ def parse_train_arguments(
     init: str | os.PathLike[str] | None = None,
     bonus: UserBonuses | None = None,
     recipe: str | None = None,
+    file_layer: layers.Layer | None = None,
     **code: Any,
 ) -> tuple[layers.Layer, UserCode]:
     """Sort the arguments of `train` into settings and user code, and import what they name.
+
+    A caller that has read the config file already, as a sweep has, gives its settings as
+    `file_layer` in place of `config`.
 
     Returns:
         The settings that the user gave, without any defaults, and the user's code.
@@ -189,7 +193,8 @@ def parse_train_arguments(
     if env_id is not None:
         arguments["env.id"] = registry.import_id_modules(env_id)
     flags |= {name: value for name, value in arguments.items() if value is not None}
-    file_layer = {} if config is None else ini.read_file(config)
+    if file_layer is None:
+        file_layer = {} if config is None else ini.read_file(config)
     flag_layer = layers.read_flags(flags)
     _require_recipe_has_effect(file_layer, flag_layer)
     layer = file_layer | flag_layer
@@ -202,7 +207,7 @@ def parse_train_arguments(
 def _require_recipe_has_effect(file_layer: layers.Layer, flag_layer: layers.Layer) -> None:
     """Refuse another recipe beside a run's config.ini, whose keys would override all of it."""
     chosen = flag_layer.get(("train", "recipe"))
-    if chosen is None or ini.LAST_KEY not in file_layer or ("train", "format") not in file_layer:
+    if chosen is None or not ini.has_every_key(file_layer):
         return
     in_file = file_layer.get(("train", "recipe"))
     recipe_in_file = "tuned" if in_file is None else in_file.value

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOM
 from torchgrid import InputError
 from torchgrid.trainers import sweep
-from torchgrid.trainers.config import layers, recipe
+from torchgrid.trainers.config import ini, layers, recipe
 from torchgrid.trainers.experiments.sweeps import sweep_file
 from torchgrid.trainers.experiments.sweeps.ranges import Range
 
@@ -81,3 +81,43 @@ def test_a_sweep_takes_no_resume(tmp_path):
     (tmp_path / "a.ini").write_text("[sweep]\nppo.clip = 0.1 .. 0.3")
     with pytest.raises(TypeError, match="resume"):
         sweep(ROOM, tmp_path / "a.ini", 1, tmp_path, resume=True)
+
+
+def test_a_sweep_from_before_the_recipes_goes_on(path):
+    contents = json.loads(path.read_text())
+    contents["config"]["train.object_prior"] = None  # The network decided it then.
+    del contents["config"]["train.recipe"], contents["config"]["train.emphasise_rare"]
+    path.write_text(json.dumps(contents))
+    config = continue_sweep(path)
+    assert (config.train.recipe, config.train.object_prior) == ("tuned", None)
+
+
+@pytest.mark.parametrize(
+    ("range_line", "options"),
+    [("train.recipe = plain, general", {}), ("ppo.clip = 0.1 .. 0.3", {"recipe": "plain"})],
+)
+def test_a_recipe_that_a_full_config_would_override_is_refused(tmp_path, range_line, options):
+    file = tmp_path / "sweep.ini"
+    full_config = ini.to_text(recipe.resolve_with_defaults(SETTINGS))
+    file.write_text(f"{full_config}\n[sweep]\n{range_line}\n")
+    with pytest.raises(InputError, match="sets every key"):
+        sweep(ROOM, config=file, out=tmp_path / "out", trials=1, **options)
+
+
+def test_a_given_bonus_is_added_to_those_of_the_file(tmp_path):
+    file = tmp_path / "sweep.ini"
+    file.write_text("[train]\nbonuses = rare_visit\n[sweep]\nppo.clip = 0.1 .. 0.3\n")
+    settings = {"env.compile": False, "env.num_envs": 4, "env.max_steps": 5}
+    settings |= {"train.total_steps": 128, "eval.episodes": 2}
+    root = sweep(
+        ROOM,
+        config=file,
+        out=tmp_path / "out",
+        trials=1,
+        confirm=0,
+        jobs=1,
+        settings=settings,
+        bonus="e3b",
+    )
+    best = ini.read_file(root / "best.ini")
+    assert layers.added_bonus_names(best) == ["rare_visit", "e3b"]

@@ -106,12 +106,13 @@ def sweep(
     check_int("confirm", confirm, 0, 1000)
     workers = Workers(jobs, executor, default_with_executor=8)
     file_settings, range_lines = _read_config_file(config)
-    flags, user_code = parse_train_arguments(env_id, settings=settings, **options)
+    fixed_settings, user_code = parse_train_arguments(
+        env_id, settings=settings, file_layer=file_settings, **options
+    )
     has_user_network = user_code.network is not None
 
     # The setting `init` names a run whose weights to start from. If it names a folder of runs, one
     # for each seed, all the trials start from that of the sweep's first seed.
-    fixed_settings = file_settings | flags
     first_seed = layers.resolve(fixed_settings).train.seed
     fixed_settings = folder.select_init_for_seed(fixed_settings, first_seed)
     if out:
@@ -125,6 +126,11 @@ def sweep(
         raise InputError(
             "[sweep] train.bonuses can't be searched beside a bonus of your own: search a weight "
             "that can be 0, or compare two calls of train_seeds"
+        )
+    if "train.recipe" in ranges and ini.has_every_key(file_settings):
+        raise InputError(
+            f"[sweep] train.recipe would change nothing, as {config} sets every key that a recipe "
+            "does: keep only the keys that you want to change in the file"
         )
     unused_keys = find_unused_keys(ranges, fixed_settings, has_user_network)
     warn_of_unused(fixed_settings, base_config, unused_keys)
