@@ -7,6 +7,7 @@ The hyperparameters, which are the config's section `[ppo]`, are declared in `pp
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -206,6 +207,7 @@ class PPO(Algorithm):
         bonuses = self.make_bonuses()
         # A user's subclass of `Collector` or `Updater` need take only the options that are in use.
         options: dict[str, Any] = {"bonuses": bonuses, "has_value_heads": True} if bonuses else {}
+        _require_collector_takes(parts.collector, options)
         self.collector = parts.collector(self.sim, network, settings, self.random, **options)
         options = {} if self.extra_loss is None else {"extra": self.extra_loss}
         self.updater = parts.updater(
@@ -273,3 +275,14 @@ def _call_user_reward(reward_function: Callable[[Rollout], Tensor], rollout: Rol
     if not isinstance(reward, Tensor) or reward.shape != rollout.done.shape:
         raise InputError(f"reward= must return a tensor {list(rollout.done.shape)}")
     return reward.detach().to(rollout.value)
+
+
+def _require_collector_takes(collector: Callable[..., Collector], options: dict[str, Any]) -> None:
+    """Refuse a user's collector whose constructor can't be given the run's bonuses."""
+    try:
+        inspect.signature(collector).bind_partial(**options)
+    except TypeError:
+        raise InputError(
+            "the run has a bonus, which the collector of parts= can't be given: add **options to "
+            "its __init__, and pass them on to Collector"
+        ) from None
