@@ -28,7 +28,9 @@ def emphasise_rare_symbols(network: nn.Module, sim: Simulator, seed: int) -> Non
         warn_no_effect("emphasise_rare", "the encoder is not mlp on symbolic cells")
         return
     random = torch.Generator().manual_seed(seed)
-    observations = sim.example_observations["observation"].cpu()
+    # With such a layer, any transform leaves the cells as they are. A mixture has several parts.
+    tasks = sim.untransformed.parts
+    observations = torch.cat([task.example_observations["observation"] for task in tasks]).cpu()
     for layer in layers:
         is_rare = symbol_frequencies(observations, layer.classes) < _RARE_FRACTION
         weights = layer.weight.unflatten(0, (-1, len(is_rare)))  # [cells, symbols, width]

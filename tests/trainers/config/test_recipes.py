@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torchrl.envs import RewardScaling
 
 import torchgrid
 from tests.trainers.helpers import weights
@@ -12,6 +13,7 @@ from torchgrid.trainers.config.recipe import resolve_with_defaults
 from torchgrid.trainers.networks.rare_symbols import emphasise_rare_symbols
 from torchgrid.trainers.run.factory import make_algorithm
 from torchgrid.trainers.run.recipe_record import describe_recipe
+from torchgrid.trainers.run.user_code import UserCode
 from torchgrid.trainers.run_files import read_metrics
 
 DOOR_KEY = "MiniGrid-DoorKey-8x8-v0"
@@ -131,6 +133,17 @@ def test_only_rare_symbols_get_larger_weights():
     common = [unseen, empty, wall]
     assert torch.equal(after[:, common], before.view_as(after)[:, common])
     assert after[:, [door, key, goal]].std() > 7 * before.std()
+
+
+def test_rare_symbols_depend_neither_on_a_reward_transform_nor_on_the_order_of_tasks():
+    def first_layer(tasks, **user_code):
+        config = resolve(tasks, "general", SHORT)
+        return make_algorithm(config, UserCode.from_arguments(**user_code)).network.encoder.weight
+
+    scaled = first_layer(DOOR_KEY, transform=lambda: RewardScaling(0.0, 2.0))
+    assert torch.equal(scaled, first_layer(DOOR_KEY))
+    lava = "MiniGrid-LavaCrossingS9N3-v0"
+    assert torch.equal(first_layer(f"{DOOR_KEY},{lava}"), first_layer(f"{lava},{DOOR_KEY}"))
 
 
 def test_emphasising_rare_symbols_in_a_convolution_gets_a_warning():

@@ -47,10 +47,11 @@ def test_the_curve_of_a_policy_that_does_not_learn_is_that_of_random_play(tmp_pa
             row["curve/mean_return_low"] < row["curve/mean_return"] < row["curve/mean_return_high"]
         )
         assert row["curve/mean_return"] == pytest.approx(random_play.mean_return, abs=0.01)
-    settings, bonuses = capsys.readouterr().err.splitlines()[:2]
-    assert "ppo.gamma = 0.98" in settings
-    assert "clip" not in settings
-    assert "first_visit" in bonuses
+    printed = capsys.readouterr().err
+    assert "PPO with the tuned recipe" in printed
+    assert "ppo.learning_rate=1e-09" in printed
+    assert "clip" not in printed
+    assert "bonuses: first_visit" in printed
 
 
 def test_the_version_is_printed(capsys):

@@ -213,11 +213,11 @@ def test_two_runs_are_recorded_side_by_side_and_a_policy_is_drawn(tmp_path):
         train_quickly(tmp_path / name, env_id=SMALL_DOOR_KEY, seed=len(name))
         for name in ("a", "bb")
     ]
-    flags = f"--video {tmp_path / 'both.mp4'} --level 3 --frame-size 100 --fps 3"
+    flags = f"--video {tmp_path / 'both.mp4'} --level 3 --frame-size 250 --fps 3"
     assert main(["film", *map(str, runs), *flags.split()]) == 0
     frames = decode(tmp_path / "both.mp4")
     assert len(frames) == 11
-    assert frames[0].shape[1] == 204
+    assert frames[0].shape[1] == 504
     assert main(["film", str(runs[0]), *flags.split(), "--view", "0,1,2"]) == 0
     assert len(decode(tmp_path / "both.mp4")[0]) > 2 * len(frames[0])  # They fill two rows.
 
