@@ -38,9 +38,7 @@ def learnt() -> str:
     _, solved, _, _, lower_threshold_count, _ = atlas["MiniGrid"]
     solved_by_general = atlas["MiniGrid, `general`"][1]
     plain_limit, solved_by_plain = atlas["MiniGrid, `plain`"][:2]
-    plain_caveat = (
-        "" if plain_limit.isdigit() else ", but some of its failures had only a minute"
-    )
+    plain_caveat = "" if plain_limit.isdigit() else ", but some of its failures had only a minute"
     return _bullets(
         f"With the default recipe, `tuned`, PPO reaches 90% success on **{solved}** classic "
         "MiniGrid 3.3 tasks, within three CPU-minutes each. "

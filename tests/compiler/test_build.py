@@ -226,3 +226,14 @@ def test_two_threads_give_what_eager_does():
             torch.testing.assert_close(compiled_env.sim.step(action), eager_env.sim.step(action))
     finally:
         torch.set_num_threads(1)
+
+
+def test_only_a_loop_that_adds_to_memory_loses_its_claim_to_be_independent():
+    def loop(statement):
+        return f"    for(int64_t x0=0; x0<ks0; x0+=1)\n    {{\n        {statement}\n    }}\n"
+
+    pragma = "    #pragma GCC ivdep\n"
+    copying = loop("out_ptr0[x0] = in_ptr0[x0];")
+    adding = loop("out_ptr1[in_ptr1[x0]] += in_ptr0[x0];")
+    mended = cpp.keep_sums_in_order(pragma + copying + pragma + adding + pragma + copying)
+    assert mended == pragma + copying + adding + pragma + copying

@@ -33,9 +33,7 @@ def _value_loss(
     logits: Tensor, value: Tensor, batch: Minibatch, coefficients: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
     loss = (value - batch.target).square().mean()
-    # The second term changes no gradient. Without one for the logits, Inductor's CPU code sums the
-    # gradients of equal observations in a loop that it wrongly declares free of dependencies.
-    return loss + 0 * logits.square().mean(), {"value_loss": loss}
+    return loss, {"value_loss": loss}
 
 
 class ValueHead:

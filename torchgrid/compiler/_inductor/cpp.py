@@ -28,6 +28,11 @@ _INDUCTOR_HEADER = "torch/csrc/inductor/cpp_prefix.h"
 _INCLUDE_INDUCTOR_HEADER = f"#include <{_INDUCTOR_HEADER}>\n"
 _IN_LIGHT_HEADER = re.compile(r"std::(atomic<int>|make_(un)?signed_t|is_signed_v|numeric_limits)")
 """The names from C++'s standard library that a kernel can use with no further header."""
+_INDEPENDENT_LOOP = re.compile(
+    r"^(?P<indent> *)#pragma GCC ivdep\n(?=(?P<loop>(?s:.*?))^(?P=indent)\})", re.MULTILINE
+)
+"""The line that tells GCC that a loop's iterations don't depend on each other."""
+_ADDS_TO_MEMORY = re.compile(r"\] \+= |atomic_add")
 
 
 class CppCompiler:
@@ -57,7 +62,8 @@ class CppCompiler:
         Raises:
             CommandFailedError: The compiler failed even with Inductor's plain header.
         """
-        code = _join_kernels([make_errors_catchable(kernel) for kernel in kernels])
+        mended = [make_errors_catchable(keep_sums_in_order(kernel)) for kernel in kernels]
+        code = _join_kernels(mended)
         if not vectorised:
             # Kernels that compile with the light header need none of torch's libraries.
             without_torch = [
@@ -115,6 +121,19 @@ class CppCompiler:
             self._header_name + self._precompiled_suffix: precompiled,
             self._header_name: header,
         }
+
+
+def keep_sums_in_order(kernel: str) -> str:
+    """Return a kernel's C++, without the claim that loops which add to memory are independent.
+
+    Inductor makes that claim for the loop of `index_add` too. GCC may then run several iterations
+    at once, and if two of them have the same index, one of their terms is lost.
+    """
+
+    def mend(pragma: re.Match[str]) -> str:
+        return "" if _ADDS_TO_MEMORY.search(pragma["loop"]) else pragma[0]
+
+    return _INDEPENDENT_LOOP.sub(mend, kernel)
 
 
 def _run_compiler(command: list[str], code: str, folder: Path) -> Path:
