@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torchgrid
 from benchmarks.harness import ROOT, RUNS, single_agent_ids
 from torchgrid.games import registry
-from torchgrid.trainers import load_policy, train
+from torchgrid.trainers import RolloutSettings, load_policy, train
 from torchgrid.trainers.run.training import fill_cache
 from torchgrid.trainers.run_files import read_metrics
 
@@ -133,17 +133,22 @@ def run(job: Job) -> Result:
         "random": evaluator.score().summary() if job.id.startswith("GridWorlds") else None,
     }
     if job.id in COMPARED:
-        result["curve"] = training_curve(rows)
+        result["curve"] = training_curve(rows, evaluator.env.sim.setup.rules.longest_episode)
     if is_solved(result):
         shutil.rmtree(folder)
     print(*job, f"{result['scores']['success_rate']:.2f} in {result['seconds']:.0f} s", flush=True)
     return result
 
 
-def training_curve(rows: list[dict[str, Any]]) -> list[tuple[int, float]]:
-    """Return the steps, and the training episodes' success rate, after equal parts of a run."""
+def training_curve(rows: list[dict[str, Any]], time_limit: int) -> list[tuple[int, float]]:
+    """Return the steps, and the training episodes' success rate, after equal parts of a run.
+
+    Failures all end together, at the time limit. A part lasts a whole number of such limits, since
+    a shorter one could hold only the successes.
+    """
     points = []
-    part_length = math.ceil(len(rows) / CURVE_POINTS)
+    updates_per_limit = math.ceil(time_limit / RolloutSettings().rollout_steps)
+    part_length = updates_per_limit * math.ceil(len(rows) / CURVE_POINTS / updates_per_limit)
     for start in range(0, len(rows), part_length):
         part = rows[start : start + part_length]
         episodes = sum(row["episodes"] for row in part)
