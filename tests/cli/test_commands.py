@@ -13,7 +13,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_list(capsys):
     assert main(["list"]) == 0
-    assert capsys.readouterr().out.split() == sorted(IDS + MULTI_AGENT_IDS)
+    listed = capsys.readouterr().out.split()
+    built_in = sorted(IDS + MULTI_AGENT_IDS)
+    # Another test in this process may have registered a game of its own.
+    assert [env_id for env_id in listed if env_id in built_in] == built_in
 
 
 def test_train_on_a_drawn_map_then_eval(tmp_path, capsys):
@@ -72,7 +75,7 @@ def test_bench_measures_every_layer(env_id, batches, tmp_path, capsys):
         ("train", "name a game"),
         (f"train {DOOR_KEY} --config nowhere.ini", "nowhere.ini"),
         (f"train {DOOR_KEY} --ppo.gama 1", "--ppo.gama: [ppo] has no key 'gama'"),
-        (f"train {DOOR_KEY} --algo dqn", "Did you mean pqn"),
+        (f"train {DOOR_KEY} --algo pqm", "Did you mean pqn"),
         (f"train {DOOR_KEY} --env.size 2", "size must be"),
         (f"train {DOOR_KEY} --env.device tpu", "not available"),
         (f"train {DOOR_KEY} --algo bc", "needs --bc.data"),
