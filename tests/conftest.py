@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchgrid.render import policy_panel, viewer
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 torch.set_num_threads(1)  # the tests run in parallel processes
@@ -29,6 +31,19 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def thorough(pytestconfig):
     return pytestconfig.getoption("every_id")
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """The `PolicyStep` of each panel that is drawn."""
+    steps = []
+
+    def note_and_draw(step, *arguments, **options):
+        steps.append(step)
+        return policy_panel.draw_panel(step, *arguments, **options)
+
+    monkeypatch.setattr(viewer, "draw_panel", note_and_draw)
+    return steps
 
 
 @pytest.fixture

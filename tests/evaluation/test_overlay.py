@@ -10,7 +10,7 @@ from torchrl.envs import Transform
 import torchgrid
 from tests.helpers import SMALL_DOOR_KEY, decode
 from torchgrid import InputError
-from torchgrid.render import policy_panel, viewer
+from torchgrid.render import policy_panel
 
 FORAGING = "Foraging-8x8-2p-2f-v3"
 OPTIONS = {"compile": False, "max_steps": 4, "frame_size": 240}
@@ -32,19 +32,6 @@ class Noisy:
         if self.has_value:
             agents["state_value"] = self.values[-1]
         return td
-
-
-@pytest.fixture
-def shown(monkeypatch):
-    """The `PolicyStep` of each panel that is drawn."""
-    steps = []
-
-    def note_and_draw(step, *arguments, **options):
-        steps.append(step)
-        return policy_panel.draw_panel(step, *arguments, **options)
-
-    monkeypatch.setattr(viewer, "draw_panel", note_and_draw)
-    return steps
 
 
 def has_colour(frame, colour):

@@ -44,6 +44,20 @@ def names() -> list[str]:
     return [*BUILT_IN, *_user_algorithms]
 
 
+def section_name(user_class: Any, kind: str) -> str:
+    """Return the name that a user's algorithm or bonus declares, or else that of its class.
+
+    Raises:
+        InputError: It can't name a config section. `kind`, such as "a bonus", starts the message.
+    """
+    # `vars` skips an inherited `name`, which would be that of the parent class.
+    declared_name = vars(user_class).get("name") or user_class.__name__
+    name = str(declared_name).lower().replace("-", "_")
+    if not re.fullmatch(r"\w+", name):
+        raise InputError(f"{kind}'s name is letters, digits and _, not {name!r}")
+    return name
+
+
 def register(algorithm: Any) -> str:
     """Add a subclass of `Algorithm` to the table, unless it is built in, and return its name."""
     import_path = f"{algorithm.__module__}:{algorithm.__qualname__}"
@@ -51,11 +65,7 @@ def register(algorithm: Any) -> str:
         if import_path == f"torchgrid.trainers.{class_path}":
             return name
 
-    # `vars` skips an inherited `name`, which would be that of the parent class.
-    declared_name = vars(algorithm).get("name") or algorithm.__name__
-    name = str(declared_name).lower().replace("-", "_")
-    if not re.fullmatch(r"\w+", name):
-        raise InputError(f"an algorithm's name is letters, digits and _, not {name!r}")
+    name = section_name(algorithm, "an algorithm")
     if name in BUILT_IN or name in OTHER_SECTIONS:
         name = f"own_{name}"  # Its section needs a name that no other section has.
     _user_algorithms[name] = _UserAlgorithm(algorithm, settings_model(algorithm.Settings))

@@ -61,11 +61,7 @@ def name_of(bonus_class: Any) -> str:
         if import_path == f"{_PACKAGE}.{built_in.path}":
             return name
 
-    # `vars` skips an inherited `name`, which would be that of the parent class.
-    declared_name = vars(bonus_class).get("name") or bonus_class.__name__
-    name = str(declared_name).lower().replace("-", "_")
-    if not re.fullmatch(r"\w+", name):
-        raise InputError(f"a bonus's name is letters, digits and _, not {name!r}")
+    name = algorithms.section_name(bonus_class, "a bonus")
     return f"own_{name}" if name in _RESERVED_NAMES else name
 
 

@@ -7,7 +7,6 @@ from tensordict import TensorDict
 import torchgrid
 from tests.helpers import SMALL_DOOR_KEY, decode
 from torchgrid.evaluation.videos import make_replay_env, replay_steps
-from torchgrid.render import policy_panel, viewer
 from torchgrid.trainers import evaluate, film_runs, load_policy, train
 
 FORAGING = "Foraging-8x8-2p-2f-v3"
@@ -27,19 +26,6 @@ TINY_BY_ALGO = {
     "pqn": {"env.num_envs": 8, "pqn.rollout_steps": 4, "pqn.minibatches": 2},
     "es": {"env.num_envs": 8, "es.population": 8},
 }
-
-
-@pytest.fixture
-def shown(monkeypatch):
-    """The `PolicyStep` of each panel that is drawn."""
-    steps = []
-
-    def note_and_draw(step, *arguments, **options):
-        steps.append(step)
-        return policy_panel.draw_panel(step, *arguments, **options)
-
-    monkeypatch.setattr(viewer, "draw_panel", note_and_draw)
-    return steps
 
 
 @pytest.mark.parametrize(
