@@ -89,7 +89,7 @@ def config_keys() -> str:
     shared = RolloutSettings.model_fields
     sections = {f"`[{name}]`": section_model(name).model_fields for name in ("env", "train")}
     sections["`[ppo]`, `[pqn]`"] = shared
-    for name in ("ppo", "pqn", "es", "bc", "rnd", "noveld", "e3b", "eval", "log"):
+    for name in ("ppo", "pqn", "es", "bc", "irreversible", "rnd", "noveld", "e3b", "eval", "log"):
         model = section_model(name)
         own = (
             k

@@ -127,6 +127,7 @@ API: dict[str, dict[str, str]] = {
         "trainers.RareVisit": "",
         "trainers.NewObjects": "",
         "trainers.NewEvents": "",
+        "trainers.Irreversible": "",
         "trainers.RND": "",
         "trainers.NovelD": "",
         "trainers.E3B": "",

@@ -4,6 +4,7 @@ from .algorithm import Algorithm as Algorithm
 from .bonuses.bonus import Bonus as Bonus
 from .bonuses.distillation import RandomDistillation as RandomDistillation
 from .bonuses.e3b import E3B as E3B
+from .bonuses.irreversible import Irreversible as Irreversible
 from .bonuses.learner import Learner as Learner
 from .bonuses.new_events import NewEvents as NewEvents
 from .bonuses.new_objects import NewObjects as NewObjects

@@ -24,6 +24,7 @@ BUILT_IN = {
     "rare_visit": _BuiltInBonus("visits:RareVisit", has_keys=False),
     "new_objects": _BuiltInBonus("new_objects:NewObjects", has_keys=False),
     "new_events": _BuiltInBonus("new_events:NewEvents", has_keys=False),
+    "irreversible": _BuiltInBonus("irreversible:Irreversible"),
     "rnd": _BuiltInBonus("rnd:RND"),
     "noveld": _BuiltInBonus("noveld:NovelD"),
     "e3b": _BuiltInBonus("e3b:E3B"),

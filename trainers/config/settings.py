@@ -28,7 +28,16 @@ if TYPE_CHECKING:
     from torchgrid.trainers.config.schema import Config
 
 _BonusName = Annotated[
-    Literal["first_visit", "rare_visit", "new_objects", "new_events", "rnd", "noveld", "e3b"],
+    Literal[
+        "first_visit",
+        "rare_visit",
+        "new_objects",
+        "new_events",
+        "irreversible",
+        "rnd",
+        "noveld",
+        "e3b",
+    ],
     CaseInsensitive,
 ]
 
@@ -150,7 +159,8 @@ class RolloutSettings(Settings):
         "the exploration bonuses: any of first_visit (for an observation that is new in its "
         "episode), rare_visit (the same, but less if many episodes have seen it), new_objects "
         "(for a kind of object that is new in its episode), new_events (the same for any cell or "
-        "local change), and rnd, noveld and e3b, which each have a section of keys; none: no bonus",
+        "local change), irreversible (for a change that no action is known to undo), and rnd, "
+        "noveld and e3b; the last four each have a section of keys; none: no bonus",
     )
     explore_weight: float = config_key(
         0.01, "the largest bonus that `first_visit` or `rare_visit` pays for one step", ge=0
