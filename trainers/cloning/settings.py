@@ -25,6 +25,7 @@ class CloningSettings(Settings):
         "ppo.rollout_steps",
         "ppo.epochs",
         "ppo.minibatches",
+        "ppo.optimizer",
         "ppo.learning_rate",
         "ppo.anneal",
         "ppo.weight_decay",

@@ -114,6 +114,11 @@ class RolloutSettings(Settings):
     )
     epochs: PositiveInteger = config_key(2, "passes over each rollout", le=1000)
     minibatches: PositiveInteger = config_key(4, "gradient steps in each pass")
+    optimizer: Annotated[Literal["adam", "muon"], CaseInsensitive] = config_key(
+        "adam",
+        "adam: Adam for every weight; muon: Muon for each nn.Linear with at least 16 inputs and 16 "
+        "outputs, and Adam for the rest",
+    )
     learning_rate: float = config_key(5e-3, "the optimiser's learning rate", gt=0)
     weight_decay: float = config_key(
         0.0,

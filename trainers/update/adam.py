@@ -2,7 +2,7 @@
 
 For a small network, launching a few operations for each parameter would cost more than their
 arithmetic. So the parameters, their gradients and Adam's moments are all views of a few flat
-tensors, and a step works on those.
+tensors, and a step works on those. The weight matrices can take the steps of `muon.py` instead.
 """
 
 import functools
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torchgrid.compiler.arguments import flatten
 from torchgrid.compiler.context import CompileContext
 from torchgrid.compiler.spec import FunctionSpec
-from torchgrid.errors import InputError
+from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.trainers import ranks
+from torchgrid.trainers.update import muon
 
 BETA_1 = 0.9
 BETA_2 = 0.999
@@ -62,6 +63,11 @@ class FlatAdam:
 
     For each update, call `prepare`, then `plan_steps`, and then `step` after each backward pass.
 
+    Args:
+        network: The module to train.
+        context: It compiles the step.
+        use_muon: Whether the weights that `muon.find_matrices` chooses take Muon's steps.
+
     Attributes:
         layout_version: How many times the flat tensors have been allocated. A CUDA graph holds
             their addresses, so it must be captured again when this changes.
@@ -70,14 +76,18 @@ class FlatAdam:
         InputError: No parameter requires a gradient.
     """
 
-    def __init__(self, network: nn.Module, context: CompileContext) -> None:
+    def __init__(self, network: nn.Module, context: CompileContext, use_muon: bool = False) -> None:
         self.layout_version = 0
+        self._use_muon = use_muon
         self._network = network
         self._context = context
         self._state: dict[nn.Parameter, _ParameterState] = {}
         self._views: dict[nn.Parameter, _Buffers] = {}
         self._allocate()
         self.prepare()
+        if use_muon and not self._muon_buffers:
+            side = muon.MIN_MATRIX_SIDE
+            warn_no_effect("optimizer = muon", f"no trained nn.Linear is {side} × {side} or larger")
 
     def prepare(self) -> None:
         """Get ready for an update, with gradients of zero.
@@ -118,6 +128,7 @@ class FlatAdam:
             warmup_steps: A parameter's learning rate rises linearly over its first so many steps.
         """
         columns = []
+        muon_columns = []  # They follow Adam's, with a learning rate for each group of matrices.
         for group in self._groups:
             first_step = self._state[group[0]].step + 1
             steps = torch.arange(
@@ -127,13 +138,18 @@ class FlatAdam:
             bias_correction_2 = 1 - (steps * math.log(BETA_2)).exp()
             warmup_scale = (steps / max(warmup_steps, 1)).clamp(max=1)
             learning_rates = learning_rate * warmup_scale
-            columns.append(learning_rates * bias_correction_2.sqrt() / bias_correction_1)
+            if group[0] in self._muon_matrices:
+                muon_columns.append(learning_rates)
+                # Adam's step then only updates the moments, and applies the weight decay.
+                columns.append(torch.zeros_like(learning_rates))
+            else:
+                columns.append(learning_rates * bias_correction_2.sqrt() / bias_correction_1)
             columns.append(EPSILON * bias_correction_2.sqrt())
             columns.append(1 - learning_rates * weight_decay)
             for parameter in group:
                 self._state[parameter].step += num_steps
         columns.append(torch.full_like(columns[0], max_norm))
-        return torch.stack(columns, 1).to(self._constants.dtype)
+        return torch.stack(columns + muon_columns, 1).to(self._constants.dtype)
 
     def step(self, constants: Tensor) -> Tensor:
         """Step along the mean gradient of all processes, clear it, and return its unclipped norm.
@@ -143,8 +159,11 @@ class FlatAdam:
         if ranks.size() > 1:  # Several processes, under torchrun.
             for buffers in self._buffers:
                 ranks.all_reduce_sum(buffers.gradient).div_(ranks.size())
-        self._constants.copy_(constants)
+        num_adam_constants = len(self._constants)
+        self._constants.copy_(constants[:num_adam_constants])
         (norm,) = self._compiled_step(*self._step_arguments)
+        for index, buffers in enumerate(self._muon_buffers):
+            muon.muon_step(buffers.weights, buffers.exp_avg, constants[num_adam_constants + index])
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -185,9 +204,15 @@ class FlatAdam:
         for removed in self._state.keys() - set(self._network.parameters()):
             del self._state[removed]
 
+        self._muon_matrices = muon.find_matrices(self._network) if self._use_muon else set()
         self._groups = self._group_parameters(trainable)
         self._views = {}
         self._buffers = [self._flatten_group(group) for group in self._groups]
+        self._muon_buffers = [
+            _Buffers(*(flat.view(-1, *group[0].shape) for flat in buffers))
+            for group, buffers in zip(self._groups, self._buffers, strict=True)
+            if group[0] in self._muon_matrices
+        ]
         num_constants = _CONSTANTS_PER_GROUP * len(self._groups) + 1
         self._constants = torch.zeros(num_constants, device=self._context.device)
         self.layout_version += 1
@@ -204,8 +229,11 @@ class FlatAdam:
         self._step_arguments = flatten(inputs)
 
     def _group_parameters(self, parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
-        """Group the parameters by dtype and step count. Any new one gets an empty state first."""
-        groups: dict[tuple[torch.dtype, int], list[nn.Parameter]] = {}
+        """Group the parameters by dtype and step count. Any new one gets an empty state first.
+
+        Muon's matrices are grouped by their shape too, so that it can take a group as one batch.
+        """
+        groups: dict[tuple[torch.dtype, int, torch.Size | None], list[nn.Parameter]] = {}
         for parameter in parameters:
             if nn.parameter.is_lazy(parameter):
                 raise InputError("a lazy layer has no shape yet: call it once before it is trained")
@@ -215,7 +243,8 @@ class FlatAdam:
                 zeros = torch.zeros_like(parameter)
                 state = _ParameterState(step=0, exp_avg=zeros, exp_avg_sq=zeros)
                 self._state[parameter] = state
-            groups.setdefault((parameter.dtype, state.step), []).append(parameter)
+            muon_shape = parameter.shape if parameter in self._muon_matrices else None
+            groups.setdefault((parameter.dtype, state.step, muon_shape), []).append(parameter)
         return list(groups.values())
 
     def _flatten_group(self, group: list[nn.Parameter]) -> _Buffers:

@@ -66,13 +66,13 @@ class _UpdateInputs(NamedTuple):
 
 
 class Updater:
-    """Trains a network on rollouts with Adam. A recurrent network learns from whole sequences.
+    """Trains a network on rollouts. A recurrent network learns from whole sequences.
 
     Args:
         sim: The `env.sim` that the rollouts come from.
         network: A `Network`, or your own module with the same interface. It is trained in place.
             Its layers may be replaced, frozen or unfrozen between updates.
-        settings: It reads `rollout_steps`, `epochs`, `minibatches`, `learning_rate`,
+        settings: It reads `rollout_steps`, `epochs`, `minibatches`, `optimizer`, `learning_rate`,
             `weight_decay`, `warmup_updates` and `max_grad_norm`.
         random: The generator that shuffles the minibatches. None is torch's global generator.
         loss: A function of the logits `[actions, B]`, the values `[B]`, a `Minibatch` and the
@@ -84,7 +84,7 @@ class Updater:
             module, it is trained too.
 
     Attributes:
-        optimizer: The Adam optimiser. It has a `state_dict` and a `load_state_dict`.
+        optimizer: The optimiser. It has a `state_dict` and a `load_state_dict`.
 
     Raises:
         InputError: A rollout has fewer samples than `minibatches`, or no parameter is trainable.
@@ -115,7 +115,7 @@ class Updater:
             raise InputError(f"minibatches is {settings.minibatches}, but only {num_sequences} fit")
 
         trained = nn.ModuleList([network, extra]) if isinstance(extra, nn.Module) else network
-        self.optimizer = FlatAdam(trained, sim.compile_context)
+        self.optimizer = FlatAdam(trained, sim.compile_context, settings.optimizer == "muon")
         # The objective reads only the type of the coefficients, so any learning-rate scale will do.
         self._objective = Objective(network, loss, extra, self._coefficients_at(1.0))
         self._num_threads = threads.count()
