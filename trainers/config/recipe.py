@@ -44,6 +44,7 @@ _FOR_EVERY_TASK = {
     "replay_temperature": 1.0,  # It matters only if Prioritized Level Replay is switched on.
 }
 _PPO_FOR_EVERY_TASK = {"entropy": 0.0, "barrier": 0.04, "learning_rate": 4e-3}
+_GENERAL_PPO_ON_CODES = {"optimizer": "muon", "barrier": 0.02, "gae_lambda": 0.9}
 
 # The numbers are the defaults of rl-starter-files, a widely used PPO for MiniGrid, and were not
 # tuned here. Keys that `Settings` switches off anyway are listed for the reader.
@@ -116,8 +117,8 @@ def recipe(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = dict(_FOR_EVERY_TASK)
     if config.train.recipe == "tuned":
         settings |= _with_priors(game, config)
-    elif _observes_codes(game, config) and _view_of(game, config) != "full":
-        settings["explore"] = ("first_visit", "new_events")
+    elif _observes_view_of_codes(game, config):
+        settings["explore"] = ("first_visit", "new_events", "irreversible")
     # A recurrent network needs at least one environment's whole sequence in each minibatch.
     minibatches = config.algorithm.model_dump().get("minibatches", 1)
     if config.env.num_envs < minibatches:
@@ -134,7 +135,10 @@ def ppo_defaults(config: Config) -> dict[str, Any]:
     game = registry.first_game(config.env.id)
     if isinstance(game, MultiAgentGame):
         return recipe(config) | multi_agent_ppo_defaults(game, config.train.recipe)
-    return recipe(config) | _PPO_FOR_EVERY_TASK | late_training_defaults(config)
+    settings = recipe(config) | _PPO_FOR_EVERY_TASK | late_training_defaults(config)
+    if config.train.recipe == "general" and _observes_view_of_codes(game, config):
+        settings |= _GENERAL_PPO_ON_CODES
+    return settings
 
 
 def _require_recipe_applies(config: Config) -> None:
@@ -236,6 +240,11 @@ def _observes_minigrid_cells(game: Game, config: Config) -> bool:
 def _observes_codes(game: Game, config: Config) -> bool:
     """Return whether the observation's cells hold integer codes, and not planes or pixels."""
     return bool(parts_of(game).vision.cell_classes) and config.env.encoding == "symbolic"
+
+
+def _observes_view_of_codes(game: Game, config: Config) -> bool:
+    """Return whether the cells hold integer codes, and show only a part of the level."""
+    return _observes_codes(game, config) and _view_of(game, config) != "full"
 
 
 def _view_of(game: Game, config: Config) -> str:

@@ -93,13 +93,14 @@ def test_the_config_says_whether_the_network_has_the_object_prior(settings):
 
 @pytest.mark.parametrize(
     ("recipe", "bonuses"),
-    [("plain", set()), ("general", {"bonus/first_visit", "bonus/new_events"})],
+    [("plain", set()), ("general", {"first_visit", "new_events", "irreversible"})],
 )
 def test_a_runs_config_file_repeats_the_run(recipe, bonuses, tmp_path):
     first = train(DOOR_KEY, tmp_path / "first", recipe=recipe, settings=SHORT)
     again = train(None, tmp_path / "again", config=first / "config.ini")
     assert ini.read_file(first / "config.ini")["train", "recipe"].value == recipe
-    assert {key for key in read_metrics(again)[-1] if key.startswith("bonus/")} == bonuses
+    logged = [key.split("/") for key in read_metrics(again)[-1] if key.startswith("bonus/")]
+    assert {parts[1] for parts in logged} == bonuses
     assert torch.equal(weights(load_policy(first)), weights(load_policy(again)))
 
 
