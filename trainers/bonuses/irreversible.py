@@ -16,6 +16,7 @@ from torchgrid.compiler.spec import FunctionSpec
 from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.trainers.bonuses.bonus import Bonus
+from torchgrid.trainers.bonuses.visits import FirstVisit
 from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.codes import cell_ids
 from torchgrid.trainers.networks.inputs import Inputs
@@ -44,8 +45,9 @@ class Irreversible(Bonus):
     - Which codes a target has changed from and to. Dropping a key is the reverse of picking it up,
       so neither pays once both have been seen.
 
-    The bonus is not annealed with the learning rate, but it is multiplied by the rollout's
-    `late_share`.
+    Each kind of change pays once in an episode. So a change that is undone only by a detour, such
+    as three more turns in a tiny room, can't be repeated for an endless reward. The bonus is not
+    annealed with the learning rate, but it is multiplied by the rollout's `late_share`.
 
     Args:
         sim: The environments. Their observation must be a grid of cells that hold integer codes.
@@ -84,20 +86,25 @@ class Irreversible(Bonus):
             fixed_shape=["is_target", "has_seen_change"],
         )
         self._find_irreversible = sim.compile_context.compile(spec)
+        self.visits = FirstVisit(sim)  # Its table holds the changes of each environment's episode.
 
     def forward(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         observations = rollout.all_observed["observation"]
         by_step = (observations[:-1], observations[1:], rollout.action, rollout.done)
         before, after, action, done = (tensor.flatten(0, 1).contiguous() for tensor in by_step)
         steps = _StepInputs(before, after, action, done, self.is_target, self.has_seen_change)
-        (is_irreversible,) = self._find_irreversible(steps)
+        (change,) = self._find_irreversible(steps)
+        change = change.view_as(rollout.done)
 
+        # `novelty` takes a key for each observation. No step of this rollout led to the first one.
+        keys = torch.cat([torch.zeros_like(change[:1]), change])
+        is_new = self.visits.novelty(keys, rollout.all_starts)
         weight = self.settings.weight * rollout.late_share
         metrics = {"targets": self.is_target.sum()}
-        return weight * is_irreversible.view_as(rollout.done), metrics
+        return weight * is_new * (change != 0), metrics
 
     def _irreversible_steps(self, steps: _StepInputs) -> list[Tensor]:
-        """Learn from the steps, and then return which of them `[B]` are irreversible."""
+        """Learn from the steps, and return an id `[B]` of each one's irreversible change, or 0."""
         before = cell_ids(steps.before, self._classes)  # `[B, cells]`
         after = cell_ids(steps.after, self._classes)
         # After an episode's last step comes the next episode's first view, which is no effect.
@@ -114,11 +121,11 @@ class Irreversible(Bonus):
         change = (before * num_codes + after) * is_changed_target
         has_seen = has_seen.index_fill(0, change.flatten().long(), True)
         reverse = (after * num_codes + before) * is_changed_target
-        is_irreversible = (is_changed_target & ~has_seen[reverse]).any(1)
+        is_irreversible = is_changed_target & ~has_seen[reverse]
 
         steps.is_target.copy_(is_target)
         steps.has_seen_change.copy_(has_seen.view(num_codes, num_codes))
-        return [is_irreversible]
+        return [(change * is_irreversible).amax(1).long()]
 
     def _examples(self, batch_size: int) -> Iterator[_StepInputs]:
         random = torch.Generator().manual_seed(0)

@@ -20,7 +20,7 @@ def targets_of(bonus, action):
 
 
 def pay(bonus, action, *views, done=False, late_share=1.0):
-    """Return the bonuses of one environment's steps, between views given as `{cell: type}`."""
+    """Return the bonuses of a new episode's steps, between views given as `{cell: type}`."""
     observations = torch.zeros(len(views), 1, 7, 7, 3, dtype=torch.uint8)
     for step, view in enumerate(views):
         for cell, cell_type in view.items():
@@ -30,6 +30,7 @@ def pay(bonus, action, *views, done=False, late_share=1.0):
         all_observed={"observation": observations},
         action=torch.full(shape, action),
         done=torch.full(shape, done),
+        all_starts=torch.tensor([[True], *[[done]] * shape[0]]),
         late_share=late_share,
     )
     rewards, _ = bonus(rollout)
@@ -89,6 +90,12 @@ def test_changes_by_an_action_that_proves_to_have_no_target_are_forgotten(bonus)
     assert pay(bonus, TOGGLE, {AHEAD: 7}, {AHEAD: 5}) == [0.0]
     assert pay(bonus, LEFT, {CARRIED: 5}, {CARRIED: 7}) == [0.0]
     assert pay(bonus, TOGGLE, {AHEAD: 7}, {AHEAD: 5}) == [1.0]
+
+
+def test_a_cycle_of_three_codes_pays_only_once_in_each_episode(bonus):
+    cycle = [{AHEAD: 1}, {AHEAD: 2}, {AHEAD: 3}]
+    for _ in range(2):
+        assert pay(bonus, TOGGLE, *cycle, *cycle) == [1.0, 1.0, 1.0, 0.0, 0.0]
 
 
 def test_a_reset_is_no_change(bonus):
