@@ -9,7 +9,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 import torchgrid
 from tests.helpers import DOOR_KEY
 from tests.trainers.test_multi_agent import TINY, Own
-from torchgrid import InputError
+from torchgrid import InputError, cli
 from torchgrid.errors import NoEffect
 from torchgrid.trainers import AgentBatch, curve_plot, evaluate, load_policy, sweep, train
 from torchgrid.trainers.run import checkpoint
@@ -151,3 +151,19 @@ def test_only_a_game_without_success_hides_a_success_rate_of_0(
     train(env_id, tmp_path / "run", settings=settings)
     assert ("success 0%" in capsys.readouterr().err) == has_success
     assert len(figures[0].axes) == (2 if has_success else 1)
+
+
+@pytest.mark.draws
+@pytest.mark.parametrize(("env_id", "has_success"), [(FORAGING, True), (RWARE, False)])
+def test_the_final_scores_and_the_report_show_a_success_rate_of_0(
+    tmp_path, capsys, env_id, has_success
+):
+    run = tmp_path / "run"
+    settings = SHORT | {"env.max_steps": 1, "eval.episodes": 4, "eval.videos": 0}
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    cli.main(["train", env_id, "--out", str(run), *flags])
+    assert ("success 0.0%" in capsys.readouterr().out) == has_success
+
+    cli.main(["report", str(run), "--out", str(tmp_path / "report")])
+    table = (tmp_path / "report" / "report.md").read_text()
+    assert ("| success rate" in table) == has_success

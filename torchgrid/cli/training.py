@@ -17,15 +17,13 @@ from torchgrid.cli.cluster import make_executor
 from torchgrid.cli.garbage import importing_torch
 from torchgrid.errors import InputError, warn_no_effect
 from torchgrid.trainers import curve_plot
-from torchgrid.trainers.experiments.agent_scores import (
-    is_scored_by_return_alone,
-    read_agent_returns,
-)
+from torchgrid.trainers.experiments.agent_scores import read_agent_returns
 from torchgrid.trainers.run_files import MetricsRow, read_metrics
 from torchgrid.validation import check_int
 
 if TYPE_CHECKING:
     from torchgrid.evaluation.report import Report
+    from torchgrid.trainers.config.schema import Config
 
 
 def run_train(arguments: argparse.Namespace) -> None:
@@ -158,17 +156,18 @@ def _train_one_run(arguments: argparse.Namespace, options: dict[str, Any]) -> No
         warn_no_effect("--jobs", "there is no --seeds")
     has_printed_scores = False
 
-    def print_scores(metrics: MetricsRow) -> None:
+    def print_scores(metrics: MetricsRow, config: "Config") -> None:
         """Print the final scores as soon as the run has them, before it records its videos."""
         nonlocal has_printed_scores
         has_printed_scores = True
-        _print_final_scores(metrics)
+        _print_final_scores(metrics, config)
 
     # Another process plots the learning curve. It is started first, so that it imports matplotlib
     # while this one imports torch.
     with curve_plot.plotting_process():
         with importing_torch():
             from torchgrid.trainers import ranks
+            from torchgrid.trainers.experiments.reports.setups import read_config
             from torchgrid.trainers.run import training
 
         # `user_code` is the classes that --algo, --network and --bonus name, if any.
@@ -188,7 +187,7 @@ def _train_one_run(arguments: argparse.Namespace, options: dict[str, Any]) -> No
         return
     if not has_printed_scores:  # --resume found a run that had finished already.
         stored_metrics = read_metrics(folder)
-        _print_final_scores(stored_metrics[-1] if stored_metrics else {})
+        _print_final_scores(stored_metrics[-1] if stored_metrics else {}, read_config(folder))
     last_lines.print_for_run(folder, arguments)
 
 
@@ -204,12 +203,15 @@ def _evaluation_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return arguments.settings | present
 
 
-def _print_final_scores(metrics: MetricsRow) -> None:
+def _print_final_scores(metrics: MetricsRow, config: "Config") -> None:
     """Print the scores in a run's last row of metrics."""
+    from torchgrid.trainers.run.log import has_success_rate
+
+    has_success = has_success_rate(config)
     if "eval_train/episodes" in metrics:
-        _print_score(metrics, "eval_train", "training levels")
+        _print_score(metrics, "eval_train", "training levels", has_success)
     if "eval/episodes" in metrics:
-        _print_score(metrics, "eval", "evaluation levels")
+        _print_score(metrics, "eval", "evaluation levels", has_success)
         _print_overlap_with_training(metrics.get("eval/shared_levels"), metrics["eval/episodes"])
 
     for name, value in metrics.items():
@@ -228,7 +230,7 @@ def _print_final_scores(metrics: MetricsRow) -> None:
     sys.stdout.flush()
 
 
-def _print_score(metrics: MetricsRow, prefix: str, levels: str) -> None:
+def _print_score(metrics: MetricsRow, prefix: str, levels: str, has_success: bool) -> None:
     success = metrics[f"{prefix}/success_rate"]
     mean_return = metrics[f"{prefix}/mean_return"]
     episodes = metrics[f"{prefix}/episodes"]
@@ -237,7 +239,7 @@ def _print_score(metrics: MetricsRow, prefix: str, levels: str) -> None:
         print(f"success {success:.1%} and mean return {mean_return:.3f} on {episodes} {levels}")
         return
     scores = f"the team's mean return {mean_return:.3f}"
-    if not is_scored_by_return_alone(metrics, prefix):
+    if has_success:
         scores += f" and success {success:.1%}"
     print(f"{scores} on {episodes} {levels}")
     print(f"  each agent's: {', '.join(f'{value:.3f}' for value in agent_returns)}")

@@ -9,12 +9,3 @@ def read_agent_returns(metrics: MetricsRow, prefix: str = "eval") -> list[float]
     while (name := f"{prefix}/mean_agent_{len(returns)}_return") in metrics:
         returns.append(metrics[name])
     return returns
-
-
-def is_scored_by_return_alone(metrics: MetricsRow, prefix: str = "eval") -> bool:
-    """Return whether a summary should leave out the success rate of an evaluation.
-
-    Many multi-agent games, such as RWARE and Overcooked, have no goal that ends an episode. Their
-    success rate is always 0, which says nothing about the policy.
-    """
-    return bool(read_agent_returns(metrics, prefix)) and not metrics[f"{prefix}/success_rate"]

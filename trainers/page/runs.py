@@ -11,7 +11,6 @@ from pathlib import Path
 
 from torchgrid.errors import InputError
 from torchgrid.trainers.config.schema import Config
-from torchgrid.trainers.experiments.agent_scores import is_scored_by_return_alone
 from torchgrid.trainers.experiments.reports.groups import differing_settings
 from torchgrid.trainers.experiments.reports.results import find_runs, read_setup
 from torchgrid.trainers.experiments.reports.setups import Setup, describe_method, read_config
@@ -126,6 +125,10 @@ def make_table(runs: list[Run], notes: list[str]) -> list[RunRow]:
             row["status"] = "damaged"
             notes.append(f"{run.name} has no curves, as its {METRICS_FILE} can't be read: {error}")
 
+    for row, setup in readable:
+        if not setup.has_success:
+            row["success_rate"] = None
+
     all_settings = differing_settings([setup for _, setup in readable]) if readable else []
     differing_keys = _find_differing_keys(all_settings)
     for (row, _), settings in zip(readable, all_settings, strict=True):
@@ -189,9 +192,6 @@ def _add_metrics(row: RunRow, run: Run, config: Config | None, notes: list[str])
     steps = int(last_metrics["step"])
     row["steps"] = steps
     _add_scores(row, metrics)
-    # Only a full evaluation logs the agents' returns, which show that the game has several agents.
-    if not row["success_rate"] and any(map(is_scored_by_return_alone, metrics)):
-        row["success_rate"] = None
 
     if config is None:
         return

@@ -88,7 +88,7 @@ class Run:
         run_folder: Where its files go. The caller has made and locked it.
         user_code: The user's network, reward, callbacks and so on.
         init: The path of another run, whose weights to start from.
-        on_result: Called with the final metrics, before the final videos are recorded.
+        on_result: Called with the final metrics and the config, before the final videos.
         clock: Has timed the run's start-up so far. None starts a new clock.
 
     Attributes:
@@ -101,7 +101,7 @@ class Run:
         run_folder: Path,
         user_code: UserCode | None = None,
         init: str | None = None,
-        on_result: Callable[[MetricsRow], None] | None = None,
+        on_result: Callable[[MetricsRow, Config], None] | None = None,
         clock: RunClock | None = None,
     ) -> None:
         self._clock = clock or RunClock()
@@ -399,7 +399,7 @@ class Run:
                 row = row | self._clock.metrics() | {"finished": 1}
             self._log.write(row)
             if is_final and self._on_result is not None:
-                self._on_result(row)
+                self._on_result(row, self._config)
             media: list[Path] = []
             with self._clock.timing("videos"):
                 if is_final or self._log.has_dashboards:  # A dashboard needs the files now.

@@ -19,6 +19,7 @@ from torchgrid.trainers.config.schema import Config
 from torchgrid.trainers.config.settings import RolloutSettings
 from torchgrid.trainers.migrations.config import format_rules
 from torchgrid.trainers.networks.traits import network_traits
+from torchgrid.trainers.run.log import has_success_rate
 
 # These keys of `[train]` say which defaults apply, or which run this is. No recipe chooses them.
 _IDENTIFYING_KEYS = ("format", "algo", "recipe", "own_network", "seed", "label", "init")
@@ -32,7 +33,8 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
         as with evolution strategies on most tasks. `values` has the text of each of the recipe's
         values, by a name such as `ppo.gamma`. `priors` has a phrase for each kind of prior
         knowledge in the network, and `bonuses_with_priors` names the bonuses that declare some.
-        `has_shaped_reward` says whether the game offers such a reward.
+        `has_shaped_reward` says whether the game offers such a reward, and `has_success` whether
+        its episodes can succeed.
     """
     values = _recipe_values(config)
     game = registry.first_game(config.env.id)
@@ -44,6 +46,7 @@ def describe_recipe(config: Config, network: nn.Module) -> dict[str, Any]:
             name for name in config.bonus_class_names() if bonuses.find(name).prior is not None
         ],
         "has_shaped_reward": isinstance(game, MultiAgentGame) and game.has_shaped_reward,
+        "has_success": has_success_rate(config),
     }
 
 

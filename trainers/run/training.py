@@ -244,7 +244,7 @@ def start_run(
     user_code: UserCode,
     resume: bool,
     must_match: Path | None = None,
-    on_result: Callable[[MetricsRow], None] | None = None,
+    on_result: Callable[[MetricsRow, Config], None] | None = None,
     has_all_cores: bool = False,
     start_time: float | None = None,
     announce: bool = True,
@@ -257,7 +257,7 @@ def start_run(
         user_code: The user's code.
         resume: As in `train`.
         must_match: The folder of another seed's run, whose code and data this run must have too.
-        on_result: Called with the final metrics, before the final videos are recorded.
+        on_result: Called with the final metrics and the config, before the final videos.
         has_all_cores: Whether a new run may default to several threads. Pass False if it is one of
             several seeds or sweep trials.
         start_time: The `time.perf_counter()` from which the run's start-up counts. None is now.

@@ -82,6 +82,7 @@ class Setup:
         may_have_had_recipe: Whether it may have had a recipe that it did not record.
         bonuses: A phrase for each reward that was added in training only.
         priors: A phrase for each kind of prior knowledge in the network or in a bonus.
+        has_success: False if the game has declared that no episode can succeed, as RWARE does.
     """
 
     folder: Path
@@ -95,6 +96,7 @@ class Setup:
     may_have_had_recipe: bool
     bonuses: list[str]
     priors: list[str]
+    has_success: bool
 
 
 class Method(NamedTuple):
@@ -170,6 +172,7 @@ def make_setups(run: Path, config: Config, record: dict[str, Any]) -> list[Setup
             may_have_had_recipe=not recipe_entry and format_rules(config.train.format).uses_recipe,
             bonuses=_list_bonuses(config, sources, recipe_entry.get("has_shaped_reward", False)),
             priors=_list_priors(recipe_entry),
+            has_success=recipe_entry.get("has_success", True),
         )
         setups.append(setup)
     return setups

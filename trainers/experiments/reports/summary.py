@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgrid.trainers.experiments.agent_scores import is_scored_by_return_alone
 from torchgrid.trainers.experiments.reports.groups import Group, ResultsByTask, task_selections
 from torchgrid.trainers.experiments.reports.results import RETURN_SCORE
 from torchgrid.trainers.experiments.reports.statistics import (
@@ -139,7 +138,7 @@ def summarise(groups: list[Group], metric: str, notes: list[str]) -> Summary:
 
     shown_metrics = [metric, RETURN_SCORE]
     runs = [run for group in groups for run in group.runs]
-    if not all(is_scored_by_return_alone(run.last_metrics) for run in runs):
+    if any(run.has_success for run in runs):
         shown_metrics.append("success_rate")
     return Summary(metric, list(dict.fromkeys(shown_metrics)), groups, rows, pairs, notes)
 
