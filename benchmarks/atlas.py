@@ -33,6 +33,12 @@ TUNED_ON = (
     ),
     *(f"BabyAI-{name}-v0" for name in ("GoToLocal", "PickupLoc", "PutNextLocal")),
 )
+GENERAL_TUNED_ON = (
+    *TUNED_ON,
+    *(f"MiniGrid-{name}-v0" for name in ("LavaGapS5", "LockedRoom", "PutNear-8x8-N3")),
+    *(f"MiniGrid-ObstructedMaze-{name}-v1" for name in ("2Q", "Full")),
+)
+"""`general` has most of the settings of `tuned`, so it shares that recipe's tasks."""
 _ZOO = {
     "DoorKey-5x5": "0.96 in 0.1 M",
     "Empty-Random-5x5": "0.97 in 0.1 M",
@@ -59,6 +65,7 @@ def written(draw: bool = True) -> str:
     """Of the runs that have ended."""
     runs: Runs = defaultdict(list)
     longer: Runs = defaultdict(list)
+    general_for_longer: Runs = defaultdict(list)
     by_recipe: dict[str, Runs] = {"general": defaultdict(list), "plain": defaultdict(list)}
     for job, result in sorted(survey.results().items()):
         if job.algo != "ppo":
@@ -66,6 +73,8 @@ def written(draw: bool = True) -> str:
         if job.method == "tuned":
             kind = longer if job.seconds == LONG_SECONDS else runs
             kind[job.id].append(result)
+        elif job.method == "general" and job.seconds == LONG_SECONDS:
+            general_for_longer[job.id].append(result)
         elif job.method in by_recipe and job.seed == 0:
             by_recipe[job.method][job.id] = [result]  # The highest time limit comes last.
     groups = {g: [i for i in single_agent_ids() if group_of(i) == g] for g in SECONDS}
@@ -77,7 +86,8 @@ def written(draw: bool = True) -> str:
     sets[1:1] = [(f"MiniGrid, `{name}`", "MiniGrid", own) for name, own in by_recipe.items()]
     for name, group, own in sets:
         run = [i for i in groups[group] if own[i]]
-        sides = [i for i in run if i in TUNED_ON], [i for i in run if i not in TUNED_ON]
+        tuned_on = _tuned_on(name)
+        sides = [i for i in run if i in tuned_on], [i for i in run if i not in tuned_on]
         shares = (f"{sum(_solved(own[i]) for i in part)} of {len(part)}" for part in (run, *sides))
         capped = sum(
             _solved(own[i]) and _median(own[i], "success_rate") < SOLVED for i in run if i in CAPS
@@ -87,8 +97,13 @@ def written(draw: bool = True) -> str:
         if failed := [_short(i) for i in run if not _solved(own[i])]:
             line = f"- **Not solved, {name}:** {', '.join(failed)}."
             lists.append(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
-    kinds = {"": runs, ", for longer": longer}
-    kinds |= {f", `{name}`": own for name, own in by_recipe.items()}
+    kinds = {
+        "": runs,
+        ", for longer": longer,
+        ", `general`": by_recipe["general"],
+        ", `general`, for longer": general_for_longer,
+        ", `plain`": by_recipe["plain"],
+    }
     for i in (i for ids in groups.values() for i in ids):
         rows += [_row(i, own[i], kind) for kind, own in kinds.items() if own[i]]
     totals = (
@@ -104,6 +119,11 @@ def written(draw: bool = True) -> str:
     details = f"<details><summary>Every id</summary>\n\n{table(header, rows)}\n\n</details>"
     overview = table(totals, counts)
     return "\n\n".join([overview, "\n".join(lists), details])
+
+
+def _tuned_on(label: str) -> tuple[str, ...]:
+    """Return the tasks to mark with † in the rows that have this label."""
+    return GENERAL_TUNED_ON if "`general`" in label else TUNED_ON
 
 
 def _describe_limit(limit: int, unsolved: list[Result]) -> str:
@@ -130,7 +150,7 @@ def _row(env_id: str, runs: list[Result], kind: str) -> tuple[str, ...]:
     random, cap = runs[0]["random"], CAPS.get(env_id)
     seeds = sum(run.get("medians_of", 1) for run in runs)
     return (
-        env_id + " †" * (env_id in TUNED_ON) + kind,
+        env_id + " †" * (env_id in _tuned_on(kind)) + kind,
         f"{_median(runs, 'success_rate'):.3f}" + (f" (at most {cap})" if cap else ""),
         f"{_median(runs, 'mean_return'):.2f}"
         + (f" (random {random['mean_return']:.2f})" if random else ""),

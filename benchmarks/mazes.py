@@ -29,7 +29,7 @@ _ONCE = "--eval.interval 1e12 --eval.videos 0"  # Evaluate only at the end.
 _SHORT = f"BossLevel {_DAGGER} --train.total-steps 2e6 {_ONCE} --eval.curve-episodes 0"
 COMMANDS = {
     "boss": f"BossLevel {_DAGGER} --train.total-steps 2e7",
-    "general": f"BossLevel {_DAGGER} --train.recipe general --train.total-steps 2e7 {_ONCE} "
+    "general": f"BossLevel {_DAGGER} --train.recipe general --train.total-steps 3.5e7 {_ONCE} "
     "--eval.curve-episodes 0",
     "paper": f"{','.join(_PAPER)} {_DAGGER} --train.total-steps 1e7 --env.weights {_WEIGHTS} "
     f"{_ONCE} --eval.curve-episodes 0",

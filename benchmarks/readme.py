@@ -47,7 +47,7 @@ def learnt() -> str:
         "two priors about MiniGrid: a bonus for new object types (`new_objects`), and a weight "
         "initialisation that favours objects.",
         f"The recipe `general` has no prior, and solves **{solved_by_general}** with the bonuses "
-        "`first_visit` and `new_events`.",
+        "`first_visit`, `new_events` and `irreversible`.",
         f"The recipe `plain` is textbook PPO, with no bonus. It solves {solved_by_plain}"
         f"{plain_caveat}.",
         f"With `tuned`, PPO solves {atlas['BabyAI, one room'][1]} one-room BabyAI "

@@ -87,7 +87,8 @@ def complete() -> None:
     first = {g: [Job(i, 0, s) for i in ids if group_of(i) == g] for g, s in SECONDS.items()}
     other = first.pop("other")
     main = [job for jobs in first.values() for job in jobs]
-    run_all([*main, *other, *(job._replace(method="general") for job in first["MiniGrid"])])
+    general = [job._replace(method="general") for job in first["MiniGrid"]]
+    run_all([*main, *other, *general])
     # Many of these runs fail. A short try at each comes first, so that an interrupted survey
     # covers every id.
     plain = [job._replace(method="plain", seconds=QUICK_SECONDS) for job in first["MiniGrid"]]
@@ -99,7 +100,7 @@ def complete() -> None:
     single = (job for job in main if "medians_of" not in done[job])
     quick = [job for job in single if is_solved(done[job]) and done[job]["seconds"] < QUICK_SECONDS]
     run_all(job._replace(seed=seed) for job in quick for seed in (1, 2))
-    hard = (job for job in first["MiniGrid"] if not is_solved(done[job]))
+    hard = (job for job in first["MiniGrid"] + general if not is_solved(done[job]))
     run_all(job._replace(seconds=LONG_SECONDS) for job in hard)
 
 
