@@ -21,6 +21,10 @@ SETUPS = {
     "plain": (DOOR_KEY, {}),
     "mission": ("MiniGrid-Fetch-5x5-N2-v0", {"ppo.bonus": 0.1, "ppo.explore": "rare_visit"}),
     "words": ("BabyAI-GoToLocal-v0", {}),
+    "muon": (
+        DOOR_KEY,
+        {"ppo.optimizer": "muon", "train.hidden": (16, 16), "ppo.explore": "irreversible"},
+    ),
     "planes": (ROOM, {"train.recurrent": True, "ppo.scale_rewards": True}),
     "gru": (DOOR_KEY, {"train.recurrent": True, "train.memory": "gru"}),
     "lstm": (DOOR_KEY, {"train.recurrent": True, "train.memory": "lstm", "train.previous": True}),

@@ -147,7 +147,9 @@ class RolloutSettings(Settings):
         None, "the step from which `late_share` and `late_gamma` apply; none: never"
     )
     late_share: Fraction = config_key(
-        1.0, "after `late_steps`, a factor on `object_weight` and on everything that is annealed"
+        1.0,
+        "after `late_steps`, a factor on `object_weight`, on the bonus `irreversible`, and on "
+        "everything that is annealed",
     )
     late_gamma: Fraction | None = config_key(
         None,

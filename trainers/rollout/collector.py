@@ -63,8 +63,8 @@ class Collector:
 
     Attributes:
         bonuses: Each `Bonus` that it calls, by name.
-        object_share: The `late_share` of the coming rollouts. It is the factor on `new_objects`,
-            the bonus for seeing a new kind of object, which annealing does not lower.
+        object_share: The `late_share` of the coming rollouts. It is the factor on the bonuses that
+            annealing does not lower: `new_objects`, `new_events` and `irreversible`.
 
     Raises:
         InputError: A rollout would take over 16 GiB, or a bonus can't be used.
