@@ -88,7 +88,7 @@ class Irreversible(Bonus):
         self._find_irreversible = sim.compile_context.compile(spec)
         self.visits = FirstVisit(sim)  # Its table holds the changes of each environment's episode.
 
-    def forward(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, rollout: Rollout) -> Tensor:
         observations = rollout.all_observed["observation"]
         by_step = (observations[:-1], observations[1:], rollout.action, rollout.done)
         before, after, action, done = (tensor.flatten(0, 1).contiguous() for tensor in by_step)
@@ -99,9 +99,7 @@ class Irreversible(Bonus):
         # `novelty` takes a key for each observation. No step of this rollout led to the first one.
         keys = torch.cat([torch.zeros_like(change[:1]), change])
         is_new = self.visits.novelty(keys, rollout.all_starts)
-        weight = self.settings.weight * rollout.late_share
-        metrics = {"targets": self.is_target.sum()}
-        return weight * is_new * (change != 0), metrics
+        return self.settings.weight * rollout.late_share * is_new * (change != 0)
 
     def _irreversible_steps(self, steps: _StepInputs) -> list[Tensor]:
         """Learn from the steps, and return an id `[B]` of each one's irreversible change, or 0."""

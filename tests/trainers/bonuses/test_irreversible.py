@@ -33,8 +33,7 @@ def pay(bonus, action, *views, done=False, late_share=1.0):
         all_starts=torch.tensor([[True], *[[done]] * shape[0]]),
         late_share=late_share,
     )
-    rewards, _ = bonus(rollout)
-    return rewards.flatten().tolist()
+    return bonus(rollout).flatten().tolist()
 
 
 @pytest.fixture

@@ -99,8 +99,8 @@ def test_a_runs_config_file_repeats_the_run(recipe, bonuses, tmp_path):
     first = train(DOOR_KEY, tmp_path / "first", recipe=recipe, settings=SHORT)
     again = train(None, tmp_path / "again", config=first / "config.ini")
     assert ini.read_file(first / "config.ini")["train", "recipe"].value == recipe
-    logged = [key.split("/") for key in read_metrics(again)[-1] if key.startswith("bonus/")]
-    assert {parts[1] for parts in logged} == bonuses
+    logged = {key for key in read_metrics(again)[-1] if key.startswith("bonus/")}
+    assert logged == {f"bonus/{name}" for name in bonuses}
     assert torch.equal(weights(load_policy(first)), weights(load_policy(again)))
 
 
