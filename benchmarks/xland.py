@@ -28,7 +28,7 @@ FLAGS = (
     f"--env.trials {TRIALS} --train.previous --train.threads 1 "
     "--train.memory gru --train.hidden 64,64,64 --train.layer-norm "
     "--ppo.rollout-steps 64 --ppo.minibatches 8 --ppo.anneal-steps none "
-    "--ppo.explore none --ppo.gae-lambda 0.9"
+    "--ppo.explore none --ppo.gae-lambda 0.9 --ppo.optimizer muon"
 )
 """The settings that all stages share."""
 
@@ -51,8 +51,8 @@ class Stage(NamedTuple):
 # The last stage is the benchmark itself, which has three distractor objects.
 STAGES = (
     Stage(distractors=0, steps=4_000_000, num_envs=256, learning_rate=4e-3, barrier=0.002),
-    Stage(distractors=1, steps=30_000_000, num_envs=256, learning_rate=3e-3, barrier=0.01),
-    Stage(distractors=2, steps=46_000_000, num_envs=512, learning_rate=2e-3, barrier=0.005),
+    Stage(distractors=1, steps=16_000_000, num_envs=256, learning_rate=3e-3, barrier=0.01),
+    Stage(distractors=2, steps=40_000_000, num_envs=512, learning_rate=2e-3, barrier=0.005),
     Stage(distractors=3, steps=80_000_000, num_envs=512, learning_rate=1.5e-3, barrier=0.004),
 )
 
