@@ -5,7 +5,6 @@ A rollout has `T` steps of `N` environments. A cell's *code* is one number for a
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torchgrid.engine.simulator import Simulator
 from torchgrid.errors import InputError
 from torchgrid.game.rng import fold_in
 from torchgrid.trainers.bonuses.bonus import Bonus
+from torchgrid.trainers.bonuses.symbolic_steps import Steps, flatten_steps, random_observations
 from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.codes import cell_ids
 from torchgrid.trainers.networks.inputs import Inputs
@@ -22,13 +22,6 @@ from torchgrid.trainers.rollout.rollout import Rollout
 
 _MAX_CHANGED_CELLS = 2  # A step that changes more cells has no local effect.
 _NUM_EFFECTS = 256  # Local effects are hashed to this many events.
-
-
-class _StepInputs(NamedTuple):
-    before: Tensor  # The observations `[B, rows, columns, integers of a cell]`.
-    after: Tensor  # Those that the steps led to.
-    action: Tensor  # `[B]`
-    done: Tensor  # `[B]`
 
 
 class NewEvents(Bonus):
@@ -74,13 +67,10 @@ class NewEvents(Bonus):
         )
 
     def forward(self, rollout: Rollout) -> Tensor:
-        observations = rollout.all_observed["observation"]
-        by_step = (observations[:-1], observations[1:], rollout.action, rollout.done)
-        steps = _StepInputs(*(tensor.flatten(0, 1).contiguous() for tensor in by_step))
-        (events,) = self._find_events(steps)
+        (events,) = self._find_events(flatten_steps(rollout))
 
         # The first observation is new to this bonus if the environments have just been reset.
-        first_events = cell_ids(observations[0], self._classes).long()
+        first_events = cell_ids(rollout.all_observed["observation"][0], self._classes).long()
         events_by_time = [first_events, *events.unflatten(0, rollout.done.shape)]
         continues = (~rollout.all_starts).to(torch.uint8)[:, :, None]
         counts = []
@@ -91,7 +81,7 @@ class NewEvents(Bonus):
         num_new_events = torch.stack(counts).diff(dim=0) * continues[1:, :, 0]
         return self.algorithm_settings.object_weight * rollout.late_share * num_new_events
 
-    def _events_of_steps(self, steps: _StepInputs) -> list[Tensor]:
+    def _events_of_steps(self, steps: Steps) -> list[Tensor]:
         """Return the events `[B, cells + 1]` of each step: the codes in view, and its effect."""
         num_codes = math.prod(self._classes)
         before = cell_ids(steps.before, self._classes).long()
@@ -107,13 +97,10 @@ class NewEvents(Bonus):
         effect_event = torch.where(is_local, num_codes + effect, after[:, 0])
         return [torch.cat([after, effect_event[:, None]], 1)]
 
-    def _examples(self, batch_size: int) -> Iterator[_StepInputs]:
-        random = torch.Generator().manual_seed(0)
-        shape = (batch_size, *self._sample.shape[1:3])
-        integers = [torch.randint(count, shape, generator=random) for count in self._classes]
-        before = torch.stack(integers, 3).to(self._sample)
+    def _examples(self, batch_size: int) -> Iterator[Steps]:
+        before = random_observations(self._sample, self._classes, batch_size)
         after = before.clone()
         after[::2, 0, 0] = 0  # a local effect
         after[::3] = 0
         action = torch.arange(batch_size, device=before.device) % 7
-        yield _StepInputs(before, after, action, done=action == 4)
+        yield Steps(before, after, action, done=action == 4)

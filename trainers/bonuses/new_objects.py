@@ -22,6 +22,7 @@ from torchgrid.game.fusion import materialize
 from torchgrid.game.tables import cached_table
 from torchgrid.games.minigrid.objects import FIRST_CUSTOM_TYPE, ObjectTable, object_table_of
 from torchgrid.trainers.bonuses.observation_bonus import ObservationBonus
+from torchgrid.trainers.bonuses.symbolic_steps import random_observations
 from torchgrid.trainers.config.settings import RolloutSettings
 from torchgrid.trainers.config.settings import Settings as BaseSettings
 from torchgrid.trainers.fast.codes import cell_ids
@@ -125,10 +126,7 @@ class NewObjects(ObservationBonus):
         return [built_in, visible, carried.clone()]
 
     def _examples(self, batch_size: int) -> Iterator[_ViewInputs]:
-        random = torch.Generator().manual_seed(0)
-        shape = (batch_size, *self._sample.shape[1:3])
-        codes = [torch.randint(count, shape, generator=random) for count in self._classes]
-        yield _ViewInputs(torch.stack(codes, 3).to(self._sample))
+        yield _ViewInputs(random_observations(self._sample, self._classes, batch_size))
 
 
 def _visible_and_carried(cell_bits: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
