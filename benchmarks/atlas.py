@@ -39,6 +39,8 @@ GENERAL_TUNED_ON = (
     *(f"MiniGrid-ObstructedMaze-{name}-v1" for name in ("2Q", "Full")),
 )
 """`general` has most of the settings of `tuned`, so it shares that recipe's tasks."""
+_TUNED_ON_BY_RECIPE = {"tuned": TUNED_ON, "general": GENERAL_TUNED_ON, "plain": TUNED_ON}
+"""The tasks that are marked † in each recipe's rows."""
 _ZOO = {
     "DoorKey-5x5": "0.96 in 0.1 M",
     "Empty-Random-5x5": "0.97 in 0.1 M",
@@ -82,11 +84,11 @@ def written(draw: bool = True) -> str:
         _draw(runs, groups)
 
     counts, lists, rows = [], [], []
-    sets = [(group, group, runs) for group in groups]
-    sets[1:1] = [(f"MiniGrid, `{name}`", "MiniGrid", own) for name, own in by_recipe.items()]
-    for name, group, own in sets:
+    sets = [(group, group, "tuned", runs) for group in groups]
+    sets[1:1] = [(f"MiniGrid, `{name}`", "MiniGrid", name, own) for name, own in by_recipe.items()]
+    for name, group, recipe, own in sets:
         run = [i for i in groups[group] if own[i]]
-        tuned_on = _tuned_on(name)
+        tuned_on = _TUNED_ON_BY_RECIPE[recipe]
         sides = [i for i in run if i in tuned_on], [i for i in run if i not in tuned_on]
         shares = (f"{sum(_solved(own[i]) for i in part)} of {len(part)}" for part in (run, *sides))
         capped = sum(
@@ -97,15 +99,15 @@ def written(draw: bool = True) -> str:
         if failed := [_short(i) for i in run if not _solved(own[i])]:
             line = f"- **Not solved, {name}:** {', '.join(failed)}."
             lists.append(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
-    kinds = {
-        "": runs,
-        ", for longer": longer,
-        ", `general`": by_recipe["general"],
-        ", `general`, for longer": general_for_longer,
-        ", `plain`": by_recipe["plain"],
-    }
+    row_kinds = [  # Each has a recipe, the words that follow the id, and the runs.
+        ("tuned", "", runs),
+        ("tuned", ", for longer", longer),
+        ("general", ", `general`", by_recipe["general"]),
+        ("general", ", `general`, for longer", general_for_longer),
+        ("plain", ", `plain`", by_recipe["plain"]),
+    ]
     for i in (i for ids in groups.values() for i in ids):
-        rows += [_row(i, own[i], kind) for kind, own in kinds.items() if own[i]]
+        rows += [_row(i, own[i], recipe, suffix) for recipe, suffix, own in row_kinds if own[i]]
     totals = (
         "group",
         "time limit, CPU-seconds",
@@ -119,11 +121,6 @@ def written(draw: bool = True) -> str:
     details = f"<details><summary>Every id</summary>\n\n{table(header, rows)}\n\n</details>"
     overview = table(totals, counts)
     return "\n\n".join([overview, "\n".join(lists), details])
-
-
-def _tuned_on(label: str) -> tuple[str, ...]:
-    """Return the tasks to mark with † in the rows that have this label."""
-    return GENERAL_TUNED_ON if "`general`" in label else TUNED_ON
 
 
 def _describe_limit(limit: int, unsolved: list[Result]) -> str:
@@ -146,11 +143,11 @@ def _median(runs: list[Result], key: str) -> float:
     return statistics.median((run | run["scores"])[key] for run in runs)
 
 
-def _row(env_id: str, runs: list[Result], kind: str) -> tuple[str, ...]:
+def _row(env_id: str, runs: list[Result], recipe: str, suffix: str) -> tuple[str, ...]:
     random, cap = runs[0]["random"], CAPS.get(env_id)
     seeds = sum(run.get("medians_of", 1) for run in runs)
     return (
-        env_id + " †" * (env_id in _tuned_on(kind)) + kind,
+        env_id + " †" * (env_id in _TUNED_ON_BY_RECIPE[recipe]) + suffix,
         f"{_median(runs, 'success_rate'):.3f}" + (f" (at most {cap})" if cap else ""),
         f"{_median(runs, 'mean_return'):.2f}"
         + (f" (random {random['mean_return']:.2f})" if random else ""),
